@@ -24,13 +24,20 @@ from flowrt_kernels.simd.language import (
     Ints,
     Vectors,
     fma,
-    load,
     pinned,
     prefetch,
     splat,
     stack,
 )
-from flowrt_kernels.simd.panel import PANEL, TILE_ROWS, Epilogue, finish_tile, shifted
+from flowrt_kernels.simd.panel import (
+    PANEL,
+    TILE_ROWS,
+    Epilogue,
+    finish_tile,
+    next_row,
+    prefetch_tile,
+    shifted,
+)
 from flowrt_kernels.simd.tape import Argument, Scratch, Tape, own
 from flowrt_kernels.simd.view import View
 
@@ -192,10 +199,7 @@ def _multiply(
     for tile in range(tiles):
         height = (rows + tile) // tiles
         part, target = shifted(epilogue, row, 0), c + row * stride
-        for i in range(height):
-            prefetch(target + i * stride)
-            if part.residual:
-                prefetch(part.residual + i * part.residual_stride)
+        prefetch_tile(target, stride, height, part)
         a = table + row, pitch, taps, start, run
         if width <= LANES and height >= TILE_ROWS - 1:
             _sum_tile(TILE_ROWS, False, a, panel, ahead, pace, sums)
@@ -249,7 +253,7 @@ def _sum_tile(
 def _add_products(
     height: int, wide: bool, sources: Ints, at: int, b: Floats, sums: Vectors
 ) -> None:
-    left, right = load(b), load(b + LANES)
+    left, right = next_row(b)
     for row in range(height):
         value = Floats(sources[row])[at]
         sums[2 * row] = fma(value, left, sums[2 * row])

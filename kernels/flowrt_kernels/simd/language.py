@@ -126,6 +126,10 @@ def prefetch(address: Pointer[Any]) -> None:
     """Start to bring a line into the second-level cache. Any address is harmless."""
 
 
+def prefetch_near(address: Pointer[Any]) -> None:
+    """The same for the first-level cache, for a line that is needed within a hundred cycles."""
+
+
 def stack(vectors: int) -> Vectors:
     """Uninitialized room, until this function returns. The size is a literal or a global.
 
@@ -255,7 +259,8 @@ def high_half(both: Vector) -> Vector: ...
 def atomic_load(slot: Ints) -> int: ...
 
 
-def atomic_add(slot: Ints, amount: int) -> None: ...
+def atomic_add(slot: Ints, amount: int) -> int:
+    """Returns what the slot held before."""
 
 
 def compare_and_swap(slot: Ints, expected: int, new: int) -> bool: ...

@@ -11,12 +11,16 @@ from flowrt_kernels.simd.copy import copy_floats
 from flowrt_kernels.simd.kernel import inline, outline
 from flowrt_kernels.simd.language import (
     LANES,
+    LINE,
     Floats,
+    Vector,
     Vectors,
+    address_of,
     fma,
     load,
     pinned,
     prefetch,
+    prefetch_near,
     single,
     splat,
     stack,
@@ -31,6 +35,8 @@ PANEL = 2 * LANES
 _SUMS = 2 * TILE_ROWS
 _UNROLL = 4
 _PREFETCH_EVERY = 32 // PANEL or 1
+# The processor's own prefetcher lets a panel arrive late from the L2 cache, which costs 7%.
+_LEAD = 8 * PANEL
 
 # A lone row is bound by memory, which a core reads a third faster in four streams than in one.
 STREAMS = 4
@@ -142,34 +148,82 @@ def _multiply_tile(height: int, row: int, product: _Product, ahead: Floats) -> N
     a, a_stride, b, c, c_stride, depth, width, epilogue, pace, cold = product
     a, c, epilogue = a + row * a_stride, c + row * c_stride, shifted(epilogue, row, 0)
     sums = stack(_SUMS)
-    for i in range(height):
-        sums[2 * i] = sums[2 * i + 1] = splat(0.0)
-        prefetch(c + i * c_stride)
-    if epilogue.residual:
-        for i in range(height):
-            prefetch(epilogue.residual + i * epilogue.residual_stride)
-    # Three pointers and three offsets reach twelve rows, without running out of registers.
-    top, middle, bottom = a, a + 4 * a_stride, a + 8 * a_stride
-    for turn in range(depth // _UNROLL):
-        if cold:  # Four turns use a line of each row, and fetch one for each row of the next tile.
-            below = (height + turn % 4) * a_stride
-            for part in range(-(-height // 4)):
-                prefetch(top + below + 4 * part * a_stride)
-        for k in range(_UNROLL):
-            if k % _PREFETCH_EVERY == 0:
+    for i in range(2 * height):
+        sums[i] = splat(0.0)
+    prefetch_tile(c, c_stride, height, epilogue)
+    # Four pointers and one stride reach twelve rows, without running out of registers.
+    rows = a, a + 3 * a_stride, a + 6 * a_stride, a + 9 * a_stride
+    hurried, end = cold or _UNROLL * pace > LINE, b + depth // _UNROLL * _UNROLL * PANEL
+    while address_of(b) != address_of(end):
+        prefetch(ahead)
+        if hurried:
+            for k in range(_PREFETCH_EVERY, _UNROLL, _PREFETCH_EVERY):
                 prefetch(ahead + k * pace)
-            top = pinned(top)
-            middle = pinned(middle) if height > 4 else middle
-            bottom = pinned(bottom) if height > 8 else bottom
-            row_of_b = b + k * PANEL
-            add_products(min(height, 4), top + k, a_stride, row_of_b, sums)
-            add_products(min(height - 4, 4), middle + k, a_stride, row_of_b, sums + 8)
-            add_products(height - 8, bottom + k, a_stride, row_of_b, sums + 16)
-        top, middle, bottom = top + _UNROLL, middle + _UNROLL, bottom + _UNROLL
+            if cold:  # Four turns use a line of each row, and fetch one for each row below.
+                turn = address_of(b) // (4 * _UNROLL * PANEL) % 4
+                for part in range(-(-height // 4)):
+                    prefetch(rows[0] + (height + turn + 4 * part) * a_stride)
+        # Written out, because LLVM will not unroll a loop this long.
+        rows = _step(height, rows, 0, a_stride, b, sums)
+        rows = _step(height, rows, 1, a_stride, b, sums)
+        rows = _step(height, rows, 2, a_stride, b, sums)
+        rows = _step(height, rows, 3, a_stride, b, sums)
+        rows = rows[0] + _UNROLL, rows[1] + _UNROLL, rows[2] + _UNROLL, rows[3] + _UNROLL
         b, ahead = b + _UNROLL * PANEL, ahead + _UNROLL * pace
     for k in range(depth % _UNROLL):
-        add_products(height, top + k, a_stride, b + k * PANEL, sums)
+        add_products(height, rows[0] + k, a_stride, b + k * PANEL, sums)
     finish_tile(sums, c, c_stride, height, width, epilogue)
+
+
+@inline
+def prefetch_tile(c: Floats, stride: int, height: int, epilogue: Epilogue) -> None:
+    """Fetch what the end of a tile will touch, while its sums are worked out."""
+    for row in range(height):
+        for at in range(0, PANEL, LINE):
+            prefetch(c + row * stride + at)
+    if epilogue.residual:
+        for row in range(height):
+            for at in range(0, PANEL, LINE):
+                prefetch(epilogue.residual + row * epilogue.residual_stride + at)
+
+
+_Rows = tuple[Floats, Floats, Floats, Floats]
+
+
+@inline
+def _step(height: int, rows: _Rows, k: int, stride: int, b: Floats, sums: Vectors) -> _Rows:
+    """As `add_products`, with the order and the addressing pinned."""
+    left, right = next_row(b + k * PANEL)
+    return (
+        _add_three(height, rows[0], k, stride, left, right, sums),
+        _add_three(height - 3, rows[1], k, stride, left, right, sums + 6),
+        _add_three(height - 6, rows[2], k, stride, left, right, sums + 12),
+        _add_three(height - 9, rows[3], k, stride, left, right, sums + 18),
+    )
+
+
+@inline
+def next_row(panel: Floats) -> tuple[Vector, Vector]:
+    """One row of a panel that is being read straight through."""
+    if LANES == 16:
+        prefetch_near(panel + _LEAD)
+        prefetch_near(panel + _LEAD + LANES)
+    return load(panel), load(panel + LANES)
+
+
+@inline
+def _add_three(
+    height: int, a: Floats, k: int, stride: int, left: Vector, right: Vector, sums: Vectors
+) -> Floats:
+    """Add the products of up to three rows, and return `a` for the next step to pin again."""
+    if height <= 0:
+        return a
+    a = pinned(a)
+    for row in range(min(height, 3)):
+        value = a[k + row * stride]
+        sums[2 * row] = fma(value, left, sums[2 * row])
+        sums[2 * row + 1] = fma(value, right, sums[2 * row + 1])
+    return a
 
 
 @inline

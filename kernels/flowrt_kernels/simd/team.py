@@ -1,8 +1,10 @@
 """The process's one team of threads, which share the jobs of a kernel call.
 
-The caller posts the call on a board and works through it, and helpers claim what they can. It
-waits only for jobs already claimed, never for a helper to arrive, so helpers that are asleep or
-starved do not hold it up. A caller that finds the board taken does its jobs alone.
+The caller posts the call on a board, with its jobs cut into one queue for each thread. A thread
+works through its own queue, so from call to call it keeps to the rows that are in its cache, and
+then helps with the others. The caller waits only for jobs already claimed, never for a helper to
+arrive, so helpers that are asleep or starved do not hold it up. A caller that finds the board taken
+does its jobs alone.
 """
 
 import atexit
@@ -28,12 +30,17 @@ MAX_THREADS = 255
 # About a tenth of a millisecond: longer than the gaps inside a run, and short beside a time slice.
 _SPINS = 3000
 
-# Slots of the board. Those that different threads write lie 128 bytes apart.
+# Posting to a queue moves a cache line, so a larger team shares this many.
+_MOST_QUEUES = 8
+
+# Slots of the board. Those that different threads write lie `_APART`, which is 128 bytes.
+_APART = 16
 _TAKEN = 0
-_OFFER, _JOBS, _CODE, _RECORD = range(16, 20)
+_JOBS, _CODE, _RECORD = range(16, 19)
 _DONE, _FAILED = range(32, 34)
 _STOP, _NAP_LOCK, _ACQUIRE, _RELEASE, _YIELD = range(48, 53)
-_BEDS = 64  # For each thread, whether it is asleep and the lock that it sleeps on.
+_OFFERS = 64  # For each queue.
+_BEDS = _OFFERS + _MOST_QUEUES * _APART  # For each thread, whether it sleeps, and on which lock.
 
 # An offer is `jobs left * _JOB + threads allowed`, so that one swap claims jobs and checks both.
 _JOB = MAX_THREADS + 1
@@ -46,9 +53,12 @@ def share(board: Ints, code: int, record: int, jobs: int, threads: int) -> bool:
         return call_address(code, 0, jobs, 0, record) != 0
     board[_JOBS], board[_CODE], board[_RECORD] = jobs, code, record
     board[_DONE] = board[_FAILED] = 0
-    atomic_add(board + _OFFER, jobs * _JOB + threads - board[_OFFER])
+    queues = min(threads, _MOST_QUEUES)
+    for queue in range(queues - 1, -1, -1):
+        offer, count = _offer(board, queue), jobs * (queue + 1) // queues - jobs * queue // queues
+        atomic_add(offer, count * _JOB + threads - offer[0])
     _wake(board, threads)
-    _work(board, 0)
+    _work(board, 0, threads)
     waited = 0
     while atomic_load(board + _DONE) < jobs:
         waited = _spin(board, waited)
@@ -60,24 +70,43 @@ def share(board: Ints, code: int, record: int, jobs: int, threads: int) -> bool:
 
 
 @inline
+def _offer(board: Ints, thread: int) -> Ints:
+    return board + _OFFERS + thread % _MOST_QUEUES * _APART
+
+
+@inline
 def _is_open(offer: int, thread: int) -> bool:
     return offer >= _JOB and thread < offer % _JOB
 
 
 @inline
-def _work(board: Ints, thread: int) -> None:
-    """Claim shrinking runs of jobs. The posting is read after a claim, which holds it in place."""
-    while True:
-        offer = atomic_load(board + _OFFER)
-        if not _is_open(offer, thread):
+def _work(board: Ints, thread: int, threads: int) -> None:
+    queues = min(threads, _MOST_QUEUES)
+    for turn in range(queues):
+        if not _drain(board, thread, (thread + turn) % queues):
             return
+
+
+@inline
+def _drain(board: Ints, thread: int, queue: int) -> bool:
+    """Claim shrinking runs of jobs. False if the call is over, so that the next starts afresh.
+
+    The posting is read after a claim, which holds it in place.
+    """
+    while True:
+        offer = atomic_load(_offer(board, queue))
+        if not _is_open(offer, thread):
+            return True
         left, threads = offer // _JOB, offer % _JOB
-        count = max(1, left // (2 * threads))
-        if compare_and_swap(board + _OFFER, offer, offer - count * _JOB):
-            lo = board[_JOBS] - left
+        queues = min(threads, _MOST_QUEUES)
+        count = max(1, left * queues // (2 * threads))
+        if compare_and_swap(_offer(board, queue), offer, offer - count * _JOB):
+            jobs = board[_JOBS]
+            lo = jobs * (queue + 1) // queues - left
             if call_address(board[_CODE], lo, lo + count, thread, board[_RECORD]):
                 atomic_add(board + _FAILED, 1)
-            atomic_add(board + _DONE, count)
+            if atomic_add(board + _DONE, count) + count == jobs:
+                return False
 
 
 @inline
@@ -102,7 +131,8 @@ def _sleep(board: Ints, thread: int) -> None:
     """Announce it, look again, and sleep unless the announcement can be taken back."""
     bed = board + _BEDS + 2 * thread
     atomic_add(bed, 1)
-    wanted = _is_open(atomic_load(board + _OFFER), thread) or atomic_load(board + _STOP) != 0
+    offer = atomic_load(_offer(board, thread))
+    wanted = _is_open(offer, thread) or atomic_load(board + _STOP) != 0
     if not (wanted and compare_and_swap(bed, 1, 0)):
         call_address(board[_ACQUIRE], bed[1], -1)
 
@@ -111,8 +141,9 @@ def _sleep(board: Ints, thread: int) -> None:
 def _serve(board: Ints, thread: int) -> None:
     idle = 0
     while not atomic_load(board + _STOP):
-        if _is_open(atomic_load(board + _OFFER), thread):
-            _work(board, thread)
+        offer = atomic_load(_offer(board, thread))
+        if _is_open(offer, thread):
+            _work(board, thread, offer % _JOB)
             idle = 0
         elif idle < _SPINS:
             idle = _spin(board, idle)

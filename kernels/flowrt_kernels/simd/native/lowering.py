@@ -269,10 +269,17 @@ def _copy_bytes(builder: Builder, source: Value, target: Value, count: Value) ->
     cgutils.raw_memcpy(builder, target, source, count, 1)
 
 
-@primitive(language.prefetch)
-def _prefetch(builder: Builder, address: Value) -> None:
-    for_reading, second_level, data = I32(0), I32(2), I32(1)
-    intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, second_level, data)
+def _prefetcher(level: int) -> _Emitter:
+    for_reading, locality, data = I32(0), I32(4 - level), I32(1)
+
+    def emit(builder: Builder, address: Value) -> None:
+        intrinsic(builder, "llvm.prefetch.p0", ir.VoidType(), address, for_reading, locality, data)
+
+    return emit
+
+
+primitive(language.prefetch_near)(_prefetcher(1))
+primitive(language.prefetch)(_prefetcher(2))
 
 
 @_overload(
@@ -364,8 +371,8 @@ def _atomic_load(builder: Builder, slot: Value) -> Value:
 
 
 @primitive(language.atomic_add)
-def _atomic_add(builder: Builder, slot: Value, amount: Value) -> None:
-    builder.atomic_rmw("add", builder.bitcast(slot, I64.as_pointer()), amount, "seq_cst")
+def _atomic_add(builder: Builder, slot: Value, amount: Value) -> Value:
+    return builder.atomic_rmw("add", builder.bitcast(slot, I64.as_pointer()), amount, "seq_cst")
 
 
 @primitive(language.compare_and_swap)
