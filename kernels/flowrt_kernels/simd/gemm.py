@@ -10,6 +10,7 @@ from flowrt_kernels.simd.kernel import inline, kernel
 from flowrt_kernels.simd.language import LANES, LINE, Floats
 from flowrt_kernels.simd.panel import (
     PANEL,
+    SHORT_TILE,
     STREAMS,
     TILE_ROWS,
     Epilogue,
@@ -20,7 +21,7 @@ from flowrt_kernels.simd.panel import (
     plain,
     shifted,
 )
-from flowrt_kernels.simd.tape import Argument, Scratch, Tape, own
+from flowrt_kernels.simd.tape import Scratch, Tape, own
 from flowrt_kernels.simd.view import Shape, View
 
 # A block of A meets every panel in turn, so it should stay in half of the L2 cache or less.
@@ -31,8 +32,14 @@ _LEAST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 48, 204
 # A panel this deep and the one being prefetched take a fifth of that cache.
 MOST_DEPTH = 768
 
+# Rows whose stride is a multiple of this use a quarter of the first-level cache's sets, or fewer.
+_CROWDING = 256
+
 # Copying a block of A, to space its rows out, pays if it then meets this many panels.
 _PANELS_PER_COPY = 4
+
+Ending = tuple[View | None, View | None, int, Activation]
+"""The argument for an `Epilogue` parameter."""
 
 FEW_ROWS = 2
 """Up to this many rows, the time goes into reading B, and each row is multiplied by itself."""
@@ -89,21 +96,45 @@ def matmul(
         raise ValueError(f"inner dimensions must match, got {x} and float32[{depth},{columns}]")
     shape = (*x.shape[:-1], columns)
     a = as_rows(tape, x)
-    rows = a.shape[0]
-    result = tape.empty(shape)
-    operands = a, a.strides[0], tape.constant(weights.panels), result, rows, depth, columns
+    rows, panels = a.shape[0], tape.constant(weights.panels)
+    result = _spaced_rows(tape, rows, columns)
     epilogue = as_epilogue(tape, shape, bias, residual, activation)
-    work = product_work(rows, depth, columns)
+    tape.may_overwrite(result, epilogue[1], a, epilogue[0])
     if rows <= FEW_ROWS:
-        tape.call(_gemv, -(-columns // (STREAMS * PANEL)), operands, epilogue, work=work)
+        operands = a, a.strides[0], panels, result, rows, depth, columns
+        jobs = -(-columns // (STREAMS * PANEL))
+        tape.call(_gemv, jobs, operands, epilogue, work=product_work(rows, depth, columns))
     else:
-        slices = max(1, -(-depth // MOST_DEPTH))
-        blocks = row_blocks(rows, depth // slices)
-        block_floats = -(-rows // blocks) * odd_lines(-(-depth // slices))
-        room = tape.scratch(block_floats if is_crowded(a.strides[0]) else 0)
-        jobs = blocks * -(-columns // PANEL)
-        tape.call(_gemm, jobs, operands, epilogue, blocks, slices, room, work=work)
-    return result
+        _multiply_in_slices(tape, a, panels, result, epilogue)
+    return reshape(tape, result, shape)
+
+
+def _spaced_rows(tape: Tape, rows: int, columns: int) -> View:
+    """A matrix whose rows fall in different sets of the caches."""
+    if rows <= SHORT_TILE or columns % _CROWDING:
+        return tape.empty((rows, columns))
+    return tape.empty((rows, odd_lines(columns))).slice(1, 0, columns)
+
+
+def _multiply_in_slices(tape: Tape, a: View, panels: View, c: View, epilogue: Ending) -> None:
+    """A call takes a slice of the depth, and adds to what the earlier ones left."""
+    (rows, depth), columns = a.shape, c.shape[1]
+    most = max(MOST_DEPTH, min(_BLOCK_FLOATS // rows, 2 * MOST_DEPTH))
+    slices, activation = max(1, -(-depth // most)), epilogue[-1]
+    for part in range(slices):
+        start, stop = depth * part // slices, depth * (part + 1) // slices
+        terms = epilogue[:-1] if part == 0 else (None, c, c.strides[0])
+        blocks = row_blocks(rows, stop - start)
+        block_floats = -(-rows // blocks) * odd_lines(stop - start)
+        tape.call(
+            _gemm,
+            blocks * -(-columns // PANEL),
+            (a.slice(1, start, stop), a.strides[0], panels.slice(0, start * PANEL, None), depth),
+            (c, c.strides[0], rows, stop - start, columns),
+            (terms, activation if stop == depth else NONE),
+            (blocks, tape.scratch(block_floats if is_crowded(a.strides[0]) else 0)),
+            work=product_work(rows, stop - start, columns),
+        )
 
 
 def per_column(tape: Tape, values: View, columns: int) -> View:
@@ -115,8 +146,8 @@ def per_column(tape: Tape, values: View, columns: int) -> View:
 
 def as_epilogue(
     tape: Tape, shape: Shape, bias: View | None, residual: View | None, activation: Activation
-) -> Argument:
-    """The argument for an `Epilogue` parameter, for a result of this shape."""
+) -> Ending:
+    """For a result of this shape."""
     if bias is not None:
         bias = per_column(tape, bias, shape[-1])
     if residual is None:
@@ -182,42 +213,41 @@ def _gemm(
     a: Floats,
     a_stride: int,
     panels: Floats,
+    whole_depth: int,
     c: Floats,
+    c_stride: int,
     rows: int,
     depth: int,
     columns: int,
     epilogue: Epilogue,
     blocks: int,
-    slices: int,
     scratch: Scratch,
 ) -> None:
-    """A job is one block of rows times one panel. The depth is taken in `slices`."""
+    """A job is one block of rows times `depth` rows of one panel."""
     across = -(-columns // PANEL)
     for block in range(lo // across, (hi - 1) // across + 1):
         row, end = rows * block // blocks, rows * (block + 1) // blocks
         first, last = max(lo - block * across, 0), min(hi - block * across, across)
-        for part in range(slices):
-            start, stop = depth * part // slices, depth * (part + 1) // slices
-            ending = partial_epilogue(epilogue, c, columns, part == 0, part == slices - 1)
-            source, stride = a + row * a_stride + start, a_stride
-            if is_crowded(stride) and last - first >= _PANELS_PER_COPY:
-                spaced, pitch = own(scratch, thread), odd_lines(stop - start)
-                copy_floats(source, spaced, (end - row, stride, pitch), (stop - start, 1, 1))
-                source, stride = spaced, pitch
-            for column in range(first * PANEL, last * PANEL, PANEL):
-                multiply_panel(
-                    source,
-                    stride,
-                    panels + column * depth + start * PANEL,
-                    c + row * columns + column,
-                    columns,
-                    end - row,
-                    stop - start,
-                    min(PANEL, columns - column),
-                    shifted(ending, row, column),
-                    gap=(depth - (stop - start)) * PANEL,
-                    cold=column == first * PANEL and stride == a_stride,
-                )
+        source, stride = a + row * a_stride, a_stride
+        if is_crowded(stride) and last - first >= _PANELS_PER_COPY:
+            spaced, pitch = own(scratch, thread), odd_lines(depth)
+            copy_floats(source, spaced, (end - row, stride, pitch), (depth, 1, 1))
+            source, stride = spaced, pitch
+        for column in range(first * PANEL, last * PANEL, PANEL):
+            following = column + PANEL if column + PANEL < columns else 0
+            multiply_panel(
+                source,
+                stride,
+                panels + column * whole_depth,
+                c + row * c_stride + column,
+                c_stride,
+                end - row,
+                depth,
+                min(PANEL, columns - column),
+                shifted(epilogue, row, column),
+                gap=(following - column) * whole_depth - depth * PANEL,
+                cold=column == 0 and stride == a_stride,
+            )
 
 
 @inline

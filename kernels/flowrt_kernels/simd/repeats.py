@@ -76,6 +76,8 @@ class RepeatingTape(Tape):
             self._append_call(address, record + shift, jobs, self._works[number], problem)
         view = launch.result
         buffer = buffers.get(view.buffer) or self._counterpart(view.buffer, launch.held, held)
+        if view.buffer.replaces is not None and view.buffer not in launch.given:
+            buffer.replaces = buffers[view.buffer.replaces]
         return View(buffer, view.offset, view.shape, view.strides, view.dtype)
 
     def _counterpart(self, old: Buffer, was_held: Sequence[Array], held: Sequence[Array]) -> Buffer:

@@ -100,6 +100,18 @@ class Tape:
         buffer = Buffer(_size_in_bytes(shape, dtype), ARENA)
         return View(buffer, 0, shape, dense_strides(shape, order), dtype)
 
+    def may_overwrite(self, result: View, operand: View | None, *others: View | None) -> None:
+        """Let a new `result` take the memory of `operand`, if no later call reads that.
+
+        The next call must read each item of `operand` just before it writes the same item of
+        `result`. It may read the `others` at any time.
+        """
+        if operand is None or any(other and other.buffer is operand.buffer for other in others):
+            return
+        layouts = [(x.offset, x.shape, x.strides, x.dtype) for x in (result, operand)]
+        if layouts[0] == layouts[1]:
+            result.buffer.replaces = operand.buffer
+
     def scratch(self, floats: int) -> tuple[View, int]:
         """Memory for each thread during one call. A call takes one, and divides it as it likes."""
         stride = memory.round_up(floats, memory.ALIGNMENT // 4)
@@ -216,10 +228,21 @@ class Tape:
     def _place_temporaries(self) -> int:
         """The arena holds the records, then the temporaries, then each thread's scratch."""
         start = memory.round_up(8 * len(self._words), memory.ALIGNMENT)
+        blocks: list[tuple[int, int, int]] = []
+        block_of: dict[Buffer | None, int] = {}
         buffers = [buffer for buffer in self._temporaries if buffer.base == ARENA]
-        offsets, extent = memory.place([(b.first_use, b.last_use, b.size) for b in buffers])
-        for buffer, offset in zip(buffers, offsets, strict=True):
-            buffer.start = start + offset
+        for buffer in buffers:
+            block = block_of.get(buffer.replaces)
+            if block is not None and blocks[block][1] == buffer.first_use:
+                first_use, _, size = blocks[block]
+                blocks[block] = first_use, buffer.last_use, max(size, buffer.size)
+            else:
+                block = len(blocks)
+                blocks.append((buffer.first_use, buffer.last_use, buffer.size))
+            block_of[buffer] = block
+        offsets, extent = memory.place(blocks)
+        for buffer in buffers:
+            buffer.start = start + offsets[block_of[buffer]]
         self._scratch.start = start + extent
         return start + extent
 

@@ -17,7 +17,7 @@ _REMEMBERED = 512
 class Buffer:
     """A block of `size` bytes. The tape that made it decides where it lies."""
 
-    __slots__ = ("array", "base", "first_use", "last_use", "size", "start")
+    __slots__ = ("array", "base", "first_use", "last_use", "replaces", "size", "start")
 
     def __init__(self, size: int, base: int, start: int = 0, array: Array | None = None) -> None:
         self.size = size
@@ -25,6 +25,7 @@ class Buffer:
         self.start = start
         self.array = array  # A constant's contents.
         self.first_use = self.last_use = -1
+        self.replaces: Buffer | None = None  # See `Tape.may_overwrite`.
 
 
 class View:
