@@ -3,7 +3,15 @@
 import math
 from typing import NamedTuple
 
-from flowrt_kernels.simd.functions import gelu, gelu_tanh, load_pair, sigmoid, store_pair, tanh
+from flowrt_kernels.simd.functions import (
+    gated,
+    gelu,
+    gelu_tanh,
+    load_pair,
+    sigmoid,
+    store_pair,
+    tanh,
+)
 from flowrt_kernels.simd.kernel import inline, outline
 from flowrt_kernels.simd.language import (
     LANES,
@@ -16,6 +24,7 @@ from flowrt_kernels.simd.language import (
 
 _NONE, _CLIP, _LEAKY, _HARD_SIGMOID, _HARD_SWISH = range(5)
 _GELU, _GELU_TANH, _SIGMOID, _TANH, _SILU = range(5, 10)
+_PAIR = 2 * LANES
 
 
 class Activation(NamedTuple):
@@ -65,7 +74,7 @@ def activate(x: Vector, activation: Activation) -> Vector:
         return gelu_tanh(x)
     if kind == _TANH:
         return tanh(x)
-    return sigmoid(x) if kind == _SIGMOID else x * sigmoid(x)
+    return sigmoid(x) if kind == _SIGMOID else gated(x, x)
 
 
 @inline
@@ -85,7 +94,27 @@ def activate_late(x: Floats, stride: int, rows: int, width: int, activation: Act
 
 @outline
 def _activate_block(x: Floats, stride: int, rows: int, width: int, activation: Activation) -> None:
-    for row in range(rows):
-        for column in range(0, width, 2 * LANES):
+    """The commonest get loops of their own, with nothing to decide inside."""
+    kind, alpha, beta = activation
+    if stride == width:
+        rows, width = 1, rows * width
+    done = 0
+    if kind == _GELU:
+        done = _activate_pairs(x, stride, rows, width, Activation(_GELU, alpha, beta))
+    elif kind == _SILU:
+        done = _activate_pairs(x, stride, rows, width, Activation(_SILU, alpha, beta))
+    for column in range(done, width, _PAIR):
+        for row in range(rows):
             at, count = x + row * stride + column, width - column
             store_pair(at, activate(load_pair(at, count), activation), count)
+
+
+@inline
+def _activate_pairs(x: Floats, stride: int, rows: int, width: int, activation: Activation) -> int:
+    """Returns how many columns it did."""
+    whole = width - width % _PAIR
+    for column in range(0, whole, _PAIR):
+        for row in range(rows):
+            at = x + row * stride + column
+            store_pair(at, activate(load_pair(at), activation))
+    return whole

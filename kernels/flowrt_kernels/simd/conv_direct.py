@@ -218,9 +218,9 @@ def _multiply(
         else:
             _sum_tile(2, True, a, panel, ahead, pace, sums)
         finish_tile(sums, target, stride, height, width, part)
+        activate_late(target, stride, height, width, epilogue.activation)
         row += height
         ahead += taps * (run // _UNROLL) * pace
-    activate_late(c, stride, rows, width, epilogue.activation)
 
 
 @inline

@@ -12,7 +12,15 @@ from flowrt_kernels.dtypes import FLOAT32, Array, DType
 from flowrt_kernels.ops.fused import Term, result_type
 from flowrt_kernels.simd import activation as activations
 from flowrt_kernels.simd.activation import Activation, activate
-from flowrt_kernels.simd.functions import erf, exp, expm1_of_negative, log, mish, sigmoid, softplus
+from flowrt_kernels.simd.functions import (
+    erf,
+    exp,
+    expm1_of_negative,
+    gated,
+    log,
+    mish,
+    softplus,
+)
 from flowrt_kernels.simd.kernel import inline
 from flowrt_kernels.simd.language import (
     Bytes,
@@ -168,7 +176,7 @@ def _transcendental(code: int, alpha: float, x: Vector) -> Vector:
         return softplus(x) if code == _SOFTPLUS else mish(x)
     if code == _ELU:
         return select(x < 0.0, alpha * expm1_of_negative(x), x)
-    return x * sigmoid(alpha * x)
+    return gated(x, alpha * x)
 
 
 @inline

@@ -16,12 +16,14 @@ from flowrt_kernels.simd.language import (
     bit_field,
     copysign,
     equal,
+    fraction,
     high_half,
     load,
     low_half,
     pair,
     power_of_two,
     rint,
+    scale_down,
     select,
     store,
 )
@@ -70,12 +72,10 @@ def exp_of_negative(x: Vector) -> Vector:
 
 @inline
 def exp2_of_negative(x: Vector) -> Vector:
-    """`2 ** x` for `x <= 0`, the quickest of the three. It is zero below -126.5."""
-    x = at_least(x, -127.0)
-    n = rint(x)
-    f = x - n
-    p = (((0.00132647951 * f + 0.00967153784) * f + 0.0555073382) * f + 0.240222417) * f
-    return ((p + 0.693146977) * f + 1.0) * power_of_two(n)
+    """`2 ** x` for `x <= 0`, the quickest of the three. It is zero below -126."""
+    f = fraction(x)
+    p = (((0.0018671302 * f + 0.00901702995) * f + 0.0557999135) * f + 0.24016445) * f
+    return scale_down((p + 0.693151312) * f + 1.0, x)
 
 
 @inline
@@ -120,9 +120,16 @@ def gelu(x: Vector) -> Vector:
 
 
 @inline
+def gated(x: Vector, gate: Vector) -> Vector:
+    """`x * sigmoid(gate)`, within `2e-7 * abs(x)`."""
+    e = exp2_of_negative(abs(gate) * -LOG2_E)
+    return x * (select(gate < 0.0, e, 1.0) / (1.0 + e))
+
+
+@inline
 def gelu_tanh(x: Vector) -> Vector:
     """The tanh approximation, through `(1 + tanh(u)) / 2 = sigmoid(2 * u)`."""
-    return x * sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * x * x))
+    return gated(x, x * (1.5957691216057308 + 0.07135481627260025 * x * x))
 
 
 @inline

@@ -203,6 +203,14 @@ def power_of_two(n: Vector) -> Vector:
     """`2 ** n` for whole `n` from -126 to 127. It is zero at -127 and infinite at 128."""
 
 
+def fraction(x: Vector) -> Vector:
+    """`x - floor(x)`, for finite `x`."""
+
+
+def scale_down(x: Vector, exponent: Vector) -> Vector:
+    """`x * 2 ** floor(exponent)`, for an exponent up to 0. It is zero if that is below -126."""
+
+
 # Integers. These read or leave a vector's bits as 32-bit integers, which `load`, `store` and
 # `splat` carry unchanged.
 

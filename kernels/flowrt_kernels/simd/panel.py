@@ -138,9 +138,9 @@ def multiply_panel(
             _multiply_one_of_six(6, height, row, product, ahead)
         else:
             _multiply_one_of_six(0, height, row, product, ahead)
+        activate_late(c + row * c_stride, c_stride, height, width, epilogue.activation)
         row += height
         ahead += depth * pace
-    activate_late(c, c_stride, rows, width, epilogue.activation)
 
 
 @inline

@@ -21,7 +21,7 @@ from numba.core.registry import cpu_target
 from numba.core.types.containers import BaseTuple
 from numba.extending import typeof_impl
 
-from flowrt_kernels.simd.native import host, integers, lowering  # noqa: F401 (they register)
+from flowrt_kernels.simd.native import host, integers, lowering, powers  # noqa: F401 (register)
 from flowrt_kernels.simd.native.types import (
     ADDRESS,
     I64,

@@ -68,7 +68,7 @@ def intrinsic(builder: Builder, name: str, result: ir.Type, *operands: Value) ->
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), operands)
 
 
-def _lanewise(name: str) -> _Emitter:
+def lanewise(name: str) -> _Emitter:
     def emit(builder: Builder, *operands: Value) -> Value:
         kind = operands[-1].type
         return intrinsic(builder, f"llvm.{name}.v{kind.count}f32", kind, *operands)
@@ -134,7 +134,7 @@ for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truedi
 for _name, _symbol in {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items():
     _operator(getattr(operator, _name), VECTOR, MASK, _comparison(_symbol))
 _operator(operator.neg, VECTOR, VECTOR, Builder.fneg)
-_operator(abs, VECTOR, VECTOR, _lanewise("fabs"))
+_operator(abs, VECTOR, VECTOR, lanewise("fabs"))
 _operator(operator.and_, MASK, MASK, Builder.and_)
 _operator(operator.or_, MASK, MASK, Builder.or_)
 _operator(operator.invert, MASK, MASK, Builder.not_)
@@ -219,7 +219,7 @@ def _load(builder: Builder, source: Value, count: Value, fill: Value) -> Value:
             builder.store(builder.load(_vector_at(builder, source, I64(0)), align=1), result)
         with part:
             operands = source, I32(1), _first_lanes(builder, count), _splat(builder, fill)
-            builder.store(_lanewise("masked.load")(builder, *operands), result)
+            builder.store(lanewise("masked.load")(builder, *operands), result)
     return builder.load(result)
 
 
@@ -320,20 +320,12 @@ def _is_nan(builder: Builder, x: Value) -> Value:
     return builder.fcmp_unordered("uno", x, x)
 
 
-@primitive(language.power_of_two)
-def _power_of_two(builder: Builder, n: Value) -> Value:
-    # Adding 2**23 leaves the biased exponent in the lowest bits, with no conversion to integer.
-    integers = ir.VectorType(I32, n.type.count)
-    biased = builder.bitcast(builder.fadd(n, n.type([2.0**23 + 127] * n.type.count)), integers)
-    return builder.bitcast(builder.shl(biased, integers([23] * n.type.count)), n.type)
-
-
-primitive(language.fma)(_lanewise("fmuladd"))
-primitive(language.sqrt)(_lanewise("sqrt"))
-primitive(language.rint)(_lanewise("rint"))
-primitive(language.floor)(_lanewise("floor"))
+primitive(language.fma)(lanewise("fmuladd"))
+primitive(language.sqrt)(lanewise("sqrt"))
+primitive(language.rint)(lanewise("rint"))
+primitive(language.floor)(lanewise("floor"))
 primitive(language.equal)(_comparison("=="))
-primitive(language.copysign)(_lanewise("copysign"))
+primitive(language.copysign)(lanewise("copysign"))
 primitive(language.select)(Builder.select)
 primitive(language.at_least)(_bounded(">"))
 primitive(language.at_most)(_bounded("<"))
