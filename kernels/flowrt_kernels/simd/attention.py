@@ -1,22 +1,67 @@
-"""`softmax(q @ k.T * scale + bias) @ v`, a few rows at a time, so the scores stay in cache."""
+"""`softmax(q @ k.T * scale + bias) @ v`, a block at a time, so the scores stay in cache.
 
-import math
+A query meets a long sequence of keys in spans. It keeps its largest score so far, and when that
+rises, what it has summed already is scaled down to match.
+"""
+
 from typing import NamedTuple
 
+import numpy as np
+
 from flowrt_kernels.simd.batched import Matrix, dense_either_way, multiply_row
-from flowrt_kernels.simd.copy import with_dense_rows
-from flowrt_kernels.simd.gemm import FEW_ROWS, product_work
-from flowrt_kernels.simd.kernel import inline, kernel
-from flowrt_kernels.simd.language import LINE, Floats
+from flowrt_kernels.simd.copy import copy_floats, with_dense_rows
+from flowrt_kernels.simd.functions import exp_of_negative
+from flowrt_kernels.simd.gemm import FEW_ROWS, odd_lines, packed_size, product_work
+from flowrt_kernels.simd.kernel import inline, kernel, outline
+from flowrt_kernels.simd.language import LANES, LINE, Floats, lane, prefetch, single, splat, stack
 from flowrt_kernels.simd.memory import round_up
-from flowrt_kernels.simd.panel import PANEL, TILE_ROWS, multiply_panel, pack_panel, plain
+from flowrt_kernels.simd.panel import (
+    PANEL,
+    TILE_ROWS,
+    Epilogue,
+    multiply_panel,
+    pack_panel,
+    plain,
+)
 from flowrt_kernels.simd.softmax import adjust_scores, exponentiate, scale_row
 from flowrt_kernels.simd.tape import Scratch, Tape, own
 from flowrt_kernels.simd.view import View, broadcast_shapes
 
-# A block of scores takes a quarter of a 512 KiB L2 cache, beside the packed keys and values.
-_BLOCK_FLOATS = 32_768
-_LEAST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 24, 72
+# A block of scores takes a quarter of a 512 KiB L2 cache, beside its packed keys and values.
+_BLOCK_ROWS, _BLOCK_KEYS = 144, 256
+_ROW_VECTORS = _BLOCK_ROWS // LANES
+
+# With more blocks than this, threads share a head, so its keys and values are packed beforehand.
+_FEW_BLOCKS = 2
+
+# Where a row's peak starts. From minus infinity, a span that is all masked would give NaN.
+_LOWEST = float(np.finfo(np.float32).min)
+
+
+class _Heads(NamedTuple):
+    """A matrix for each sample and head."""
+
+    start: Floats
+    batch_stride: int
+    head_stride: int
+    row_stride: int
+    column_stride: int
+
+
+class _Plan(NamedTuple):
+    """A block of scores is `height` queries by `span` keys, and its rows lie `pitch` apart."""
+
+    heads: int
+    queries: int
+    keys: int
+    depth: int
+    width: int
+    height: int
+    span: int
+    pitch: int
+    key_floats: int  # Of one span's panels, which those of its values follow.
+    span_floats: int  # Of both.
+    spans: int
 
 
 def attention(
@@ -41,37 +86,74 @@ def attention(
         bias = bias.broadcast_to((batch, heads, queries, keys))
     result = tape.empty((batch, heads, queries, width), order=(0, 2, 1, 3))
 
-    height = min(_MOST_BLOCK_ROWS, max(_LEAST_BLOCK_ROWS, _BLOCK_FLOATS // max(keys, 1)))
-    height = min(queries, height // TILE_ROWS * TILE_ROWS)
-    stride = round_up(keys, 2 * LINE) + LINE  # An odd number of lines spreads rows over the sets.
-    values_at = height * stride + depth * round_up(keys, PANEL)
-    room = values_at + keys * round_up(width, PANEL) if queries > FEW_ROWS else height * stride
+    plan = _plan(heads, queries, keys, depth, width)
+    blocks = -(-queries // plan.height) if result.size else 0
+    operands = [(x, x.strides if x else (0, 0, 0, 0)) for x in (k, v, q, bias, result)]
+    packed, head_floats = None, plan.spans * plan.span_floats
+    if blocks > _FEW_BLOCKS:
+        packed, head_floats = tape.empty((batch * heads * head_floats,)), 0
+        tape.call(_pack, batch * heads * plan.spans, *operands[:2], plan, packed, work=packed.size)
     tape.call(
         _attend,
-        batch * heads * -(-queries // height) if result.size else 0,
-        *[(x, x.strides if x else (0, 0, 0, 0)) for x in (q, k, v, bias, result)],
-        (heads, queries, keys, depth, width, scale, guarded),
-        (tape.scratch(room), height, stride, values_at),
+        batch * heads * blocks,
+        *operands,
+        (plan, scale, guarded, packed, tape.scratch(plan.height * plan.pitch + head_floats)),
         work=batch * heads * (product_work(queries, depth + width, keys) + queries * keys),
     )
     return result
 
 
-class _Heads(NamedTuple):
-    """A matrix for each sample and head."""
+def _plan(heads: int, queries: int, keys: int, depth: int, width: int) -> _Plan:
+    sizes = heads, queries, keys, depth, width
+    if queries <= FEW_ROWS:  # Keys and values are read once, where they lie.
+        return _Plan(*sizes, FEW_ROWS, keys, odd_lines(keys), 0, 0, 1)
+    height, span = _even_part(queries, _BLOCK_ROWS, TILE_ROWS), _even_part(keys, _BLOCK_KEYS, PANEL)
+    key_floats = packed_size(depth, span)
+    span_floats = key_floats + packed_size(span, width)
+    spans = max(1, -(-keys // span))
+    return _Plan(*sizes, height, span, odd_lines(span), key_floats, span_floats, spans)
 
-    start: Floats
-    batch_stride: int
-    head_stride: int
-    row_stride: int
-    column_stride: int
+
+def _even_part(size: int, most: int, multiple: int) -> int:
+    """The length that cuts `size` into the fewest parts of `most` or less, as evenly as it can."""
+    parts = max(1, -(-size // most))
+    return round_up(max(1, -(-size // parts)), multiple)
 
 
 @inline
-def _matrix(x: _Heads, sample: int, head: int, row: int) -> Matrix:
+def _matrix(x: _Heads, plan: _Plan, number: int, row: int) -> Matrix:
     """One head's matrix from this row on. Null stays null, since its strides are zero."""
-    start = x.start + sample * x.batch_stride + head * x.head_stride + row * x.row_stride
-    return Matrix(start, x.row_stride, x.column_stride)
+    start = x.start + number // plan.heads * x.batch_stride + number % plan.heads * x.head_stride
+    return Matrix(start + row * x.row_stride, x.row_stride, x.column_stride)
+
+
+@inline
+def _span(k: _Heads, v: _Heads, plan: _Plan, head: int, span: int) -> tuple[Matrix, Matrix, int]:
+    """Its keys as columns, its values as rows, and how many there are."""
+    first = span * plan.span
+    keys = Matrix(_matrix(k, plan, head, first).start, k.column_stride, k.row_stride)
+    return keys, _matrix(v, plan, head, first), min(plan.span, plan.keys - first)
+
+
+@kernel
+def _pack(lo: int, hi: int, thread: int, k: _Heads, v: _Heads, plan: _Plan, packed: Floats) -> None:
+    """A job is one head's span."""
+    for job in range(lo, hi):
+        keys, values, count = _span(k, v, plan, job // plan.spans, job % plan.spans)
+        _pack_span(keys, values, count, plan, packed + job * plan.span_floats)
+
+
+@inline
+def _pack_span(keys: Matrix, values: Matrix, count: int, plan: _Plan, panels: Floats) -> None:
+    _pack_matrix(keys, plan.depth, count, panels)
+    _pack_matrix(values, count, plan.width, panels + plan.key_floats)
+
+
+@inline
+def _pack_matrix(b: Matrix, depth: int, columns: int, panels: Floats) -> None:
+    for at in range(0, columns, PANEL):
+        source, width = b.start + at * b.column_stride, min(PANEL, columns - at)
+        pack_panel(source, b.row_stride, b.column_stride, depth, width, panels + at * depth)
 
 
 @kernel
@@ -79,71 +161,126 @@ def _attend(
     lo: int,
     hi: int,
     thread: int,
-    q: _Heads,
     k: _Heads,
     v: _Heads,
+    q: _Heads,
     bias: _Heads,
     result: _Heads,
-    heads: int,
-    queries: int,
-    keys: int,
-    depth: int,
-    width: int,
+    plan: _Plan,
     scale: float,
     guarded: bool,
+    packed: Floats,
     scratch: Scratch,
-    height: int,
-    stride: int,
-    values_at: int,
 ) -> None:
-    """A job is one head's block of `height` queries."""
-    scores = Matrix(own(scratch, thread), stride, 1)
-    key_panels, value_panels = scores.start + height * stride, scores.start + values_at
-    blocks, packs = -(-queries // height), queries > FEW_ROWS
+    """A job is one head's block of queries."""
+    scores, blocks = Matrix(own(scratch, thread), plan.pitch, 1), -(-plan.queries // plan.height)
+    peaks, sums = Floats(stack(_ROW_VECTORS)), Floats(stack(_ROW_VECTORS))
+    by_panels = plan.queries > FEW_ROWS
     for job in range(lo, hi):
-        sample, head, row = job // blocks // heads, job // blocks % heads, job % blocks * height
-        rows = min(height, queries - row)
-        key = Matrix(_matrix(k, sample, head, 0).start, k.column_stride, k.row_stride)
-        value = _matrix(v, sample, head, 0)
-        if packs and (job == lo or row == 0):
-            _pack(key, depth, keys, key_panels)
-            _pack(value, keys, width, value_panels)
-        query, shift = _matrix(q, sample, head, row), _matrix(bias, sample, head, row)
-        target = _matrix(result, sample, head, row)
-
-        _multiply(query, key, key_panels if packs else Floats(0), scores, rows, depth, keys)
+        head, row = job // blocks, job % blocks * plan.height
+        rows = min(plan.height, plan.queries - row)
+        query, shift = _matrix(q, plan, head, row), _matrix(bias, plan, head, row)
+        target = _matrix(result, plan, head, row)
+        coming = (
+            _matrix(q, plan, head + 1, row),
+            _matrix(k, plan, head + 1, row),
+            _matrix(v, plan, head + 1, row),
+        )
         for i in range(rows):
-            line = scores.start + i * stride
-            peak = adjust_scores(line, scale, shift.start + i * shift.row_stride, line, keys)
-            line[keys] = exponentiate(line, keys, peak)  # Each row has room to spare for its sum.
-            if guarded and math.isnan(line[keys]):
-                for at in range(keys):
-                    line[at] = 0.0
-                line[keys] = 1.0
-        _multiply(scores, value, value_panels if packs else Floats(0), target, rows, keys, width)
-        for i in range(rows if keys else 0):  # There are fewer results to divide than weights.
-            total = scores.start[i * stride + keys]
-            scale_row(target.start + i * target.row_stride, width, 1.0 / total)
+            peaks[i], sums[i] = _LOWEST, 0.0
+        panels = scores.start + plan.height * plan.pitch
+        if packed:
+            panels = packed + head * plan.spans * plan.span_floats
+        for span in range(plan.spans):
+            keys, values, count = _span(k, v, plan, head, span)
+            if by_panels and not packed and (job == lo or row == 0):
+                _pack_span(keys, values, count, plan, panels)
+            _multiply(by_panels, query, keys, panels, scores, (rows, plan.depth, count), False)
+            for i in range(rows):
+                line, terms = (
+                    _row(scores, i),
+                    _row(shift, i) + span * plan.span * shift.column_stride,
+                )
+                peak = adjust_scores(line, scale, terms, line, count)
+                if peak > peaks[i]:
+                    if span:
+                        factor = lane(exp_of_negative(splat(peaks[i] - peak)), 0)
+                        scale_row(_row(target, i), plan.width, factor)
+                        sums[i] *= factor
+                    peaks[i] = peak
+            for i in range(rows):
+                sums[i] += exponentiate(_row(scores, i), count, peaks[i])
+                if span == 0:  # Memory is idle here, and the next head's rows lie far apart.
+                    _prefetch_rows(coming, i, plan.depth)
+            sizes = rows, count, plan.width
+            _multiply(by_panels, scores, values, panels + plan.key_floats, target, sizes, span > 0)
+            panels += plan.span_floats
+        for i in range(rows if plan.keys else 0):  # There are fewer results than weights.
+            scale_row(_row(target, i), plan.width, 1.0 / sums[i])
+        if guarded:
+            _guard(target, rows, sums, _matrix(v, plan, head, 0), plan)
 
 
 @inline
-def _pack(b: Matrix, depth: int, columns: int, panels: Floats) -> None:
-    for at in range(0, columns, PANEL):
-        source, width = b.start + at * b.column_stride, min(PANEL, columns - at)
-        pack_panel(source, b.row_stride, b.column_stride, depth, width, panels + at * depth)
+def _row(x: Matrix, row: int) -> Floats:
+    return x.start + row * x.row_stride
+
+
+@inline
+def _prefetch_rows(matrices: tuple[Matrix, Matrix, Matrix], row: int, length: int) -> None:
+    for at in range(0, length, LINE):
+        for x in matrices:
+            prefetch(_row(x, row) + at)
+
+
+@outline
+def _guard(target: Matrix, rows: int, sums: Floats, values: Matrix, plan: _Plan) -> None:
+    """Give a row with no valid weights the values times zero, through which a NaN still comes."""
+    blank = Floats(0)
+    for i in range(rows):
+        if sums[i] > 0:
+            continue
+        if blank:
+            copy_floats(blank, _row(target, i), (1, 0, 0), (plan.width, 1, 1))
+            continue
+        blank = _row(target, i)
+        for column in range(plan.width):
+            blank[column] = 0.0
+        for key in range(plan.keys):
+            for column in range(plan.width):
+                blank[column] += single(0) * _row(values, key)[column * values.column_stride]
 
 
 @inline
 def _multiply(
-    a: Matrix, b: Matrix, panels: Floats, c: Matrix, rows: int, depth: int, columns: int
+    by_panels: bool,
+    a: Matrix,
+    b: Matrix,
+    panels: Floats,
+    c: Matrix,
+    sizes: tuple[int, int, int],
+    adds: bool,
 ) -> None:
-    """`c = a @ b`, through the panels of `b` if it has any."""
-    if not panels:
+    """`c = a @ b`. Through the panels of `b`, it can add to `c` instead."""
+    rows, depth, columns = sizes
+    if not by_panels:
         for i in range(rows):
-            multiply_row(a.start + i * a.row_stride, b, c.start + i * c.row_stride, depth, columns)
+            multiply_row(_row(a, i), b, _row(c, i), depth, columns)
         return
     for at in range(0, columns, PANEL):
-        panel, width = panels + at * depth, min(PANEL, columns - at)
+        panel, width, target = panels + at * depth, min(PANEL, columns - at), c.start + at
+        ending = Epilogue(
+            Floats(0), target if adds else Floats(0), c.row_stride, plain().activation
+        )
         multiply_panel(
-            a.start, a.row_stride, panel, c.start + at, c.row_stride, rows, depth, width, plain()
+            a.start,
+            a.row_stride,
+            panel,
+            target,
+            c.row_stride,
+            rows,
+            depth,
+            width,
+            ending,
+            near=True,
         )

@@ -102,6 +102,7 @@ class _Product(NamedTuple):
     epilogue: Epilogue
     pace: int  # How far the prefetch moves in each step of the depth.
     cold: bool
+    near: bool
 
 
 @outline
@@ -117,17 +118,18 @@ def multiply_panel(
     epilogue: Epilogue,
     gap: int = 0,
     cold: bool = False,
+    near: bool = False,
 ) -> None:
     """`C[rows, width] = epilogue(A[rows, depth] @ panel)`, where `width <= PANEL`.
 
     Meanwhile it prefetches the next panel, which starts `gap` floats after the end of this one.
-    It prefetches A too if that is `cold`, not yet in this core's cache.
+    It prefetches A too if that is `cold`, not yet in this core's cache, and C unless it is `near`.
     """
     if rows <= 0:
         return
     tiles = -(-rows // (SHORT_TILE if is_crowded(a_stride) else TILE_ROWS))
     pace = -(-PANEL // tiles)
-    product = _Product(a, a_stride, panel, c, c_stride, depth, width, epilogue, pace, cold)
+    product = _Product(a, a_stride, panel, c, c_stride, depth, width, epilogue, pace, cold, near)
     ahead = panel + depth * PANEL + gap
     # Even heights: 13 rows go faster as 5 + 4 + 4 than as 6 + 6 + 1.
     short, tall_tiles = rows // tiles, rows % tiles
@@ -145,12 +147,13 @@ def multiply_panel(
 
 @inline
 def _multiply_tile(height: int, row: int, product: _Product, ahead: Floats) -> None:
-    a, a_stride, b, c, c_stride, depth, width, epilogue, pace, cold = product
+    a, a_stride, b, c, c_stride, depth, width, epilogue, pace, cold, near = product
     a, c, epilogue = a + row * a_stride, c + row * c_stride, shifted(epilogue, row, 0)
     sums = stack(_SUMS)
     for i in range(2 * height):
         sums[i] = splat(0.0)
-    prefetch_tile(c, c_stride, height, epilogue)
+    if not near:
+        prefetch_tile(c, c_stride, height, epilogue)
     # Four pointers and one stride reach twelve rows, without running out of registers.
     rows = a, a + 3 * a_stride, a + 6 * a_stride, a + 9 * a_stride
     hurried, end = cold or _UNROLL * pace > LINE, b + depth // _UNROLL * _UNROLL * PANEL
@@ -181,7 +184,7 @@ def prefetch_tile(c: Floats, stride: int, height: int, epilogue: Epilogue) -> No
     for row in range(height):
         for at in range(0, PANEL, LINE):
             prefetch(c + row * stride + at)
-    if epilogue.residual:
+    if epilogue.residual and address_of(epilogue.residual) != address_of(c):
         for row in range(height):
             for at in range(0, PANEL, LINE):
                 prefetch(epilogue.residual + row * epilogue.residual_stride + at)

@@ -54,6 +54,28 @@ def test_infinities_and_nan(run, rng, queries, value, place):
     check(run, *operands)
 
 
+@pytest.mark.parametrize("queries", [1, 30, 300])
+@pytest.mark.parametrize("masked", [-np.inf, np.finfo("f4").min, -80.0])
+def test_a_peak_may_come_late_and_whole_spans_may_be_masked(run, rng, queries, masked):
+    q, k, v = (operand(rng, 5, 1, rows, 8) for rows in (queries, 900, 900))
+    bias = np.zeros((5, 1, 1, 900), "f4")
+    bias[0, ..., :700] = bias[1, ..., 100:] = bias[2, ..., 200:800] = masked
+    bias[3] = np.linspace(-20, 20, 900)
+    bias[4] = masked if masked < -80 else 0
+    check(run, q, k, v, bias)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(2, 7), (20, 600)])
+def test_the_guard_gives_rows_without_weights_the_values_times_zero(run, rng, queries, keys):
+    q, k, v = (operand(rng, 1, 2, rows, 8) for rows in (queries, keys, keys))
+    v[0, 1, 3, 5] = np.inf
+    bias = np.zeros((queries, keys), "f4")
+    bias[0], bias[-1, -1] = -np.inf, np.nan
+    with np.errstate(all="ignore"):
+        expected = np.nan_to_num(plain_softmax(q @ k.swapaxes(2, 3) + bias)) @ v
+    assert_allclose(run(attention, q, k, v, bias, 1.0, True), expected, atol=3e-5)
+
+
 def test_heads_share_keys_and_the_scale_may_be_negative_or_zero(run, rng):
     q, k, v = operand(rng, 2, 4, 5, 8), operand(rng, 2, 1, 7, 8), operand(rng, 1, 1, 7, 3)
     for scale in (-2.0, 0.0):
