@@ -1,14 +1,16 @@
 """Turn a partition into a flat list of steps."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Hashable, Mapping
 
 from flowrt.backends.cpu import fusions
 from flowrt.backends.cpu import lowerings as lowerings
+from flowrt.backends.cpu.decoding import growing_nodes, opening_nodes, outline
 from flowrt.backends.cpu.division import divide
 from flowrt.backends.cpu.lowering import Lowered, Site, lower
 from flowrt.backends.cpu.numpy_steps import ControlFlowStep, NumpyStep
 from flowrt.backends.cpu.program import CpuProgram, Step
-from flowrt.backends.cpu.segment import Segment
+from flowrt.backends.cpu.segment import Recordings, Segment
 from flowrt.graph import Graph, Node
 from flowrt.graph.regions import extract
 from flowrt.graph.weights import WeightStore
@@ -48,9 +50,15 @@ class CpuBackend:
             if offer := lower(Site(graph, node, weights, self._settings)):
                 lowered[node] = offer
         steps: list[Step] = []
-        for nodes, launches in divide(graph, lowered):
+        growing = growing_nodes(graph)
+        for node in growing and growing & opening_nodes(graph, lowered):
+            lowered.pop(node, None)
+        shared: defaultdict[Hashable, Recordings] = defaultdict(dict)
+        for nodes, launches in divide(graph, lowered, growing):
             if launches:
-                steps.append(Segment(extract(graph, nodes, graph.name), nodes, launches, weights))
+                region = extract(graph, nodes, graph.name)
+                kept = {} if growing.isdisjoint(launches) else shared[outline(region, nodes)]
+                steps.append(Segment(region, nodes, launches, weights, kept))
             else:
                 steps += [self._numpy_step(graph, node, weights) for node in nodes]
         return CpuProgram(graph, steps, weights)

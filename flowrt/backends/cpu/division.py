@@ -1,6 +1,6 @@
 """Divide a graph into as few native segments as its NumPy nodes allow."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from flowrt.backends.cpu.lowering import Lowered
 from flowrt.backends.cpu.segment import SHAPE_READERS
@@ -8,13 +8,16 @@ from flowrt.graph import Graph, Node
 from flowrt.graph.regions import group_by_label
 from flowrt_kernels.specs import MAX_CONTENT
 
-_NATIVE, _NUMPY = "native", "numpy"
+_NATIVE, _GROWING, _NUMPY = "native", "growing", "numpy"
 
 
 def divide(
-    graph: Graph, lowered: Mapping[Node, Lowered]
+    graph: Graph, lowered: Mapping[Node, Lowered], growing: Collection[Node]
 ) -> Iterator[tuple[list[Node], dict[Node, Lowered]]]:
-    """Runs of nodes in order, each with those that it launches. A run with none is NumPy's."""
+    """Runs of nodes in order, each with those that it launches. A run with none is NumPy's.
+
+    The `growing` nodes are kept apart from the other native ones.
+    """
     if all(offer.free for offer in lowered.values()):
         yield graph.ordered(), {}
         return
@@ -27,10 +30,13 @@ def divide(
         # A parameter that depends on data must exist before its reader is recorded.
         if node not in lowered or not parameters.isdisjoint(node.writes):
             return _NUMPY
+        if node in growing:
+            return _GROWING
         return None if lowered[node].free else _NATIVE
 
     for kind, nodes in group_by_label(graph, label):
-        launched = [node for node in nodes if node not in sizing] if kind == _NATIVE else []
+        native = kind in (_NATIVE, _GROWING)
+        launched = [node for node in nodes if native and node not in sizing]
         yield nodes, {node: lowered[node] for node in launched}
 
 

@@ -28,6 +28,9 @@ SHAPE_READERS = frozenset({"Shape", "Size", "flowrt.Sizes"})
 # Recordings hold no buffers, so each costs some kilobytes.
 _RECORDINGS_KEPT = 256
 
+Recordings = dict[tuple[object, ...], "_Bound"]
+"""By the inputs' shapes. Segments that differ only in their names can share them."""
+
 
 class Segment:
     """Nodes that are not lowered depend on sizes alone, and are evaluated while recording."""
@@ -41,14 +44,15 @@ class Segment:
         nodes: Sequence[Node],
         lowered: Mapping[Node, Lowered],
         weights: WeightStore,
+        recordings: Recordings,
     ) -> None:
         self.inputs: Sequence[str] = region.inputs
         self.outputs: Sequence[str] = region.outputs
         self._region = region
-        self._nodes = [(node, lowered.get(node)) for node in nodes]
+        self._nodes, self._lowered = nodes, lowered
         self._kernels = {node: bind_node(node, list) for node in nodes if node not in lowered}
-        as_views = {name for _, low in self._nodes if low for name in low.tensors}
-        as_arrays = {name for _, low in self._nodes if low for name in low.parameters}
+        as_views = {name for low in lowered.values() for name in low.tensors}
+        as_arrays = {name for low in lowered.values() for name in low.parameters}
         as_arrays.update(v for n in self._kernels if n.op not in SHAPE_READERS for v in n.inputs)
         self._constants = {
             name: weights.array(weight)
@@ -63,7 +67,7 @@ class Segment:
             if name in as_views
         }
         self._decisive = [index for index, name in enumerate(self.inputs) if name in as_arrays]
-        self._bound: dict[tuple[object, ...], _Bound] = {}
+        self._bound = recordings
 
     def run(self, inputs: list[Value], context: RunContext) -> Sequence[Value]:
         key = (
@@ -74,16 +78,17 @@ class Segment:
         if bound is None:
             bound = self._record(inputs)
             if len(self._bound) >= _RECORDINGS_KEPT:
-                self._bound = dict(list(self._bound.copy().items())[_RECORDINGS_KEPT // 2 :])
+                for old in list(self._bound.copy())[: _RECORDINGS_KEPT // 2]:
+                    self._bound.pop(old, None)
             self._bound[key] = bound
-        return bound.run(inputs, context)
+        return bound.run(self._nodes, inputs, context)
 
     def _record(self, inputs: Sequence[Array]) -> "_Bound":
         scope = _Scope(self._region, self._constants, self._constant_views, inputs, self._decisive)
         with np.errstate(all="ignore"):
-            for node, lowered in self._nodes:
-                if lowered is not None:
-                    scope.launch(node, lowered)
+            for index, node in enumerate(self._nodes):
+                if node in self._lowered:
+                    scope.launch(index, node, self._lowered[node])
                 else:
                     read = scope.hollow if node.op in SHAPE_READERS else scope.array
                     results = self._kernels[node]([read(name) for name in node.inputs])
@@ -95,6 +100,8 @@ class Segment:
 class _Launched:
     """The label of a step on the tape. Its specs are only worked out for a trace or an error."""
 
+    index: int
+    """Among the segment's nodes. In a segment that shares the recording, the names are others."""
     node: Node
     region: Graph
     views: Mapping[str, View]
@@ -107,11 +114,8 @@ class _Launched:
     def specs(self) -> tuple[list[Spec], list[Spec]]:
         return [*map(self._spec, self.node.inputs)], [*map(self._spec, self.node.outputs)]
 
-    def __str__(self) -> str:
-        return str(self.node)
-
-    def failure(self, error: Exception) -> Exception:
-        return failure(self.node, error, [repr(self._spec(name)) for name in self.node.reads])
+    def failure(self, node: Node, error: Exception) -> Exception:
+        return failure(node, error, [repr(self._spec(name)) for name in self.node.reads])
 
 
 @dataclass(slots=True)
@@ -121,7 +125,9 @@ class _Bound:
     """For each array that the recording takes: which input, and its axes in memory order."""
     fixed_outputs: Sequence[tuple[int, Array]]
 
-    def run(self, inputs: Sequence[Array], context: RunContext) -> list[Array]:
+    def run(
+        self, nodes: Sequence[Node], inputs: Sequence[Array], context: RunContext
+    ) -> list[Array]:
         arrays = [
             inputs[i] if order is None else inputs[i].transpose(order) for i, order in self.sources
         ]
@@ -132,11 +138,11 @@ class _Bound:
             else:
                 outputs, spans = self.recording.profile(arrays, context.threads, check)
                 for step, start, end in spans:
-                    context.recorder.step(step.node, start, end, *step.specs)
+                    context.recorder.step(nodes[step.index], start, end, *step.specs)
         except KernelError as error:
-            raise error.step.failure(IndexError(error)) from error
+            raise error.step.failure(nodes[error.step.index], IndexError(error)) from error
         except MemoryError as error:
-            last = self.recording.marks[-1][0]
+            last = nodes[-1]
             raise Fail(f"the steps up to {last} do not fit in memory: {error}") from error
         for index, array in self.fixed_outputs:
             outputs.insert(index, array)
@@ -188,9 +194,9 @@ class _Scope:
         stored = self._tape.input(array.transpose(order).shape, array.dtype)
         return stored.transpose([order.index(axis) for axis in range(array.ndim)])
 
-    def launch(self, node: Node, lowered: Lowered) -> None:
+    def launch(self, index: int, node: Node, lowered: Lowered) -> None:
         views = [self.view(name) for name in lowered.tensors]
-        step = _Launched(node, self._region, self._views)
+        step = _Launched(index, node, self._region, self._views)
         self._tape.mark(step)
         try:
             if lowered.kind is None:
@@ -198,7 +204,7 @@ class _Scope:
             else:
                 result = self._tape.launch(lowered.launch, views, lowered.kind, lowered.held)
         except (ValueError, IndexError) as error:
-            raise step.failure(error) from error
+            raise step.failure(node, error) from error
         results = [result] if isinstance(result, View) else result
         self._views.update(zip(node.outputs, results, strict=False))
 

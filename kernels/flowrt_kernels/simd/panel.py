@@ -253,7 +253,7 @@ def multiply_panels(
 @inline
 def add_products(height: int, a: Floats, stride: int, b: Floats, sums: Vectors) -> None:
     """Add one column of A times one row of a panel. A row of the tile is two of the sums."""
-    left, right = load(b), load(b + LANES)
+    left, right = next_row(b)
     for row in range(height):
         value = a[row * stride]
         sums[2 * row] = fma(value, left, sums[2 * row])

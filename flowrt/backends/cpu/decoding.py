@@ -1,0 +1,65 @@
+"""Keep a decoder from being recorded whole for every token.
+
+Each token brings a longer key-value cache, which is a new shape. The nodes that see its length get
+segments of their own, so the rest keep their recordings. Those segments are alike from layer to
+layer, so one recording serves them all. The mask is left to NumPy, which makes it in less time than
+recording would take.
+"""
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+from flowrt.backends.cpu.lowering import Lowered
+from flowrt.backends.cpu.terms import FORMULA_OPS
+from flowrt.graph import Graph, Node
+from flowrt.passes.cleanup import fingerprint
+from flowrt_kernels.dtypes import FLOAT32
+from flowrt_kernels.sizes import Symbol, symbols
+
+
+def growing_nodes(graph: Graph) -> set[Node]:
+    """The nodes whose shapes follow the length of a cache: an input that is returned, extended."""
+    given = {*graph.inputs, *graph.captures}
+    joins = [node for node in map(graph.producer, graph.outputs) if node and node.op == "Concat"]
+    joins = [node for node in joins if node.inputs[0] in given]
+    steady = _symbols(graph, [value for node in joins for value in node.inputs[1:]])
+    lengths = _symbols(graph, [node.inputs[0] for node in joins]) - steady
+    if not lengths:
+        return set()
+    # A mask is as long as the extended cache, which the model calls by a name of its own.
+    lengths |= _symbols(graph, [v for v in given if graph.spec(v).dtype != FLOAT32]) - steady
+    return {node for node in graph if lengths & _symbols(graph, node.reads + node.writes)}
+
+
+def opening_nodes(graph: Graph, lowered: Mapping[Node, Lowered]) -> set[Node]:
+    """The light nodes before any heavy one. Masks and positions are made there."""
+    found: set[Node] = set()
+    for node in graph.ordered():
+        light = node not in lowered or lowered[node].free or node.op in FORMULA_OPS
+        if light and found.issuperset(filter(None, map(graph.producer, node.reads))):
+            found.add(node)
+    return found
+
+
+def _symbols(graph: Graph, values: Iterable[str]) -> set[Symbol]:
+    return {s for value in values for dim in graph.spec(value).shape or () for s in symbols(dim)}
+
+
+def outline(region: Graph, nodes: Sequence[Node]) -> Hashable:
+    """Equal for segments that differ only in their names, and so record the same."""
+    values = ["", *region.inputs, *[value for node in nodes for value in node.writes]]
+    numbers: dict[str, Hashable] = {value: number for number, value in enumerate(values)}
+    numbers |= {value: weight.key for value, weight in region.constants.items()}
+
+    def known(value: str) -> Hashable:
+        spec = region.spec(value)
+        content = None if spec.constant is None else spec.constant.tobytes()
+        return spec.dtype, spec.rank, spec.static_shape, content
+
+    def numbered(names: Sequence[str]) -> Hashable:
+        return tuple(numbers[name] for name in names)
+
+    steps = [
+        (node.operator, fingerprint(node), numbered(node.inputs), numbered(node.outputs))
+        for node in nodes
+    ]
+    return *steps, *map(known, values[1:]), numbered(region.outputs)
