@@ -90,7 +90,10 @@ def matmul(
     residual: View | None = None,
     activation: Activation = NONE,
 ) -> View:
-    """[..., depth] to [..., columns]. `bias` broadcasts to a row, `residual` to the result."""
+    """[..., depth] to [..., columns]. `bias` broadcasts to a row, `residual` to the result.
+
+    There may be gaps between the result's rows.
+    """
     depth, columns = weights.depth, weights.columns
     if x.shape[-1:] != (depth,):
         raise ValueError(f"inner dimensions must match, got {x} and float32[{depth},{columns}]")

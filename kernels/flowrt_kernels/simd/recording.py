@@ -4,7 +4,7 @@ The script is one array of 64-bit words:
 
     header   where the calls start, where the links start, where the links end
     records  each call's arguments and tables
-    calls    kernel address, record position, jobs, most threads worth using
+    calls    kernel address, record position, jobs, rounds, most threads worth using
     links    position of a word, and which of the run's arrays it is an offset into
 
 A run copies the records to the front of its arena and adds the addresses in, so any number of
@@ -31,7 +31,7 @@ from flowrt_kernels.simd.language import Ints, address_of, call_address, copy_by
 from flowrt_kernels.simd.team import MAX_THREADS, TEAM, share
 from flowrt_kernels.simd.view import Shape, View
 
-HEADER_WORDS, CALL_WORDS = 3, 4
+HEADER_WORDS, CALL_WORDS = 3, 5
 
 # A run's arrays are its arena, then its inputs, then its outputs.
 ARENA = 0
@@ -88,8 +88,10 @@ def _play(
             records[script[link]] += Ints(objects[script[link + 1]])[_ARRAY_DATA]
     for number in range(first, end):
         call = script + calls + CALL_WORDS * number
-        if share(board, call[0], address_of(records + call[1]), call[2], min(threads, call[3])):
-            return number
+        record, jobs, rounds = address_of(records + call[1]), call[2], call[3]
+        for turn in range(rounds):
+            if share(board, call[0], record, turn * jobs, jobs, min(threads, call[4]), rounds > 1):
+                return number
         if times:
             _read_clock(times, number + 2)
     return -1

@@ -1,7 +1,8 @@
 """RNN, GRU and LSTM with their usual activations.
 
 The input's product with the weights is taken for all time steps at once. Then each direction, and
-each block of the batch, runs through time on a thread of its own.
+each block of the batch, runs through time on a thread of its own. Where that would leave only one
+job, and the layer is wide, threads divide its units instead, and meet after every step.
 """
 
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.simd import memory
-from flowrt_kernels.simd.copy import contiguous
+from flowrt_kernels.simd.copy import as_rows, contiguous
 from flowrt_kernels.simd.functions import load_pair, sigmoid, store_pair, tanh
 from flowrt_kernels.simd.gemm import FEW_ROWS, Packed, matmul, pack, packed_size, product_work
 from flowrt_kernels.simd.kernel import inline, kernel, outline
@@ -34,6 +35,9 @@ GATES = {RNN: 1, GRU: 3, GRU_RESET_AFTER: 3, LSTM: 4}
 # Enough jobs for the threads, but each reads the state's weights at every step.
 _LEAST_JOBS = 2
 _MOST_ROWS = 2 * TILE_ROWS
+
+# With this many weights, a step takes ten times as long as the threads take to meet.
+_WIDE_FLOATS = 2**17
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,22 +81,36 @@ def recur(
     given = [_checked(tape, "an initial state", part, shape) for part in initial]
     lengths = _checked(tape, "sequence_lens", lengths, (batch,))
     projected = matmul(tape, x, layer.input_weights, bias=tape.constant(layer.input_bias))
+    projected = as_rows(tape, projected)
     # Exporters join the directions along the last axis next, which this order makes free.
     y = tape.empty((steps, *shape), order=(0, 2, 1, 3))
-    states = [tape.empty(shape) for _ in initial]
-    blocks = max(-(-batch // _MOST_ROWS), min(batch, _LEAST_JOBS // directions))
-    pitch = GATES[layer.kind] * memory.round_up(hidden, PANEL)
+    h = tape.empty(shape), tape.empty(shape)
+    c = tape.empty(shape) if layer.kind == LSTM else None
     tape.call(
-        _recur,
-        directions * blocks,
-        (layer.kind, directions, layer.backwards[0], steps, batch, hidden, pitch),
-        (tape.constant(layer.state_weights), tape.constant(layer.candidate_bias)),
-        (projected, lengths, y, given[0], given[-1], states[0], states[-1]),
-        (blocks, tape.scratch(_MOST_ROWS * (pitch + hidden))),
-        work=steps * directions * product_work(batch, hidden, pitch),
+        _begin,
+        directions * batch,
+        (steps, batch, hidden, lengths, given[0], given[-1], h[0], c),
+        work=h[0].size,
         problem=f"sequence_lens must be between 0 and {steps}",
     )
-    return [y, *states]
+    pitch = GATES[layer.kind] * memory.round_up(hidden, PANEL)
+    blocks, strips = max(-(-batch // _MOST_ROWS), min(batch, _LEAST_JOBS // directions)), 1
+    # A plain GRU needs its whole reset gate in the middle of a step.
+    wide = hidden * pitch >= _WIDE_FLOATS and layer.kind != GRU
+    if wide and directions == 1 and 0 < batch <= _MOST_ROWS:
+        blocks, strips = 1, -(-hidden // PANEL)
+    rounds, steps_per_round = (steps, 1) if strips > 1 else (1, steps)
+    tape.call(
+        _recur,
+        directions * blocks * strips,
+        (layer.kind, directions, layer.backwards[0], steps, batch, hidden, pitch),
+        (tape.constant(layer.state_weights), tape.constant(layer.candidate_bias)),
+        (projected, projected.strides[0], lengths, y, h, c),
+        (blocks, strips, steps_per_round, tape.scratch(_MOST_ROWS * (pitch + hidden))),
+        work=steps_per_round * directions * product_work(batch, hidden, pitch),
+        rounds=rounds,
+    )
+    return [y, h[steps % 2], c] if c else [y, h[steps % 2]]
 
 
 def _checked(tape: Tape, name: str, x: View | None, shape: Shape) -> View | None:
@@ -113,78 +131,111 @@ class _Layer(NamedTuple):
     candidate_bias: Floats
 
 
+class _Tensors(NamedTuple):
+    projected: Floats
+    projected_stride: int
+    lengths: Int32s
+    y: Floats
+    even_h: Floats  # Each step reads one of these, and writes the other.
+    odd_h: Floats
+    c: Floats
+
+
+@kernel
+def _begin(
+    lo: int,
+    hi: int,
+    thread: int,
+    steps: int,
+    batch: int,
+    hidden: int,
+    lengths: Int32s,
+    initial: tuple[Floats, Floats],
+    state: tuple[Floats, Floats],
+) -> bool:
+    """A job is one direction of one sample."""
+    for job in range(lo, hi):
+        length, at = lengths[job % batch] if lengths else steps, job * hidden
+        if not 0 <= length <= steps:
+            return True
+        for part in range(2 if state[1] else 1):  # A sequence cut to nothing has no state.
+            is_given = bool(initial[part]) and (length > 0 or steps == 0)
+            _copy_row(initial[part] + at if is_given else Floats(0), state[part] + at, hidden)
+    return False
+
+
 @kernel
 def _recur(
     lo: int,
     hi: int,
     thread: int,
     layer: _Layer,
-    projected: Floats,
-    lengths: Int32s,
-    y: Floats,
-    initial: tuple[Floats, Floats],
-    final: tuple[Floats, Floats],
+    tensors: _Tensors,
     blocks: int,
+    strips: int,
+    steps_per_round: int,
     scratch: Scratch,
-) -> bool:
-    """A job is one direction of one block of the batch. The state lives in `final` throughout."""
-    steps, batch, n = layer.steps, layer.batch, layer.hidden
-    for job in range(lo, hi):
-        direction, block = job // blocks, job % blocks
-        first, end = batch * block // blocks, batch * (block + 1) // blocks
-        for sample in range(first, end):
-            length, at = lengths[sample] if lengths else steps, (direction * batch + sample) * n
-            if not 0 <= length <= steps:
-                return True
-            for part in range(2):  # A sequence cut to nothing has no state.
-                is_given = bool(initial[part]) and (length > 0 or steps == 0)
-                _copy_row(initial[part] + at if is_given else Floats(0), final[part] + at, n)
-        for step in range(steps):
-            t = steps - 1 - step if direction or layer.starts_backwards else step
-            _step(
-                layer, direction, t, first, end, projected, lengths, y, final, own(scratch, thread)
-            )
-    return False
+) -> None:
+    """A job is one direction of one block of the batch: all its units, or a strip of `PANEL`."""
+    span = -(-layer.hidden // PANEL) * PANEL
+    for number in range(lo // strips, (hi - 1) // strips + 1):
+        block, direction = number % blocks, number // blocks % layer.directions
+        start = number // blocks // layer.directions * steps_per_round
+        samples = layer.batch * block // blocks, layer.batch * (block + 1) // blocks
+        first, last = max(lo - number * strips, 0), min(hi - number * strips, strips)
+        units = first * span // strips, last * span // strips
+        for step in range(start, start + steps_per_round):
+            _step(layer, tensors, direction, step, samples, units, own(scratch, thread))
 
 
 @inline
 def _step(
     layer: _Layer,
+    tensors: _Tensors,
     direction: int,
-    t: int,
-    first: int,
-    end: int,
-    projected: Floats,
-    lengths: Int32s,
-    y: Floats,
-    state: tuple[Floats, Floats],
+    step: int,
+    samples: tuple[int, int],
+    units: tuple[int, int],
     products: Floats,
 ) -> None:
-    kind, directions, _, _, batch, n, pitch, weights, bias = layer
-    span, rows = -(-n // PANEL) * PANEL, end - first
-    weights, at = weights + direction * pitch * n, (direction * batch + first) * n
-    h, c = state[0] + at, state[1] + at
-    width = pitch // span * n
-    place = (t * batch + first) * directions + direction
-    x, x_stride = projected + place * width, directions * width
-    _multiply(h, rows, n, weights, products, pitch, 2 * span if kind == GRU else pitch, t)
+    kind, directions, starts_backwards, steps, batch, n, pitch, weights, bias = layer
+    projected, x_stride, lengths, y, h, new_h, c = tensors
+    if step % 2:
+        h, new_h = new_h, h
+    t = steps - 1 - step if direction or starts_backwards else step
+    first, rows, span = samples[0], samples[1] - samples[0], -(-n // PANEL) * PANEL
+    weights, at, gates = (
+        weights + direction * pitch * n,
+        (direction * batch + first) * n,
+        pitch // span,
+    )
+    h, new_h, c = h + at, new_h + at, c + at
+    x = projected + (t * batch + first) * x_stride + direction * gates * n
+    y += ((t * batch + first) * directions + direction) * n
+    unit, width = units[0], units[1] - units[0]
+    at_once = 2 if kind == GRU else gates
+    if width == span:
+        _multiply(h, rows, n, weights, products, pitch, at_once * span, step)
+    else:
+        for turn in range(gates):
+            column = (gates - 1 - turn if step % 2 else turn) * span + unit
+            _multiply(h, rows, n, weights + column * n, products + column, pitch, width, step)
     if kind == GRU:
         reset = products + _MOST_ROWS * pitch
         for row in range(rows):
-            _reset(
-                x + row * x_stride + n,
-                products + row * pitch + span,
-                h + row * n,
-                reset + row * n,
-                n,
-            )
-        _multiply(reset, rows, n, weights + 2 * span * n, products + 2 * span, pitch, span, t)
+            of_input, of_state = x + row * x_stride + n, products + row * pitch + span
+            _reset(of_input, of_state, h + row * n, reset + row * n, n)
+        _multiply(reset, rows, n, weights + 2 * span * n, products + 2 * span, pitch, span, step)
+    count = min(units[1], n) - unit
     for row in range(rows):
-        is_live = not lengths or t < lengths[first + row]
-        if is_live:
-            gates = _Gates(x + row * x_stride, n, products + row * pitch, span)
-            _update(kind, gates, bias + direction * n, h + row * n, c + row * n)
-        _copy_row(h + row * n if is_live else Floats(0), y + (place + row * directions) * n, n)
+        cell, result = row * n + unit, y + row * directions * n + unit
+        if lengths and t >= lengths[first + row]:
+            _copy_row(h + cell, new_h + cell, count)
+            _copy_row(Floats(0), result, count)
+            continue
+        both = _Gates(x + row * x_stride + unit, n, products + row * pitch + unit, span, count)
+        _update(kind, both, bias + direction * n + unit, h + cell, new_h + cell, c + cell)
+        _copy_row(new_h + cell, result, count)
 
 
 @outline
@@ -206,17 +257,18 @@ def _multiply(
 
 
 class _Gates(NamedTuple):
-    """One sample's two products, and how far apart the gates lie in each."""
+    """One sample's two products, how far apart the gates lie in each, and the units to update."""
 
     of_input: Floats
     hidden: int
     of_state: Floats
     span: int
+    units: int
 
 
 @inline
 def _of_input(gates: _Gates, gate: int, at: int) -> Vector:
-    return load_pair(gates.of_input + gate * gates.hidden + at, gates.hidden - at)
+    return load_pair(gates.of_input + gate * gates.hidden + at, gates.units - at)
 
 
 @inline
@@ -230,9 +282,9 @@ def _both(gates: _Gates, gate: int, at: int) -> Vector:
 
 
 @inline
-def _update(kind: int, gates: _Gates, bias: Floats, h: Floats, c: Floats) -> None:
-    for at in range(0, gates.hidden, PANEL):
-        count = gates.hidden - at
+def _update(kind: int, gates: _Gates, bias: Floats, h: Floats, new_h: Floats, c: Floats) -> None:
+    for at in range(0, gates.units, PANEL):
+        count = gates.units - at
         if kind == RNN:
             new = tanh(_both(gates, 0, at))
         elif kind == LSTM:
@@ -246,7 +298,7 @@ def _update(kind: int, gates: _Gates, bias: Floats, h: Floats, c: Floats) -> Non
                 recalled = sigmoid(_both(gates, 1, at)) * (recalled + load_pair(bias + at, count))
             kept, candidate = sigmoid(_both(gates, 0, at)), tanh(_of_input(gates, 2, at) + recalled)
             new = (1.0 - kept) * candidate + kept * load_pair(h + at, count)
-        store_pair(h + at, new, count)
+        store_pair(new_h + at, new, count)
 
 
 @inline

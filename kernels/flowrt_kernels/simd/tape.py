@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 import struct
 from array import array
 from collections.abc import Iterable, Sequence
@@ -132,25 +133,37 @@ class Tape:
         self._marks.append((label, len(self._works)))
 
     def call(
-        self, kernel: Kernel, jobs: int, *arguments: Argument, work: int, problem: str = ""
+        self,
+        kernel: Kernel,
+        jobs: int,
+        *arguments: Argument,
+        work: int,
+        rounds: int = 1,
+        problem: str = "",
     ) -> None:
         """Record `kernel(0, jobs, thread, *arguments)`, which threads may share.
 
         A pointer is given as a view or None, and a NamedTuple as any tuple. `work` is roughly how
         many items a simple loop would get through in the same time. `problem` is the message if
         the kernel returns True.
+
+        With several `rounds`, each of that many `jobs` and that much `work`, a round begins when
+        the last has ended. The jobs are numbered through all of them, and a thread takes its part
+        of a round in one run.
         """
         address = kernel.load()
         if jobs <= 0:
             return
         record = len(self._words)
         self._write_record(kernel, _flatten(arguments, []))
-        self._append_call(address, record, jobs, work, problem)
+        self._append_call(address, record, jobs, rounds, work, problem)
 
-    def _append_call(self, address: int, record: int, jobs: int, work: int, problem: str) -> None:
+    def _append_call(
+        self, address: int, record: int, jobs: int, rounds: int, work: int, problem: str
+    ) -> None:
         if problem:
             self._problems[len(self._works)] = problem
-        self._calls += address, record, jobs, max(1, min(jobs, work // WORK_PER_THREAD))
+        self._calls += address, record, jobs, rounds, max(1, min(jobs, work // WORK_PER_THREAD))
         self._works.append(work)
 
     def finish(self, outputs: Sequence[View]) -> Recording:
@@ -177,7 +190,7 @@ class Tape:
             most_threads=max(calls[CALL_WORDS - 1 :: CALL_WORDS], default=1),
             marks=self._marks,
             problems=self._problems,
-            pauses=_pauses(self._works),
+            pauses=_pauses(map(operator.mul, self._works, calls[CALL_WORDS - 2 :: CALL_WORDS])),
         )
 
     def _write_record(self, kernel: Kernel, values: list[Any]) -> None:
@@ -247,7 +260,7 @@ class Tape:
         return start + extent
 
 
-def _pauses(works: Sequence[int]) -> list[int]:
+def _pauses(works: Iterable[int]) -> list[int]:
     pauses, since = [], 0
     for number, work in enumerate(works, 1):
         since += work

@@ -36,7 +36,7 @@ _MOST_QUEUES = 8
 # Slots of the board. Those that different threads write lie `_APART`, which is 128 bytes.
 _APART = 16
 _TAKEN = 0
-_JOBS, _CODE, _RECORD = range(16, 19)
+_FIRST, _JOBS, _CODE, _RECORD, _CLAIMS = range(16, 21)
 _DONE, _FAILED = range(32, 34)
 _STOP, _NAP_LOCK, _ACQUIRE, _RELEASE, _YIELD = range(48, 53)
 _OFFERS = 64  # For each queue.
@@ -47,11 +47,17 @@ _JOB = MAX_THREADS + 1
 
 
 @outline
-def share(board: Ints, code: int, record: int, jobs: int, threads: int) -> bool:
-    """Do all the jobs of a kernel call on up to `threads` threads. True if any failed."""
+def share(
+    board: Ints, code: int, record: int, first: int, jobs: int, threads: int, at_once: bool
+) -> bool:
+    """Do a kernel's `jobs`, numbered from `first`, on up to `threads` threads. True if any failed.
+
+    A thread claims half of what is left of its part, or all of it `at_once`.
+    """
     if threads < 2 or not compare_and_swap(board + _TAKEN, 0, 1):
-        return call_address(code, 0, jobs, 0, record) != 0
-    board[_JOBS], board[_CODE], board[_RECORD] = jobs, code, record
+        return call_address(code, first, first + jobs, 0, record) != 0
+    board[_FIRST], board[_JOBS], board[_CODE], board[_RECORD] = first, jobs, code, record
+    board[_CLAIMS] = 1 if at_once else 2
     board[_DONE] = board[_FAILED] = 0
     queues = min(threads, _MOST_QUEUES)
     for queue in range(queues - 1, -1, -1):
@@ -99,10 +105,10 @@ def _drain(board: Ints, thread: int, queue: int) -> bool:
             return True
         left, threads = offer // _JOB, offer % _JOB
         queues = min(threads, _MOST_QUEUES)
-        count = max(1, left * queues // (2 * threads))
+        count = max(1, left * queues // (board[_CLAIMS] * threads))
         if compare_and_swap(_offer(board, queue), offer, offer - count * _JOB):
             jobs = board[_JOBS]
-            lo = jobs * (queue + 1) // queues - left
+            lo = board[_FIRST] + jobs * (queue + 1) // queues - left
             if call_address(board[_CODE], lo, lo + count, thread, board[_RECORD]):
                 atomic_add(board + _FAILED, 1)
             if atomic_add(board + _DONE, count) + count == jobs:

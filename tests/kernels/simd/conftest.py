@@ -67,8 +67,8 @@ class GuardedTape(StridedTape):
         self.guards.watch(parts[:, floats:])
         return Tape.constant(self, parts), stride
 
-    def call(self, kernel, jobs, *arguments, work, problem=""):
-        super().call(kernel, jobs, *arguments, work=2**40, problem=problem)
+    def call(self, kernel, jobs, *arguments, work, **options):
+        super().call(kernel, jobs, *arguments, work=2**40, **options)
 
 
 @pytest.fixture

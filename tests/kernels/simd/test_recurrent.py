@@ -45,6 +45,14 @@ def test_every_small_size(run, rng, kind, direction):
 
 
 @pytest.mark.parametrize("kind", TWINS)
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(("steps", "batch", "hidden"), [(9, 1, 256), (4, 5, 391), (0, 2, 400)])
+def test_wide_layers(run, rng, kind, direction, steps, batch, hidden):
+    for lengths in (None, rng.integers(0, steps + 1, batch, np.int32)):
+        check(run, rng, kind, direction, steps, batch, 20, hidden, lengths)
+
+
+@pytest.mark.parametrize("kind", TWINS)
 @pytest.mark.parametrize("spoiler", [np.nan, np.inf])
 def test_what_is_not_finite_stays_in_its_sequence(run, rng, kind, spoiler):
     check(run, rng, kind, "bidirectional", 4, 5, 3, 9, spoiler=spoiler)
