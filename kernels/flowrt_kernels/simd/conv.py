@@ -1,6 +1,7 @@
 """`activation(conv(x, w) + bias + residual)` over sequences and images, in float32.
 
-Shapes are ONNX's, with the channels second. In memory, results have their channels last.
+Shapes are ONNX's, with the channels second. In memory, results have their channels last,
+perhaps with gaps between pixels.
 The method is chosen when the weights are packed, and then serves inputs of every size.
 """
 
@@ -15,17 +16,18 @@ from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.convolution import check_filters
 from flowrt_kernels.ops.windows import Placement, Window
 from flowrt_kernels.simd.activation import NONE, Activation
+from flowrt_kernels.simd.concat import Slot, images_in
 from flowrt_kernels.simd.conv_direct import convolve_directly, pack_direct
-from flowrt_kernels.simd.conv_windows import CHANNELS_LAST, empty_images
-from flowrt_kernels.simd.copy import as_rows, contiguous
+from flowrt_kernels.simd.conv_grouped import convolve_grouped, has_narrow_groups, pack_grouped
+from flowrt_kernels.simd.conv_windows import CHANNELS_LAST
+from flowrt_kernels.simd.copy import contiguous
 from flowrt_kernels.simd.depthwise import convolve_depthwise, pack_depthwise
-from flowrt_kernels.simd.gemm import Packed, matmul
-from flowrt_kernels.simd.tape import Argument, Tape
+from flowrt_kernels.simd.gemm import Ending, Packed, as_epilogue, matmul
+from flowrt_kernels.simd.tape import Tape
 from flowrt_kernels.simd.view import Shape, View
 from flowrt_kernels.simd.winograd import convolve_winograd, pack_winograd
 
-_Method = Callable[[Tape, View, View, Packed, Window, Placement, View, Argument], None]
-_CHANNELS_SECOND = {3: (0, 2, 1), 4: (0, 3, 1, 2)}
+_Method = Callable[[Tape, View, View, Packed, Window, Placement, View, Ending], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,8 +62,12 @@ def pack_filters(w: Array, window: Window, groups: int = 1, winograd_side: int =
         method, weights = partial(convolve_winograd, winograd_side), pack_winograd(w, winograd_side)
     elif w.shape[:2] == (groups, 1) and groups > 1:
         method, weights = convolve_depthwise, pack_depthwise(w)
+    elif has_narrow_groups(w.shape, groups):
+        method, weights = convolve_grouped, pack_grouped(w)
     else:
-        method, weights = convolve_directly, pack_direct(w, groups)
+        # Taps in the padding can be left out, unless zero times a weight is NaN.
+        method = partial(convolve_directly, bool(np.isfinite(w).all()))
+        weights = pack_direct(w, groups)
     zeros = np.zeros(groups * w.shape[1] * w.shape[-1], FLOAT32)
     return Filters(w.shape, window, groups, method, weights, zeros)
 
@@ -74,6 +80,7 @@ def convolve(
     bias: View | None = None,
     residual: View | None = None,
     activation: Activation = NONE,
+    slot: Slot | None = None,
 ) -> View:
     """`bias` has a value for each filter, and `residual` broadcasts to the result."""
     check_filters(x.shape, filters.shape, filters.groups)
@@ -85,16 +92,16 @@ def convolve(
     bias = per_channel(tape, "the bias", bias, shape[1])
     if residual is not None:
         residual = residual.broadcast_to(shape).transpose(order)
+    y = images_in(tape, shape, slot)
+    if 0 in shape:
+        return y
     if filters.groups == 1 and _is_pointwise(window):
-        x, weights = x.transpose(order), filters.weights
-        y = matmul(tape, x, weights, bias=bias, residual=residual, activation=activation)
-        return y.transpose(_CHANNELS_SECOND[x.ndim])
-    y = empty_images(tape, shape)
-    if 0 not in shape:
-        residual = residual and as_rows(tape, residual)
-        epilogue = bias, residual, residual.strides[0] if residual else 0, activation
-        zeros = tape.constant(filters.zeros)
-        filters.method(tape, x, y, filters.weights, window, placement, zeros, epilogue)
+        x, weights, pixels = x.transpose(order), filters.weights, _as_pixels(y)
+        matmul(tape, x, weights, bias=bias, residual=residual, activation=activation, into=pixels)
+        return y
+    epilogue = as_epilogue(tape, (shape[0], *shape[2:], shape[1]), bias, residual, activation)
+    zeros = tape.constant(filters.zeros)
+    filters.method(tape, x, y, filters.weights, window, placement, zeros, epilogue)
     return y
 
 
@@ -102,6 +109,10 @@ def per_channel(tape: Tape, name: str, values: View | None, channels: int) -> Vi
     if values is not None and values.shape != (channels,):
         raise ValueError(f"{name} must have shape [{channels}], got {list(values.shape)}")
     return values and contiguous(tape, values)
+
+
+def _as_pixels(y: View) -> View:
+    return y.restrided((y.size // y.shape[1], y.shape[1]), (y.strides[-1], 1))
 
 
 def _is_pointwise(window: Window) -> bool:

@@ -1,5 +1,7 @@
 """Any convolution, as a matrix product whose rows are read in place, a tap at a time."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
@@ -15,7 +17,7 @@ from flowrt_kernels.simd.conv_windows import (
     locate,
     table_scratch,
 )
-from flowrt_kernels.simd.gemm import Packed, pack, packed_size, product_work
+from flowrt_kernels.simd.gemm import Ending, Packed, pack, packed_size, product_work, slice_ending
 from flowrt_kernels.simd.kernel import inline, kernel, outline
 from flowrt_kernels.simd.language import (
     LANES,
@@ -23,7 +25,9 @@ from flowrt_kernels.simd.language import (
     Floats,
     Ints,
     Vectors,
+    address_of,
     fma,
+    load,
     pinned,
     prefetch,
     splat,
@@ -38,7 +42,7 @@ from flowrt_kernels.simd.panel import (
     prefetch_tile,
     shifted,
 )
-from flowrt_kernels.simd.tape import Argument, Scratch, Tape, own
+from flowrt_kernels.simd.tape import Scratch, Tape, own
 from flowrt_kernels.simd.view import View
 
 # A block's input meets every panel in turn, so it should stay in half of a 512 KiB L2 cache.
@@ -46,8 +50,12 @@ _BLOCK_FLOATS = 65_536
 _LEAST_BLOCK, _MOST_BLOCK = 60, 204
 _ENOUGH_JOBS = 48
 
+# A panel this deep and the next take another half. A call takes as many taps as make up that depth.
+_MOST_DEPTH = 1536
+
 # With fewer channels, a tap is too short a loop, and a whole row of taps is taken as one.
 _FEW_CHANNELS = 16
+_COLOURS = 3
 
 _SUMS = 2 * TILE_ROWS
 _UNROLL = 4
@@ -64,6 +72,7 @@ def pack_direct(w: Array, groups: int) -> Packed:
 
 
 def convolve_directly(
+    skips_padding: bool,
     tape: Tape,
     x: View,
     y: View,
@@ -71,9 +80,9 @@ def convolve_directly(
     window: Window,
     placement: Placement,
     zeros: View,
-    epilogue: Argument,
+    epilogue: Ending,
 ) -> None:
-    """Fill the dense, channels-last `y`. `zeros` is as long as a row of a window."""
+    """Fill the channels-last `y`. `zeros` is as long as a row of a window."""
     _direct.load()
     channels, filters = x.shape[1], y.shape[1]
     groups, pixels = filters // weights.columns, y.size // filters
@@ -84,19 +93,25 @@ def convolve_directly(
         image_step, (rows, columns) = x.strides[0], axes_of(x, window, placement)
     taps = rows.taps * columns.taps
     panels = groups * -(-weights.columns // PANEL)
-    fitting = _BLOCK_FLOATS // (channels * min(taps, rows.stride * columns.stride + 1))
+    run, slices = weights.depth // taps, min(taps, -(-weights.depth // _MOST_DEPTH))
+    # Neighbouring windows share most of their input, unless they are strided or dilated.
+    apart = rows.stride * columns.stride * rows.dilation * columns.dilation
+    fitting = _BLOCK_FLOATS // (channels * min(-(-taps // slices), apart + 1))
     wanted = min(fitting, _MOST_BLOCK, pixels * panels // _ENOUGH_JOBS)
     height = block_pixels(taps, max(wanted, _LEAST_BLOCK))
     blocks, pitch = -(-pixels // height), height + 1
-    tape.call(
-        _direct,
-        blocks * panels,
-        (x, zeros, image_step, rows, columns),
-        (tape.constant(weights.panels), y, pixels, blocks),
-        (weights.depth // taps, groups, weights.columns),
-        (table_scratch(tape, taps, pitch), pitch, epilogue),
-        work=product_work(pixels, weights.depth, panels * PANEL),
-    )
+    for part in range(slices):
+        first, end = taps * part // slices, taps * (part + 1) // slices
+        tape.call(
+            _direct,
+            blocks * panels,
+            (x, zeros, image_step, rows, columns),
+            (tape.constant(weights.panels), y, y.strides[-1], pixels, blocks),
+            (first, end - first, run, groups, weights.columns, skips_padding),
+            (table_scratch(tape, taps, pitch), pitch),
+            slice_ending(epilogue, y, y.strides[-1], part, slices),
+            work=product_work(pixels, (end - first) * run, panels * PANEL),
+        )
 
 
 def _join_taps(tape: Tape, x: View, rows: Axis, columns: Axis) -> tuple[View, int, Axis, Axis]:
@@ -136,12 +151,22 @@ def _pad_rows(
         target = padded + line * width * channels
         for at in range(first * channels):
             target[at] = 0.0
-        for channel in range(channels):
-            read, write = source + channel * steps[1], target + first * channels + channel
-            for cell in range(end - first):
-                write[cell * channels] = read[cell * columns.step]
+        write = target + first * channels
+        if channels == _COLOURS and columns.step == 1:  # With these known, LLVM uses vectors.
+            _interleave(source, steps[1], 1, _COLOURS, write, end - first)
+        else:
+            _interleave(source, steps[1], columns.step, channels, write, end - first)
         for at in range(end * channels, width * channels):
             target[at] = 0.0
+
+
+@inline
+def _interleave(
+    source: Floats, channel_step: int, step: int, channels: int, target: Floats, cells: int
+) -> None:
+    for cell in range(cells):
+        for channel in range(channels):
+            target[cell * channels + channel] = source[cell * step + channel * channel_step]
 
 
 @kernel
@@ -152,55 +177,75 @@ def _direct(
     sweep: Sweep,
     weights: Floats,
     y: Floats,
+    y_stride: int,
     pixels: int,
     blocks: int,
+    first_tap: int,
+    taps: int,
     run: int,
     groups: int,
     columns: int,
+    skips_padding: bool,
     scratch: Scratch,
     pitch: int,
     epilogue: Epilogue,
 ) -> None:
-    """A job is one block of pixels times one panel. A group has `columns` filters."""
-    table, taps = Ints(own(scratch, thread)), sweep.rows.taps * sweep.columns.taps
-    across, filters = -(-columns // PANEL), groups * columns
+    """A job is one block of pixels times some `taps` of one panel. A group has `columns`."""
+    table, across = Ints(own(scratch, thread)), -(-columns // PANEL)
+    panel_floats = sweep.rows.taps * sweep.columns.taps * run * PANEL
+    skipped = address_of(sweep.padding) if skips_padding else 0
     for job in range(lo, hi):
         block, panel = job // (groups * across), job % (groups * across)
         first, end = pixels * block // blocks, pixels * (block + 1) // blocks
         if job == lo or panel == 0:
             locate(sweep, first, end - first, table, pitch)
         group, column = panel // across, panel % across * PANEL
-        channel = group * columns + column
+        channel, start = group * columns + column, weights + first_tap * run * PANEL
         _multiply(
-            (table, pitch, taps, group * run, run),
-            weights + panel * taps * run * PANEL,
-            y + first * filters + channel,
-            filters,
+            Rows(table + first_tap * pitch, pitch, taps, group * run, run, skipped),
+            start + panel * panel_floats,
+            start + (panel + 1) % (groups * across) * panel_floats,
+            y + first * y_stride + channel,
+            y_stride,
             end - first,
             min(PANEL, columns - column),
             shifted(epilogue, first, channel),
         )
 
 
-Rows = tuple[Ints, int, int, int, int]
-"""A table, its pitch and its taps, and the start and length of the part of each run to read."""
+class Rows(NamedTuple):
+    """A table of addresses. Of what each points to, `run` floats from `start` are to be read."""
+
+    table: Ints
+    pitch: int
+    taps: int
+    start: int
+    run: int
+    skipped: int  # A tap is left out of a tile whose rows all have this address for it.
 
 
 @outline
 def _multiply(
-    a: Rows, panel: Floats, c: Floats, stride: int, rows: int, width: int, epilogue: Epilogue
+    a: Rows,
+    panel: Floats,
+    ahead: Floats,
+    c: Floats,
+    stride: int,
+    rows: int,
+    width: int,
+    epilogue: Epilogue,
 ) -> None:
     """As `multiply_panel`. A tile may read one more row of the table than it stores."""
-    table, pitch, taps, start, run = a
+    table, pitch, taps, start, run, skipped = a
     sums = stack(_SUMS)
     tiles = -(-rows // TILE_ROWS)
-    ahead, pace = panel + taps * run * PANEL, min(-(-_UNROLL * PANEL // tiles), 2 * LINE)
-    row = 0
+    pace = min(-(-_UNROLL * PANEL // tiles), 2 * LINE)
+    short, tall_tiles, row = rows // tiles, rows % tiles, 0
     for tile in range(tiles):
-        height = (rows + tile) // tiles
+        height = short + (tile < tall_tiles)
         part, target = shifted(epilogue, row, 0), c + row * stride
         prefetch_tile(target, stride, height, part)
-        a = table + row, pitch, taps, start, run
+        a = Rows(table + row, pitch, taps, start, run, skipped)
         if width <= LANES and height >= TILE_ROWS - 1:
             _sum_tile(TILE_ROWS, False, a, panel, ahead, pace, sums)
         elif TILE_ROWS > 6 and height >= 11:
@@ -227,20 +272,29 @@ def _multiply(
 def _sum_tile(
     height: int, wide: bool, a: Rows, panel: Floats, ahead: Floats, pace: int, result: Vectors
 ) -> None:
-    table, pitch, taps, start, run = a
+    table, pitch, taps, start, run, skipped = a
     sums, sources = stack(_SUMS), Ints(stack(TILE_ROWS))
     for i in range(2 * height):
         sums[i] = splat(0.0)
     for _ in range(taps):
+        if table[0] == skipped and _all_are(skipped, table, height):
+            table, panel = table + pitch, panel + run * PANEL
+            continue
         for row in range(height):  # A copy stays in registers.
-            sources[row] = table[row]
-        at = start
+            sources[row] = table[row] if wide else address_of(Floats(table[row]) + start)
+        at = start if wide else 0
         for _ in range(run // _UNROLL):
-            prefetch(ahead)
+            if wide:
+                prefetch(ahead)
             for k in range(_UNROLL):
                 panel = pinned(panel)
                 _add_products(height, wide, sources, at + k, panel + k * PANEL, sums)
-            at, panel, ahead = at + _UNROLL, panel + _UNROLL * PANEL, ahead + pace
+            panel, ahead = panel + _UNROLL * PANEL, ahead + pace
+            if wide:
+                at += _UNROLL
+            else:  # With no index in its address, an FMA reads its own value in one step.
+                for row in range(height):
+                    sources[row] = address_of(pinned(Floats(sources[row]) + _UNROLL))
         for k in range(run % _UNROLL):
             _add_products(height, wide, sources, at + k, panel, sums)
             panel += PANEL
@@ -250,10 +304,18 @@ def _sum_tile(
 
 
 @inline
+def _all_are(address: int, table: Ints, count: int) -> bool:
+    differences = 0
+    for row in range(count):
+        differences |= table[row] ^ address
+    return differences == 0
+
+
+@inline
 def _add_products(
     height: int, wide: bool, sources: Ints, at: int, b: Floats, sums: Vectors
 ) -> None:
-    left, right = next_row(b)
+    left, right = next_row(b) if wide else (load(b), load(b))
     for row in range(height):
         value = Floats(sources[row])[at]
         sums[2 * row] = fma(value, left, sums[2 * row])

@@ -1,9 +1,13 @@
-"""Transposed convolution: a pointwise one makes each pixel's window, and the overlaps are summed.
+"""Transposed convolution: a plain one makes each pixel's window, and the overlaps are summed.
 
-No multiplication is spent on the zeros that a stride would put between the pixels.
+No multiplication is spent on the zeros that a stride would put between the pixels. Where the kernel
+is a whole number of strides, the plain convolution sums the overlaps itself, and its windows tile
+the result.
 """
 
-from dataclasses import dataclass
+import operator
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
@@ -25,17 +29,25 @@ _BLOCK_FLOATS = 4096
 class TransposedFilters:
     shape: Shape
     window: Window
-    pointwise: Filters
-    """Its results are ordered by group, then tap, then filter."""
+    plain: Filters
+    """Its results are ordered by group, then tap of `spread`, then filter."""
+    spread: Window
 
 
 def pack_transposed(w: Array, window: Window, groups: int = 1) -> TransposedFilters:
     """Pack [channels, filters / groups, *kernel]."""
     check_weights(w, window, groups)
-    ones, depth = (1,) * window.rank, len(w) // groups
-    by_tap = w.reshape(groups, depth, w.shape[1], -1).swapaxes(1, 3)
-    pointwise = np.reshape(by_tap, (-1, depth, *ones))
-    return TransposedFilters(w.shape, window, pack_filters(pointwise, Window.of(ones), groups))
+    kernel, rank, depth = window.kernel, window.rank, len(w) // groups
+    whole = not any(map(operator.mod, kernel, window.strides)) and set(window.dilations) == {1}
+    # The plain convolution pads its input, and zero times an infinite weight is NaN.
+    side = window.strides if whole and np.isfinite(w).all() else kernel
+    taps = tuple(map(operator.floordiv, kernel, side))
+    split = w.reshape(groups, depth, w.shape[1], *chain(*zip(taps, side, strict=True)))
+    tap_axes, side_axes = range(3, 3 + 2 * rank, 2), range(4, 3 + 2 * rank, 2)
+    turned = np.flip(split, tuple(tap_axes)).transpose(0, *side_axes, 2, 1, *tap_axes)
+    padded = Window.of(taps, pads=tuple(size - 1 for size in taps) * 2)
+    plain = pack_filters(turned.reshape(-1, depth, *taps), padded, groups)
+    return TransposedFilters(w.shape, window, plain, replace(window, kernel=side))
 
 
 def convolve_transposed(
@@ -48,13 +60,13 @@ def convolve_transposed(
     output_shape: Shape | None = None,
 ) -> View:
     """`output_shape` has the spatial sizes only."""
-    window, groups, width = filters.window, filters.pointwise.groups, filters.shape[1]
+    window, groups, width = filters.window, filters.plain.groups, filters.shape[1]
     check_filters(x.shape, filters.shape, groups, transposed=True)
     placement = window.place_transposed(x.shape[2:], output_padding, output_shape)
     bias = per_channel(tape, "the bias", bias, groups * width)
-    windows = convolve(tape, x, filters.pointwise)
+    windows = convolve(tape, x, filters.plain)
     y = empty_images(tape, (x.shape[0], groups * width, *placement.output))
-    rows, columns = axes_of(windows, window, placement)
+    rows, columns = axes_of(windows, filters.spread, placement)
     length = -(-_BLOCK_FLOATS // y.shape[1])
     tape.call(
         _overlap,

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from flowrt_kernels.ops.windows import Placement, Window
 from flowrt_kernels.simd.copy import contiguous
+from flowrt_kernels.simd.gemm import spaced_rows
 from flowrt_kernels.simd.kernel import inline, outline
 from flowrt_kernels.simd.language import Floats, Ints, address_of
 from flowrt_kernels.simd.panel import TILE_ROWS
@@ -60,8 +61,13 @@ def channels_last(tape: Tape, x: View) -> View:
     return contiguous(tape, x, CHANNELS_LAST[x.ndim])
 
 
-def empty_images(tape: Tape, shape: Shape) -> View:
-    return tape.empty(shape, order=CHANNELS_LAST[len(shape)])
+def empty_images(tape: Tape, shape: Shape, spaced: bool = False) -> View:
+    """If `spaced`, there may be gaps between pixels. The last stride then serves for them all."""
+    if not spaced:
+        return tape.empty(shape, order=CHANNELS_LAST[len(shape)])
+    rank = len(shape)
+    pixels = spaced_rows(tape, (shape[0], *shape[2:], shape[1]))
+    return pixels.transpose((0, rank - 1, *range(1, rank - 1)))
 
 
 def axes_of(x: View, window: Window, placement: Placement) -> tuple[Axis, Axis]:

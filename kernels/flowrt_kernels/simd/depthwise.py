@@ -37,14 +37,14 @@ def convolve_depthwise(
     zeros: View,
     epilogue: Argument,
 ) -> None:
-    """Fill the dense, channels-last `y`. `zeros` is as long as a pixel."""
+    """Fill the channels-last `y`. `zeros` is as long as a pixel."""
     x, taps, channels = channels_last(tape, x), weights.depth, weights.columns
     pixels, height = y.size // channels, block_pixels(taps, _BLOCK_FLOATS // channels)
     tape.call(
         _depthwise,
         -(-pixels // height),
         (x, zeros, x.strides[0], axes_of(x, window, placement)),
-        (tape.constant(weights.panels), y, pixels, channels),
+        (tape.constant(weights.panels), y, y.strides[-1], pixels, channels),
         (table_scratch(tape, taps, height), height, epilogue),
         work=y.size * (1 + taps // LANES),
     )
@@ -58,6 +58,7 @@ def _depthwise(
     sweep: Sweep,
     weights: Floats,
     y: Floats,
+    y_stride: int,
     pixels: int,
     channels: int,
     scratch: Scratch,
@@ -73,15 +74,15 @@ def _depthwise(
             height = min(SHORT_TILE, pixels - pixel)
             for channel in range(0, channels, PANEL):
                 source = table + (pixel - first), pitch, taps, channel
-                panel, target = weights + channel * taps, y + pixel * channels + channel
+                panel, target = weights + channel * taps, y + pixel * y_stride + channel
                 part, width = shifted(epilogue, pixel, channel), channels - channel
                 if width >= PANEL and height == SHORT_TILE:
-                    _tile(source, panel, target, channels, SHORT_TILE, PANEL, part)
+                    _tile(source, panel, target, y_stride, SHORT_TILE, PANEL, part)
                 elif width == LANES:
-                    _tile(source, panel, target, channels, height, LANES, part)
+                    _tile(source, panel, target, y_stride, height, LANES, part)
                 else:
-                    _tile(source, panel, target, channels, height, min(width, PANEL), part)
-        activate_late(y + first * channels, 0, 1, count * channels, epilogue.activation)
+                    _tile(source, panel, target, y_stride, height, min(width, PANEL), part)
+        activate_late(y + first * y_stride, y_stride, count, channels, epilogue.activation)
 
 
 @inline

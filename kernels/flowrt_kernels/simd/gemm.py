@@ -1,5 +1,6 @@
 """`activation(x @ weights + bias + residual)` in float32, on weights that are packed once."""
 
+import math
 from dataclasses import dataclass
 
 from flowrt_kernels.dtypes import FLOAT32, Array
@@ -33,7 +34,7 @@ _LEAST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 48, 204
 MOST_DEPTH = 768
 
 # Rows whose stride is a multiple of this use a quarter of the first-level cache's sets, or fewer.
-_CROWDING = 256
+CROWDING = 256
 
 # Copying a block of A, to space its rows out, pays if it then meets this many panels.
 _PANELS_PER_COPY = 4
@@ -89,10 +90,11 @@ def matmul(
     bias: View | None = None,
     residual: View | None = None,
     activation: Activation = NONE,
+    into: View | None = None,
 ) -> View:
     """[..., depth] to [..., columns]. `bias` broadcasts to a row, `residual` to the result.
 
-    There may be gaps between the result's rows.
+    There may be gaps between the result's rows. `into` is a matrix that is to hold it.
     """
     depth, columns = weights.depth, weights.columns
     if x.shape[-1:] != (depth,):
@@ -100,11 +102,11 @@ def matmul(
     shape = (*x.shape[:-1], columns)
     a = as_rows(tape, x)
     rows, panels = a.shape[0], tape.constant(weights.panels)
-    result = _spaced_rows(tape, rows, columns)
+    result = into or spaced_rows(tape, (rows, columns))
     epilogue = as_epilogue(tape, shape, bias, residual, activation)
     tape.may_overwrite(result, epilogue[1], a, epilogue[0])
     if rows <= FEW_ROWS:
-        operands = a, a.strides[0], panels, result, rows, depth, columns
+        operands = a, a.strides[0], panels, result, result.strides[0], rows, depth, columns
         jobs = -(-columns // (STREAMS * PANEL))
         tape.call(_gemv, jobs, operands, epilogue, work=product_work(rows, depth, columns))
     else:
@@ -112,21 +114,21 @@ def matmul(
     return reshape(tape, result, shape)
 
 
-def _spaced_rows(tape: Tape, rows: int, columns: int) -> View:
-    """A matrix whose rows fall in different sets of the caches."""
-    if rows <= SHORT_TILE or columns % _CROWDING:
-        return tape.empty((rows, columns))
-    return tape.empty((rows, odd_lines(columns))).slice(1, 0, columns)
+def spaced_rows(tape: Tape, shape: Shape) -> View:
+    """A new tensor whose rows fall in different sets of the caches."""
+    *leading, columns = shape
+    if columns % CROWDING or math.prod(leading) <= SHORT_TILE:
+        return tape.empty(shape)
+    return tape.empty((*leading, odd_lines(columns))).slice(-1, 0, columns)
 
 
 def _multiply_in_slices(tape: Tape, a: View, panels: View, c: View, epilogue: Ending) -> None:
-    """A call takes a slice of the depth, and adds to what the earlier ones left."""
+    """A call takes one slice of the depth, so a thread keeps its block of A from job to job."""
     (rows, depth), columns = a.shape, c.shape[1]
     most = max(MOST_DEPTH, min(_BLOCK_FLOATS // rows, 2 * MOST_DEPTH))
-    slices, activation = max(1, -(-depth // most)), epilogue[-1]
+    slices = max(1, -(-depth // most))
     for part in range(slices):
         start, stop = depth * part // slices, depth * (part + 1) // slices
-        terms = epilogue[:-1] if part == 0 else (None, c, c.strides[0])
         blocks = row_blocks(rows, stop - start)
         block_floats = -(-rows // blocks) * odd_lines(stop - start)
         tape.call(
@@ -134,10 +136,18 @@ def _multiply_in_slices(tape: Tape, a: View, panels: View, c: View, epilogue: En
             blocks * -(-columns // PANEL),
             (a.slice(1, start, stop), a.strides[0], panels.slice(0, start * PANEL, None), depth),
             (c, c.strides[0], rows, stop - start, columns),
-            (terms, activation if stop == depth else NONE),
+            slice_ending(epilogue, c, c.strides[0], part, slices),
             (blocks, tape.scratch(block_floats if is_crowded(a.strides[0]) else 0)),
             work=product_work(rows, stop - start, columns),
         )
+
+
+def slice_ending(whole: Ending, c: View, stride: int, part: int, slices: int) -> Ending:
+    """The epilogue for one slice of the depth: later slices add to what the earlier ones left."""
+    bias, residual, residual_stride, activation = (
+        whole if part == 0 else (None, c, stride, whole[3])
+    )
+    return bias, residual, residual_stride, activation if part == slices - 1 else NONE
 
 
 def per_column(tape: Tape, values: View, columns: int) -> View:
@@ -194,6 +204,7 @@ def _gemv(
     a_stride: int,
     panels: Floats,
     c: Floats,
+    c_stride: int,
     rows: int,
     depth: int,
     columns: int,
@@ -204,7 +215,7 @@ def _gemv(
         column = job * STREAMS * PANEL
         b, width = panels + column * depth, min(STREAMS * PANEL, columns - column)
         for row in range(rows):
-            target, ending = c + row * columns + column, shifted(epilogue, row, column)
+            target, ending = c + row * c_stride + column, shifted(epilogue, row, column)
             multiply_panels(a + row * a_stride, b, target, depth, width, ending)
 
 

@@ -247,6 +247,10 @@ def largest(x: Vector) -> float:
 def lane(x: Vector, index: int) -> float: ...
 
 
+def swap_lanes(x: Vector, bit: int) -> Vector:
+    """Lane `i` gets lane `i ^ bit`. The bit is a power of two, and best known when compiling."""
+
+
 # Pairs. A long chain of dependent steps, such as a polynomial, leaves most of the processor idle.
 # On a pair it runs twice over, interleaved, in little more time.
 

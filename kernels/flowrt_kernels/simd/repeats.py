@@ -42,7 +42,7 @@ class RepeatingTape(Tape):
         apart from the addresses of the constants that they have `held`.
         """
         given = [view.buffer for view in views if view]
-        layouts = [view and (view.shape, view.strides, view.offset, view.dtype) for view in views]
+        layouts = [view and view.layout for view in views]
         key = kind, *layouts, *map(given.index, given)
         if (earlier := self._seen.get(key)) is not None:
             return self._copy(earlier, given, held)

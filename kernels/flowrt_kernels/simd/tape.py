@@ -6,7 +6,7 @@ import math
 import operator
 import struct
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -73,6 +73,8 @@ class Tape:
         self._marks: list[tuple[object, int]] = []
         self._problems: dict[int, str] = {}
         self._works: list[int] = []
+        self.reserved: dict[Hashable, View] = {}
+        """Tensors that several launches fill, by keys of their choosing."""
 
     def input(self, shape: Shape, dtype: DType = FLOAT32) -> View:
         """The next of the arrays that each run is given. Kernels must not write to it."""
@@ -109,8 +111,7 @@ class Tape:
         """
         if operand is None or any(other and other.buffer is operand.buffer for other in others):
             return
-        layouts = [(x.offset, x.shape, x.strides, x.dtype) for x in (result, operand)]
-        if layouts[0] == layouts[1]:
+        if result.layout == operand.layout:
             result.buffer.replaces = operand.buffer
 
     def scratch(self, floats: int) -> tuple[View, int]:

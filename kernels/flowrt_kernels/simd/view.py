@@ -66,6 +66,11 @@ class View:
         """The axes, from the outermost in memory to the innermost."""
         return _memory_order(self.strides)
 
+    @property
+    def layout(self) -> tuple[int, Shape, Shape, DType]:
+        """Equal for views that take the same items from their buffers."""
+        return self.offset, self.shape, self.strides, self.dtype
+
     def transpose(self, axes: Sequence[int]) -> View:
         shape, strides = _transposed(self.shape, self.strides, tuple(axes))
         return View(self.buffer, self.offset, shape, strides, self.dtype)

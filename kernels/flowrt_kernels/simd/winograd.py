@@ -12,7 +12,7 @@ from flowrt_kernels.ops.windows import Placement, Window
 from flowrt_kernels.simd import memory
 from flowrt_kernels.simd.activation import activate_early, activate_late
 from flowrt_kernels.simd.conv_windows import Sweep, axes_of, channels_last
-from flowrt_kernels.simd.gemm import Packed, odd_lines, packed_size, product_work
+from flowrt_kernels.simd.gemm import CROWDING, Packed, odd_lines, packed_size, product_work
 from flowrt_kernels.simd.kernel import inline, kernel, outline
 from flowrt_kernels.simd.language import (
     LANES,
@@ -61,6 +61,7 @@ class Layer(NamedTuple):
     sweep: Sweep
     weights: Floats
     y: Floats
+    y_stride: int
     side: int
     channels: int
     filters: int
@@ -111,12 +112,21 @@ def convolve_winograd(
     zeros: View,
     epilogue: Argument,
 ) -> None:
-    """Fill the dense, channels-last `y`. `zeros` is as long as a pixel."""
+    """Fill the channels-last `y`. `zeros` is as long as a pixel."""
     x, channels, filters = channels_last(tape, x), weights.depth, weights.columns
     sweep = x, zeros, x.strides[0], axes_of(x, window, placement)
-    layer = sweep, tape.constant(weights.panels), y, side, channels, filters, epilogue
+    layer = (
+        sweep,
+        tape.constant(weights.panels),
+        y,
+        y.strides[-1],
+        side,
+        channels,
+        filters,
+        epilogue,
+    )
     cells, tiles = (side + 2) ** 2, y.shape[0] * -(-y.shape[2] // side) * -(-y.shape[3] // side)
-    pitch, jobs = memory.round_up(max(channels, filters), PANEL), -(-tiles // TILE_ROWS)
+    pitch, jobs = _pitch(max(channels, filters)), -(-tiles // TILE_ROWS)
     if weights.panels.size <= _STREAMED_WEIGHTS and jobs >= _LEAST_JOBS:
         height = max(_BLOCK_FLOATS // (cells * pitch * TILE_ROWS), 2) * TILE_ROWS
         step = odd_lines(height * pitch)
@@ -129,13 +139,19 @@ def convolve_winograd(
         _step_by_step(tape, layer, weights, cells, first, end - first)
 
 
+def _pitch(width: int) -> int:
+    """A plane's rows are whole panels wide, and wide ones are spaced out over the cache's sets."""
+    pitch = memory.round_up(width, PANEL)
+    return odd_lines(pitch) if pitch % CROWDING == 0 else pitch
+
+
 def _step_by_step(
     tape: Tape, layer: Argument, weights: Packed, cells: int, first: int, tiles: int
 ) -> None:
     """With few tiles or many weights, threads divide the weights, and each is read once."""
 
     def planes(width: int) -> Argument:
-        pitch = memory.round_up(width, PANEL)
+        pitch = _pitch(width)
         step = odd_lines(tiles * pitch)
         return tape.empty((cells, step)), step, pitch
 
@@ -289,8 +305,9 @@ def _gather(layer: Layer, first: int, lo: int, hi: int, planes: Planes) -> None:
                 _gather_tile(4, layer, products, pixel, channel, height, width, LANES)
             else:
                 _gather_tile(side, layer, products, pixel, channel, height, width, count)
-        corner = layer.y + pixel * filters
-        activate_late(corner, across * filters, height, width * filters, epilogue.activation)
+        for i in range(height):
+            line = layer.y + (pixel + i * across) * layer.y_stride
+            activate_late(line, layer.y_stride, width, filters, epilogue.activation)
 
 
 @inline
@@ -316,6 +333,6 @@ def _gather_tile(
                 value = line[j] + offset
                 if residual:
                     value += load(residual + (pixel + j) * residual_stride + channel, count)
-                target = layer.y + (pixel + j) * layer.filters + channel
+                target = layer.y + (pixel + j) * layer.y_stride + channel
                 store(target, activate_early(value, activation), count)
         pixel += layer.sweep.columns.windows

@@ -48,6 +48,30 @@ def test_every_small_size(run, rng, kind, rank):
         check(run, rng, x, w, group=group, **attributes)
 
 
+@pytest.mark.parametrize("rank", [1, 2])
+@pytest.mark.parametrize("width", [2, 4, 8])
+def test_narrow_groups_keep_to_their_own_channels(run, rng, width, rank):
+    for group, *size in small_sizes(rng, 3):
+        kernel, attributes = window_attributes(rng, size[:rank])
+        x = images(rng, rng.integers(1, 3), group * width, *size[:rank]).copy()
+        x[0, -1, ..., 0] = np.nan
+        check(run, rng, x, normal(rng, group * width, width, *kernel), group=group, **attributes)
+
+
+@pytest.mark.parametrize("filters", [40, 256])
+@pytest.mark.parametrize("weight", [1.0, np.inf])
+def test_deep_filters_whose_taps_mostly_lie_in_the_padding(run, rng, filters, weight):
+    x, w = images(rng, 2, 400, 9, 14), normal(rng, filters, 400, 3, 3)
+    w[3, 5, 0, 0] = weight
+    check(run, rng, x, w, dilations=(6, 6), pads=(6, 6, 6, 6))
+
+
+@pytest.mark.parametrize(("group", "side"), [(1, 0), (1, 2), (1, 4), (64, 0), (256, 0)])
+def test_results_with_gaps_between_their_pixels(run, rng, group, side):
+    x, w = images(rng, 2, 256, 6, 7), normal(rng, 256, 256 // group, 3, 3)
+    check(run, rng, x, w, group=group, side=side, pads=(1, 1, 1, 1))
+
+
 @pytest.mark.parametrize("side", [2, 4])
 def test_winograd_at_every_small_size(run, rng, side):
     for channels, filters, *size in small_sizes(rng, 4):

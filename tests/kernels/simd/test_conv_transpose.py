@@ -39,12 +39,20 @@ def test_every_small_size_with_nan_and_infinities(run, rng, rank):
         ((1, 50, 90), (50, 1, 3), {"group": 50, "strides": (2,), "output_padding": (1,)}),
         ((1, 9, 30), (9, 1, 1), {"group": 9}),
         ((2, 24, 20, 100), (24, 24, 2, 2), {"strides": (2, 2)}),
+        ((2, 32, 9, 7), (32, 64, 4, 4), {"strides": (2, 2), "pads": (1, 1, 1, 1)}),
+        ((1, 12, 5, 6), (12, 2, 6, 2), {"strides": (2, 1), "group": 3, "output_padding": (1, 0)}),
         ((0, 3, 4, 4), (3, 2, 2, 2), {}),
         ((1, 3, 0, 4), (3, 2, 3, 3), {}),
     ],
 )
 def test_large_and_empty_sizes(run, rng, x, w, options):
     check(run, rng, images(rng, *x), normal(rng, *w), **options)
+
+
+def test_an_infinite_weight_reaches_only_its_own_results(run, rng):
+    w = normal(rng, 3, 2, 4)
+    w[1, 0, 0] = np.inf
+    check(run, rng, images(rng, 1, 3, 7), w, strides=(2,))
 
 
 def test_mistakes_are_named(run, rng):

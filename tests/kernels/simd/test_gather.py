@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from flowrt_kernels.simd.gather import concatenate, gather, select
+from flowrt_kernels.simd.concat import concatenate
+from flowrt_kernels.simd.gather import gather, select
 from flowrt_kernels.simd.recording import KernelError
 
 

@@ -41,7 +41,11 @@ def test_every_small_size(run, rng):
 
 
 @pytest.mark.parametrize(
-    ("m", "k", "n"), [(197, 770, 100), (450, 65, 70), (100, 3075, 33), (1, 1000, 515), (2, 90, 333)]
+    ("m", "k", "n"),
+    [
+        *[(197, 770, 100), (450, 65, 70), (100, 3075, 33), (1, 1000, 515), (2, 90, 333)],
+        *[(30, 1024, 256), (20, 3200, 512)],  # Their rows are spaced out.
+    ],
 )
 def test_large_sizes(run, rng, m, k, n):
     x, w, bias, residual = normal(rng, m, k), normal(rng, k, n), normal(rng, n), normal(rng, m, n)

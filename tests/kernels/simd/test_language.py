@@ -96,6 +96,7 @@ def _functions(lo: int, hi: int, thread: int, x: Floats, y: Floats, size: int) -
         v.store(y + 2 * size + at, functions.erf(a), size - at)
         v.store(y + 3 * size + at, functions.sigmoid(a), size - at)
         v.store(y + 4 * size + at, functions.gelu(a), size - at)
+        v.store(y + 5 * size + at, functions.gated(v.splat(1.0), a), size - at)
 
 
 @pytest.mark.parametrize(
@@ -106,11 +107,12 @@ def _functions(lo: int, hi: int, thread: int, x: Floats, y: Floats, size: int) -
         (2, scipy.special.erf, 2e-45),
         (3, scipy.special.expit, 2e-38),
         (4, lambda x: x * scipy.special.ndtr(x), 1e-7),
+        (5, scipy.special.expit, 1e-7),
     ],
 )
 def test_functions_are_accurate_over_the_whole_range(run, row, twin, floor):
     def launch(tape, x):
-        y = tape.empty((5, x.size))
+        y = tape.empty((6, x.size))
         tape.call(_functions, -(-x.size // LANES), x, y, x.size, work=0)
         return y
 

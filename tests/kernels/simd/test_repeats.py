@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from flowrt_kernels.simd.gather import concatenate, gather
+from flowrt_kernels.simd.concat import concatenate
+from flowrt_kernels.simd.gather import gather
 from flowrt_kernels.simd.gemm import matmul, pack
 from flowrt_kernels.simd.recording import KernelError
 from flowrt_kernels.simd.repeats import RepeatingTape

@@ -9,6 +9,7 @@ from flowrt_kernels.simd.gemm import matmul, pack
 from flowrt_kernels.simd.kernel import kernel
 from flowrt_kernels.simd.language import Ints
 from flowrt_kernels.simd.recording import KernelError
+from flowrt_kernels.simd.repeats import RepeatingTape
 from flowrt_kernels.simd.tape import Scratch, Tape
 
 
@@ -54,6 +55,43 @@ def test_values_survive_until_their_last_use(guards, rng):
         expected.append(expected[source] @ w)
     for y, twin in zip(tape.finish(views[-20:]).run([x]), expected[-20:], strict=True):
         assert_allclose(y, twin, atol=1e-4)
+
+
+@pytest.mark.parametrize("repeating", [False, True])
+@pytest.mark.parametrize("read_later", [False, True])
+def test_a_residual_is_overwritten_only_by_its_last_reader(rng, repeating, read_later):
+    x, w = rng.standard_normal((1000, 16), np.float32), rng.standard_normal((16, 16), np.float32)
+    tape, packed = RepeatingTape(), pack(w)
+    source = tape.input(x.shape)
+
+    def add_product(tape, total):
+        return matmul(tape, source, packed, residual=total)
+
+    totals = [matmul(tape, source, packed)]
+    for step in range(4):
+        totals.append(tape.launch(add_product, totals[-1:], "all" if repeating else step))
+    other = totals[2] if read_later else source
+    recording = tape.finish([matmul(tape, other, packed, residual=totals[-1])])
+    expected = (3 * x @ w if read_later else x) @ w + 5 * x @ w
+    assert_allclose(recording.run([x], 2)[0], expected, atol=1e-3)
+    assert recording.arena_bytes // x.nbytes == 1 + read_later
+
+
+@kernel
+def _add_neighbours(lo: int, hi: int, thread: int, rows: Ints, width: int) -> None:
+    for job in range(lo, hi):
+        above = rows + job // width * width
+        rows[job + width] = above[job % width] + above[(job + width // 2) % width]
+
+
+@pytest.mark.parametrize("threads", [1, 2, 5])
+def test_a_round_sees_all_of_the_last(threads):
+    rows = np.zeros((41, 64), np.int64)
+    rows[0] = np.arange(64)
+    tape = Tape()
+    tape.call(_add_neighbours, 64, tape.constant(rows), 64, work=2**30, rounds=40)
+    tape.finish([]).run([], threads)
+    assert_array_equal(rows[-1], (rows[0] + np.roll(rows[0], 32)) * 2**39)
 
 
 def test_blocks_that_are_live_together_never_overlap(rng):

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from flowrt.backends.cpu.joints import joint_of
 from flowrt.backends.cpu.lowering import Lowered, Site, lowering
 from flowrt.backends.cpu.stand_ins import stand_in
 from flowrt_kernels.dtypes import INT64, STRING, Array, DType
 from flowrt_kernels.registry import Operator
 from flowrt_kernels.simd import copy, gather
+from flowrt_kernels.simd.concat import concatenate
 from flowrt_kernels.simd.pad import pad
 from flowrt_kernels.simd.tape import Tape
 from flowrt_kernels.simd.view import Shape, View
@@ -119,11 +121,12 @@ def concat(site: Site) -> Lowered | None:
     axis = site.node.attribute("axis")
     if not _is_plain_data(site):
         return None
+    joint = joint_of(site.graph, site.node)
     return Lowered(
-        lambda tape, *parts: gather.concatenate(tape, parts, axis),
+        lambda tape, *parts: concatenate(tape, parts, axis, joint),
         site.node.inputs,
         free=True,
-        kind=site.kind,
+        kind=None if joint else site.kind,
     )
 
 

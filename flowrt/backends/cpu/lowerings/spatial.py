@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from flowrt.backends.cpu.joints import slot_of
 from flowrt.backends.cpu.lowering import Lowered, Site, lowering
 from flowrt.backends.cpu.terms import fused_activation
 from flowrt.graph import Weight
@@ -55,10 +56,12 @@ def convolution(site: Site) -> Lowered | None:
     filters = site.packed(
         weight, ("filters", window, groups, side), lambda w: pack_filters(w, window, groups, side)
     )
-    activation = fused_activation(site.node)
+    activation, slot = fused_activation(site.node), slot_of(site.graph, site.node.outputs[0])
 
     def launch(tape: Tape, x: View, bias: View | None, residual: View | None) -> View:
-        return convolve(tape, x, filters, bias=bias, residual=residual, activation=activation)
+        return convolve(
+            tape, x, filters, bias=bias, residual=residual, activation=activation, slot=slot
+        )
 
     return Lowered(launch, site.inputs(0, 2, 3))
 

@@ -346,6 +346,15 @@ def _reduction(combine: _Emitter) -> _Emitter:
     return emit
 
 
+@primitive(language.swap_lanes)
+def _swap_lanes(builder: Builder, x: Value, bit: Value) -> Value:
+    result = x
+    for one in (1 << shift for shift in range(LANES.bit_length() - 1)):
+        swapped = shuffle(builder, x, x, [lane ^ one for lane in range(LANES)])
+        result = builder.select(builder.icmp_signed("==", bit, I64(one)), swapped, result)
+    return result
+
+
 primitive(language.total)(_reduction(Builder.fadd))
 primitive(language.largest)(_reduction(_bounded(">")))
 primitive(language.lane)(Builder.extract_element)

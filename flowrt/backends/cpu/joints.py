@@ -1,0 +1,37 @@
+"""Find where a convolution's result will lie in a Concat, so that it can be written there."""
+
+from flowrt.graph import Graph, Node
+from flowrt_kernels.simd.concat import Joint, Slot
+
+
+def joint_of(graph: Graph, node: Node) -> Joint | None:
+    """The node, if it joins known numbers of channels."""
+    if node.op != "Concat" or not _is_along_channels(graph, node):
+        return None
+    channels = [_channels(graph, value) for value in node.inputs]
+    return Joint(node, tuple(channels)) if all(channels) else None
+
+
+def slot_of(graph: Graph, value: str) -> Slot | None:
+    """Its place in the first joint that takes it whole, or in the pieces of a Split."""
+    readers = graph.consumers(value)
+    splits = [n for n in readers if n.op == "Split" and _is_along_channels(graph, n)]
+    for pieces in [(value,), *[split.outputs for split in splits]]:
+        for node in sorted(graph.consumers(pieces[0]), key=lambda reader: reader.position):
+            joint = joint_of(graph, node)
+            first = node.inputs.index(pieces[0]) if joint else 0
+            if joint and node.inputs[first : first + len(pieces)] == pieces:
+                start = sum(joint.channels[:first])
+                return Slot(joint, start, start + sum(joint.channels[first : first + len(pieces)]))
+    return None
+
+
+def _is_along_channels(graph: Graph, node: Node) -> bool:
+    rank = graph.spec(node.inputs[0]).rank
+    return rank is not None and node.attribute("axis") in (1, 1 - rank)
+
+
+def _channels(graph: Graph, value: str) -> int:
+    """Zero if it is not known."""
+    shape = graph.spec(value).shape or ()
+    return shape[1] if len(shape) > 1 and isinstance(shape[1], int) else 0
