@@ -13,7 +13,17 @@ from flowrt_kernels.simd.copy import copy_floats, with_dense_rows
 from flowrt_kernels.simd.functions import exp_of_negative
 from flowrt_kernels.simd.gemm import FEW_ROWS, odd_lines, packed_size, product_work
 from flowrt_kernels.simd.kernel import inline, kernel, outline
-from flowrt_kernels.simd.language import LANES, LINE, Floats, lane, prefetch, single, splat, stack
+from flowrt_kernels.simd.language import (
+    LANES,
+    LINE,
+    Floats,
+    load,
+    prefetch,
+    single,
+    splat,
+    stack,
+    store,
+)
 from flowrt_kernels.simd.memory import round_up
 from flowrt_kernels.simd.panel import (
     PANEL,
@@ -28,7 +38,7 @@ from flowrt_kernels.simd.tape import Scratch, Tape, own
 from flowrt_kernels.simd.view import View, broadcast_shapes
 
 # A block of scores takes a quarter of a 512 KiB L2 cache, beside its packed keys and values.
-_BLOCK_ROWS, _BLOCK_KEYS = 144, 256
+_BLOCK_ROWS, _BLOCK_KEYS = 144, 512
 _ROW_VECTORS = _BLOCK_ROWS // LANES
 
 # With more blocks than this, threads share a head, so its keys and values are packed beforehand.
@@ -175,7 +185,7 @@ def _attend(
     """A job is one head's block of queries."""
     scores, blocks = Matrix(own(scratch, thread), plan.pitch, 1), -(-plan.queries // plan.height)
     peaks, sums = Floats(stack(_ROW_VECTORS)), Floats(stack(_ROW_VECTORS))
-    by_panels = plan.queries > FEW_ROWS
+    by_panels, factors = plan.queries > FEW_ROWS, Floats(stack(1))
     for job in range(lo, hi):
         head, row = job // blocks, job % blocks * plan.height
         rows = min(plan.height, plan.queries - row)
@@ -186,8 +196,9 @@ def _attend(
             _matrix(k, plan, head + 1, row),
             _matrix(v, plan, head + 1, row),
         )
-        for i in range(rows):
-            peaks[i], sums[i] = _LOWEST, 0.0
+        for first in range(0, rows, LANES):
+            store(peaks + first, splat(_LOWEST))
+            store(sums + first, splat(0.0))
         panels = scores.start + plan.height * plan.pitch
         if packed:
             panels = packed + head * plan.spans * plan.span_floats
@@ -196,22 +207,24 @@ def _attend(
             if by_panels and not packed and (job == lo or row == 0):
                 _pack_span(keys, values, count, plan, panels)
             _multiply(by_panels, query, keys, panels, scores, (rows, plan.depth, count), False)
-            for i in range(rows):
-                line, terms = (
-                    _row(scores, i),
-                    _row(shift, i) + span * plan.span * shift.column_stride,
-                )
-                peak = adjust_scores(line, scale, terms, line, count)
-                if peak > peaks[i]:
+            terms = Matrix(
+                shift.start + span * plan.span * shift.column_stride, shift.row_stride, 1
+            )
+            for first in range(0, rows, LANES):  # These rows stay in the first-level cache.
+                end, before = min(first + LANES, rows), load(peaks + first)
+                for i in range(first, end):
+                    line = _row(scores, i)
+                    peaks[i] = max(
+                        peaks[i], adjust_scores(line, scale, _row(terms, i), line, count)
+                    )
+                store(factors, exp_of_negative(before - load(peaks + first)))
+                for i in range(first, end):
+                    weight = exponentiate(_row(scores, i), count, peaks[i])
+                    sums[i] = sums[i] * factors[i - first] + weight
                     if span:
-                        factor = lane(exp_of_negative(splat(peaks[i] - peak)), 0)
-                        scale_row(_row(target, i), plan.width, factor)
-                        sums[i] *= factor
-                    peaks[i] = peak
-            for i in range(rows):
-                sums[i] += exponentiate(_row(scores, i), count, peaks[i])
-                if span == 0:  # Memory is idle here, and the next head's rows lie far apart.
-                    _prefetch_rows(coming, i, plan.depth)
+                        scale_row(_row(target, i), plan.width, factors[i - first])
+                    else:  # Memory is idle here, and the next head's rows lie far apart.
+                        _prefetch_rows(coming, i, plan.depth)
             sizes = rows, count, plan.width
             _multiply(by_panels, scores, values, panels + plan.key_floats, target, sizes, span > 0)
             panels += plan.span_floats
