@@ -37,7 +37,7 @@ from flowrt_kernels.simd.softmax import adjust_scores, exponentiate, scale_row
 from flowrt_kernels.simd.tape import Scratch, Tape, own
 from flowrt_kernels.simd.view import View, broadcast_shapes
 
-# A block of scores takes a quarter of a 512 KiB L2 cache, beside its packed keys and values.
+# A block of scores takes little over half of a 512 KiB L2 cache, and keys and values stream past.
 _BLOCK_ROWS, _BLOCK_KEYS = 144, 512
 _ROW_VECTORS = _BLOCK_ROWS // LANES
 

@@ -42,7 +42,7 @@ _RESULTS = 2 * SHORT_TILE
 
 def has_narrow_groups(shape: Shape, groups: int) -> bool:
     size = shape[1]
-    return groups > 1 and shape[0] == groups * size and size in (2, 4, 8) and size < LANES
+    return groups > 1 and shape[0] == groups * size and size in (2, 4, 8) and size <= LANES
 
 
 def pack_grouped(w: Array) -> Packed:
@@ -123,7 +123,7 @@ def _sum_any_size(size: int, source: _Source, panel: Floats, count: int, results
     """Each size has its own code, in which the sums are registers."""
     if size == 2:
         _sum_tile(2, source, panel, count, results)
-    elif LANES == 8 or size == 4:
+    elif LANES == 4 or size == 4:
         _sum_tile(4, source, panel, count, results)
     else:
         _sum_tile(8, source, panel, count, results)

@@ -228,7 +228,8 @@ def _store(builder: Builder, target: Value, value: Value, count: Value) -> None:
     with _whole_or_part(builder, count) as (whole, part):
         with whole:
             builder.store(value, _vector_at(builder, target, I64(0)), align=1)
-        with part:
+        # AVX2's masked store takes AMD's processors a dozen cycles, even if no lane is set.
+        with part, builder.if_then(builder.icmp_signed(">", count, I64(0))):
             operands = value, target, I32(1), _first_lanes(builder, count)
             intrinsic(builder, f"llvm.masked.store.v{LANES}f32", ir.VoidType(), *operands)
 
