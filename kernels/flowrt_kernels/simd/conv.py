@@ -54,6 +54,8 @@ def check_weights(w: Array, window: Window, groups: int) -> None:
 def pack_filters(w: Array, window: Window, groups: int = 1, winograd_side: int = 0) -> Filters:
     """Pack [filters, channels / groups, *kernel]. `winograd.tile_side` advises on the side."""
     check_weights(w, window, groups)
+    # Taps in the padding can be left out, unless zero times a weight is NaN.
+    skips_padding = bool(np.isfinite(w).all())
     method: _Method
     if winograd_side:
         spacing = {*window.strides, *window.dilations, groups}
@@ -61,13 +63,11 @@ def pack_filters(w: Array, window: Window, groups: int = 1, winograd_side: int =
             raise ValueError("Winograd needs a side of 2 or 4, and a plain 3x3 convolution")
         method, weights = partial(convolve_winograd, winograd_side), pack_winograd(w, winograd_side)
     elif w.shape[:2] == (groups, 1) and groups > 1:
-        method, weights = convolve_depthwise, pack_depthwise(w)
+        method, weights = partial(convolve_depthwise, skips_padding), pack_depthwise(w)
     elif has_narrow_groups(w.shape, groups):
         method, weights = convolve_grouped, pack_grouped(w)
     else:
-        # Taps in the padding can be left out, unless zero times a weight is NaN.
-        method = partial(convolve_directly, bool(np.isfinite(w).all()))
-        weights = pack_direct(w, groups)
+        method, weights = partial(convolve_directly, skips_padding), pack_direct(w, groups)
     zeros = np.zeros(groups * w.shape[1] * w.shape[-1], FLOAT32)
     return Filters(w.shape, window, groups, method, weights, zeros)
 
@@ -85,9 +85,7 @@ def convolve(
     """`bias` has a value for each filter, and `residual` broadcasts to the result."""
     check_filters(x.shape, filters.shape, filters.groups)
     window, order = filters.window, CHANNELS_LAST[x.ndim]
-    placement = window.place(x.shape[2:])
-    if 0 in placement.output and 0 not in x.shape[2:]:
-        raise window.too_large_for(x.shape[2:])
+    placement = place_windows(x, window)
     shape = (x.shape[0], filters.shape[0], *placement.output)
     bias = per_channel(tape, "the bias", bias, shape[1])
     if residual is not None:
@@ -103,6 +101,13 @@ def convolve(
     zeros = tape.constant(filters.zeros)
     filters.method(tape, x, y, filters.weights, window, placement, zeros, epilogue)
     return y
+
+
+def place_windows(x: View, window: Window) -> Placement:
+    placement = window.place(x.shape[2:])
+    if 0 in placement.output and 0 not in x.shape[2:]:
+        raise window.too_large_for(x.shape[2:])
+    return placement
 
 
 def per_channel(tape: Tape, name: str, values: View | None, channels: int) -> View | None:

@@ -11,6 +11,7 @@ from flowrt_kernels.simd.activation import activate_late
 from flowrt_kernels.simd.conv_windows import (
     Axis,
     Sweep,
+    all_are,
     axes_of,
     block_pixels,
     channels_last,
@@ -277,7 +278,7 @@ def _sum_tile(
     for i in range(2 * height):
         sums[i] = splat(0.0)
     for _ in range(taps):
-        if table[0] == skipped and _all_are(skipped, table, height):
+        if all_are(skipped, table, height):
             table, panel = table + pitch, panel + run * PANEL
             continue
         for row in range(height):  # A copy stays in registers.
@@ -301,14 +302,6 @@ def _sum_tile(
         table += pitch
     for i in range(2 * height):
         result[i] = sums[i]
-
-
-@inline
-def _all_are(address: int, table: Ints, count: int) -> bool:
-    differences = 0
-    for row in range(count):
-        differences |= table[row] ^ address
-    return differences == 0
 
 
 @inline

@@ -122,3 +122,14 @@ def _locate_along(
     for i in range(length):
         entries[i] = address if (cell >= 0) & (cell < width) else outside
         cell, address = cell + columns.stride, address + gap
+
+
+@inline
+def all_are(address: int, entries: Ints, count: int) -> bool:
+    """Whether these entries of a table all hold the address, as that of the padding."""
+    if entries[0] != address:
+        return False
+    differences = 0
+    for i in range(count):
+        differences |= entries[i] ^ address
+    return differences == 0

@@ -5,6 +5,7 @@ from flowrt_kernels.ops.windows import Placement, Window
 from flowrt_kernels.simd.activation import activate_late
 from flowrt_kernels.simd.conv_windows import (
     Sweep,
+    all_are,
     axes_of,
     block_pixels,
     channels_last,
@@ -13,7 +14,7 @@ from flowrt_kernels.simd.conv_windows import (
 )
 from flowrt_kernels.simd.gemm import Packed, pack
 from flowrt_kernels.simd.kernel import inline, kernel
-from flowrt_kernels.simd.language import LANES, Floats, Ints, fma, load, splat, stack
+from flowrt_kernels.simd.language import LANES, Floats, Ints, address_of, fma, load, splat, stack
 from flowrt_kernels.simd.panel import PANEL, SHORT_TILE, Epilogue, finish_tile, shifted
 from flowrt_kernels.simd.tape import Argument, Scratch, Tape, own
 from flowrt_kernels.simd.view import View
@@ -28,6 +29,7 @@ def pack_depthwise(w: Array) -> Packed:
 
 
 def convolve_depthwise(
+    skips_padding: bool,
     tape: Tape,
     x: View,
     y: View,
@@ -44,7 +46,7 @@ def convolve_depthwise(
         _depthwise,
         -(-pixels // height),
         (x, zeros, x.strides[0], axes_of(x, window, placement)),
-        (tape.constant(weights.panels), y, y.strides[-1], pixels, channels),
+        (tape.constant(weights.panels), y, y.strides[-1], pixels, channels, skips_padding),
         (table_scratch(tape, taps, height), height, epilogue),
         work=y.size * (1 + taps // LANES),
     )
@@ -61,19 +63,21 @@ def _depthwise(
     y_stride: int,
     pixels: int,
     channels: int,
+    skips_padding: bool,
     scratch: Scratch,
     pitch: int,
     epilogue: Epilogue,
 ) -> None:
     """A job is a block of `pitch` pixels."""
     table, taps = Ints(own(scratch, thread)), sweep.rows.taps * sweep.columns.taps
+    skipped = address_of(sweep.padding) if skips_padding else 0
     for first in range(lo * pitch, hi * pitch, pitch):
         count = min(pitch, pixels - first)
         locate(sweep, first, count, table, pitch)
         for pixel in range(first, first + count, SHORT_TILE):
             height = min(SHORT_TILE, pixels - pixel)
             for channel in range(0, channels, PANEL):
-                source = table + (pixel - first), pitch, taps, channel
+                source = table + (pixel - first), pitch, taps, channel, skipped
                 panel, target = weights + channel * taps, y + pixel * y_stride + channel
                 part, width = shifted(epilogue, pixel, channel), channels - channel
                 if width >= PANEL and height == SHORT_TILE:
@@ -87,7 +91,7 @@ def _depthwise(
 
 @inline
 def _tile(
-    source: tuple[Ints, int, int, int],
+    source: tuple[Ints, int, int, int, int],
     panel: Floats,
     target: Floats,
     stride: int,
@@ -95,11 +99,14 @@ def _tile(
     width: int,
     epilogue: Epilogue,
 ) -> None:
-    table, pitch, taps, channel = source
+    table, pitch, taps, channel, skipped = source
     sums, result = stack(_SUMS), stack(_SUMS)
     for i in range(_SUMS):
         sums[i] = splat(0.0)
     for _ in range(taps):
+        if all_are(skipped, table, SHORT_TILE):
+            table, panel = table + pitch, panel + PANEL
+            continue
         left, right = load(panel), load(panel + LANES)
         for row in range(SHORT_TILE):
             cell = Floats(table[row]) + channel

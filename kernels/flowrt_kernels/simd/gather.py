@@ -1,12 +1,12 @@
-"""Gather, on items of any type."""
+"""Gather and GatherElements, on items of any type."""
 
 import math
 
 from flowrt_kernels.simd.copy import contiguous
-from flowrt_kernels.simd.kernel import kernel
+from flowrt_kernels.simd.kernel import inline, kernel
 from flowrt_kernels.simd.language import Bytes, Ints, copy_bytes
 from flowrt_kernels.simd.tape import Tape
-from flowrt_kernels.simd.view import View
+from flowrt_kernels.simd.view import View, merge_axes
 
 # Single items are taken in runs of this many bytes, so that a job is worth claiming.
 _JOB_BYTES = 4096
@@ -36,9 +36,36 @@ def gather(tape: Tape, x: View, indices: View, axis: int) -> View:
         (contiguous(tape, x), contiguous(tape, indices), result),
         (size, count, piece, pieces, run),
         work=result.size + pieces,
-        problem=f"indices on axis {axis} must lie in [{-size}, {size - 1}]",
+        problem=_out_of_range(axis, size),
     )
     return result
+
+
+def gather_elements(tape: Tape, x: View, indices: View, axis: int) -> View:
+    """Each index chooses along `axis`, and keeps its own place on the other axes."""
+    axis = x.axis(axis)
+    others = [other for other in range(x.ndim) if other != axis]
+    if indices.ndim != x.ndim or any(indices.shape[other] > x.shape[other] for other in others):
+        raise ValueError(
+            f"indices must have the data's rank and be no larger except on axis {axis}, "
+            f"got {indices} for {x}"
+        )
+    result, itemsize = tape.empty(indices.shape, x.dtype), x.dtype.itemsize
+    steps = tuple([x.strides[a] * itemsize if a in others else 0 for a in range(x.ndim)])
+    *outer, row = merge_axes(indices.shape, indices.strides, steps) or [(1, 0, 0)]
+    tape.call(
+        _gather_elements,
+        math.prod([loop[0] for loop in outer]),
+        (x, indices, result, itemsize, x.shape[axis], x.strides[axis] * itemsize, row),
+        (tape.table([number for loop in reversed(outer) for number in loop]), len(outer)),
+        work=2 * result.size,
+        problem=_out_of_range(axis, x.shape[axis]),
+    )
+    return result
+
+
+def _out_of_range(axis: int, size: int) -> str:
+    return f"indices on axis {axis} must lie in [{-size}, {size - 1}]"
 
 
 @kernel
@@ -61,11 +88,47 @@ def _gather(
         if index < -size or index >= size:
             return True
         source = x + (outer * size + (index + size if index < 0 else index)) * piece
-        if piece == 4:  # A constant size makes it one move.
-            copy_bytes(source, result + number * 4, 4)
-        else:
-            copy_bytes(source, result + number * piece, piece)
+        _move(source, result + number * piece, piece)
         position += 1
         if position == count:
             outer, position = outer + 1, 0
     return False
+
+
+@kernel
+def _gather_elements(
+    lo: int,
+    hi: int,
+    thread: int,
+    x: Bytes,
+    indices: Ints,
+    result: Bytes,
+    itemsize: int,
+    size: int,
+    step: int,
+    row: tuple[int, int, int],
+    outer: Ints,
+    outer_count: int,
+) -> bool:
+    """A job is one `row`. A loop is a count, the indices' stride, and that of `x` in bytes."""
+    for job in range(lo, hi):
+        chosen, source, rest = indices, x, job
+        for level in range(outer_count):
+            loop = outer + 3 * level
+            place, rest = rest % loop[0], rest // loop[0]
+            chosen, source = chosen + place * loop[1], source + place * loop[2]
+        for i in range(row[0]):
+            index = chosen[i * row[1]]
+            if index < -size or index >= size:
+                return True
+            item = source + i * row[2] + (index + size if index < 0 else index) * step
+            _move(item, result + (job * row[0] + i) * itemsize, itemsize)
+    return False
+
+
+@inline
+def _move(source: Bytes, target: Bytes, count: int) -> None:
+    if count == 4:  # A constant size makes it one move.
+        copy_bytes(source, target, 4)
+    else:
+        copy_bytes(source, target, count)

@@ -23,9 +23,15 @@ WEIGHTS = {
     "pads": [0, 1, 50, 2, 0, 3],
     "image": [-1, 8, 5, 3],
     "axes": [1],
+    "volume": [-1, 2, 3, 4, 5],
+    "cube": normal(7, 2, 3, 3, 3),
+    "points": [-1, 6, 10, 2],
+    "three": normal(3),
+    "places": RNG.integers(-40, 40, (1, 2, 50)),
 }
 DYNAMIC = "q, s, z = DynamicQuantizeLinear(x)\n"
 BLOCKS = "y = com.microsoft.MatMulNBits<K=40, N=9, block_size=16>(x, nibbles, block_scales"
+WARP = "i = Reshape(x, image)\n p = Reshape(x, points)\n"
 BOTH_WAYS = 'direction="bidirectional"'
 NATIVE = [
     DYNAMIC + "y = MatMulInteger(q, codes, z, zeros)",
@@ -43,8 +49,17 @@ NATIVE = [
     "e = Exp(x)\n i = Reshape(e, image)\n y = DepthToSpace<blocksize=2>(i)",
     'e = Exp(x)\n i = Reshape(e, image)\n y = DepthToSpace<blocksize=2, mode="CRD">(i)',
     "y = ReduceSum<keepdims=0>(x, axes)",
+    "e = Exp(x)\n y = ReduceMax<keepdims=0>(e, axes)",
+    "e = Exp(x)\n y = ReduceMin(e)",
+    "y = GlobalMaxPool(x)",
+    "y = GroupNormalization<num_groups=1>(x, three, three)",
+    "e = Exp(x)\n y = GatherElements<axis=2>(e, places)",
+    "v = Reshape(x, volume)\n c = Conv<pads=[1,0,1,2,1,0]>(v, cube)\n y = Relu(c)",
+    WARP + "y = GridSample(i, p)",
+    WARP + 'y = GridSample<align_corners=1, padding_mode="border">(i, p)',
 ]
 PLAIN = [
+    WARP + 'y = GridSample<padding_mode="reflection">(i, p)',
     f"y = LSTM<hidden_size=6, clip=0.5, {BOTH_WAYS}>(x, w, r4, b)",
     f'y = GRU<hidden_size=8, activations=["Tanh","Tanh","Tanh","Tanh"], {BOTH_WAYS}>(x, w, r3)',
 ]
@@ -52,7 +67,7 @@ PLAIN = [
 
 @pytest.mark.parametrize("body", NATIVE + PLAIN)
 def test_the_same_results_by_either_way(body, monkeypatch):
-    model = parse(f"g (float[N,3,40] x) => (y) {{ {body} }}", **WEIGHTS)
+    model = parse(f"g (float[N,3,40] x) => (y) {{ {body} }}", 21, **WEIGHTS)
     batches = [{"x": normal(rows, 3, 40)} for rows in (1, 7)]
     expected = [run(model, feeds, optimize=False) for feeds in batches]
     in_numpy, original = [], NumpyStep.run

@@ -8,6 +8,7 @@ from flowrt_kernels.ops.convolution import conv
 from flowrt_kernels.ops.windows import Window
 from flowrt_kernels.simd import activation
 from flowrt_kernels.simd.conv import convolve, pack_filters
+from flowrt_kernels.simd.conv_volume import convolve_volume, pack_volume
 from flowrt_kernels.simd.winograd import tile_side
 from tests.kernels.simd.images import images, normal, small_sizes, spoil, window_attributes
 
@@ -28,8 +29,12 @@ def check(run, rng, x, w, *, group=1, side=0, **attributes):
         if rng.integers(2):
             residual = images(rng, *(size if rng.integers(5) else 1 for size in expected.shape))
             expected += residual
-    filters = pack_filters(w, Window.from_attributes(attributes, w.shape[2:]), group, side)
-    y = run(convolve, x, filters, bias=bias, residual=residual, activation=kind)
+    window = Window.from_attributes(attributes, w.shape[2:])
+    if w.ndim == 5:
+        launcher, filters = convolve_volume, pack_volume(w, window, bool(side), None)
+    else:
+        launcher, filters = convolve, pack_filters(w, window, group, side)
+    y = run(launcher, x, filters, bias=bias, residual=residual, activation=kind)
     largest = np.abs(expected[np.isfinite(expected)]).max(initial=1)
     assert_allclose(y, function(expected), rtol=0, atol=(2e-5 if side else 5e-6) * largest)
     assert y.shape == expected.shape
@@ -56,6 +61,23 @@ def test_narrow_groups_keep_to_their_own_channels(run, rng, width, rank):
         x = images(rng, rng.integers(1, 3), group * width, *size[:rank]).copy()
         x[0, -1, ..., 0] = np.nan
         check(run, rng, x, normal(rng, group * width, width, *kernel), group=group, **attributes)
+
+
+def test_volumes(run, rng):
+    for channels, filters in small_sizes(rng, 2):
+        size = rng.integers(1, 9, 3).tolist()
+        kernel, attributes = window_attributes(rng, size)
+        x = spoil(rng, images(rng, rng.integers(1, 3), channels, *size))
+        check(run, rng, x, normal(rng, filters, channels, *kernel), **attributes)
+    x, w = images(rng, 2, 20, 3, 9, 10), normal(rng, 40, 20, 3, 3, 3)
+    check(run, rng, x, w, side=4, pads=(1,) * 6)
+
+
+@pytest.mark.parametrize("weight", [1.0, np.inf])
+def test_depthwise_filters_taller_than_the_image(run, rng, weight):
+    x, w = images(rng, 2, 40, 2, 30), normal(rng, 40, 1, 5, 5)
+    w[3, 0, 0, 0] = weight
+    check(run, rng, x, w, group=40, pads=(2, 2, 2, 2))
 
 
 @pytest.mark.parametrize("filters", [40, 256])

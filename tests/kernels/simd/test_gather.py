@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from flowrt_kernels.simd.concat import concatenate
-from flowrt_kernels.simd.gather import gather, select
+from flowrt_kernels.simd.gather import gather, gather_elements, select
 from flowrt_kernels.simd.recording import KernelError
 
 
@@ -17,10 +17,31 @@ def test_gather_takes_what_numpy_takes(run, rng, dtype, axis):
         )
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.int64, np.uint8])
+@pytest.mark.parametrize("axis", [0, 1, -1])
+def test_gather_elements_from_any_layout(run, rng, dtype, axis):
+    for size in range(34):
+        x = rng.integers(0, 250, (3, 9, 5)).astype(dtype).transpose(rng.permutation(3))[::-1]
+        shape = rng.integers(1, np.add(x.shape, 1))
+        shape[axis] = size
+        stored = [length if rng.integers(4) else 1 for length in shape]
+        indices = np.broadcast_to(rng.integers(-x.shape[axis], x.shape[axis], stored), shape)
+        part = [slice(length) for length in shape]
+        part[axis] = slice(None)
+        expected = np.take_along_axis(x[tuple(part)], indices, axis)
+        np.testing.assert_array_equal(run(gather_elements, x, indices, axis), expected, strict=True)
+
+
+def test_indices_that_overhang_another_axis_are_refused(run):
+    with pytest.raises(ValueError, match="no larger except on axis 0"):
+        run(gather_elements, np.zeros((4, 3), np.float32), np.zeros((1, 4), np.int64), 0)
+
+
+@pytest.mark.parametrize("launcher", [gather, gather_elements])
 @pytest.mark.parametrize("index", [4, -5, 2**62, -(2**63)])
-def test_an_index_out_of_range_is_reported(run, index):
+def test_an_index_out_of_range_is_reported(run, launcher, index):
     with pytest.raises(KernelError, match=r"must lie in \[-4, 3\]"):
-        run(gather, np.zeros((4, 3), np.float32), np.array([0, index]), 0)
+        run(launcher, np.zeros((4, 3), np.float32), np.array([[0, index]]), 0)
 
 
 def test_select_is_a_view_without_the_axis(run, rng):

@@ -4,8 +4,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from flowrt_kernels.ops import normalization, pooling
 from flowrt_kernels.ops.windows import Window
+from flowrt_kernels.simd.group_norm import group_norm
 from flowrt_kernels.simd.pool import average_pool, max_pool
-from flowrt_kernels.simd.pool_global import global_average, instance_norm, mean
+from flowrt_kernels.simd.reduction import LARGEST, SMALLEST, global_average, mean, reduce
 from tests.kernels.simd.images import images, normal, small_sizes, spoil, window_attributes
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -71,7 +72,33 @@ def test_instance_norm_far_from_zero(run, rng):
         x += 100
         scale, bias = normal(rng, 2, shape[1])
         expected = normalization.instance_normalization(x.astype("f8"), scale, bias, epsilon=0.5)
-        assert_allclose(run(instance_norm, x, scale, bias, epsilon=0.5), expected, atol=2e-4)
+        assert_allclose(run(group_norm, x, scale, bias, epsilon=0.5), expected, atol=2e-4)
+
+
+@pytest.mark.parametrize("groups", [1, 3])
+def test_group_norm(run, rng, groups):
+    for batch, width, *size in [*shapes(rng), *LARGE[:2], *EMPTY, (3, 5)]:
+        x = images(rng, batch, groups * width, *size)
+        x += 10 * rng.random(x.shape[:2] + (1,) * len(size), np.float32)
+        spoil(rng, x[1:])
+        scale, bias = normal(rng, 2, groups * width)
+        expected = normalization.group_normalization(
+            x.astype("f8"), scale, bias, num_groups=groups, epsilon=0.5, stash_type=11
+        )
+        y = run(group_norm, x, scale, bias, epsilon=0.5, groups=groups)
+        assert_allclose(y, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "twin", "empty"), [(LARGEST, np.max, -np.inf), (SMALLEST, np.min, np.inf)]
+)
+def test_extremes_over_any_axes(run, rng, kind, twin, empty):
+    for shape in [*shapes(rng), *LARGE, *EMPTY]:
+        x = spoil(rng, images(rng, *shape))
+        x += rng.choice([-9, 9])
+        axes = tuple(np.flatnonzero(rng.integers(2, size=x.ndim)).tolist())
+        expected = twin(x, axes, keepdims=True, initial=empty)
+        assert_array_equal(run(reduce, x, axes, kind), expected, strict=True)
 
 
 def test_mistakes_are_named(run, rng):
@@ -85,4 +112,6 @@ def test_mistakes_are_named(run, rng):
     with pytest.raises(ValueError, match="has no axis 4"):
         run(mean, x, (4,))
     with pytest.raises(ValueError, match=r"scale must have shape \[2\], got \[3\]"):
-        run(instance_norm, x, *x[0, 0, :2], epsilon=0)
+        run(group_norm, x, *x[0, 0, :2], epsilon=0)
+    with pytest.raises(ValueError, match="must divide the 2 channels, got 3"):
+        run(group_norm, x, *x[0, :, 0, :2], epsilon=0, groups=3)

@@ -4,7 +4,7 @@ The NumPy kernels work out the resulting shapes, on stand-ins that hold no data.
 """
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -142,6 +142,14 @@ def take(site: Site) -> Lowered | None:
     if site.spec(1).dtype != INT64:
         return None
     return Lowered(lambda tape, x, i: gather.gather(tape, x, i, axis), site.inputs(0, 1), free=True)
+
+
+@lowering("GatherElements")
+def take_elements(site: Site) -> Lowered | None:
+    if not _is_plain_data(site) or site.spec(1).dtype != INT64:
+        return None
+    launch = partial(gather.gather_elements, axis=site.node.attribute("axis"))
+    return Lowered(launch, site.inputs(0, 1), free=True)
 
 
 @lowering("Pad")

@@ -1,5 +1,6 @@
-"""Convolution, pooling, resizing and instance normalization."""
+"""Convolution, pooling, resizing and sampling."""
 
+from collections.abc import Callable
 from functools import partial
 
 from flowrt.backends.cpu.joints import slot_of
@@ -10,22 +11,23 @@ from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.convolution import spatial_part
 from flowrt_kernels.ops.resize import CROP, Method, passes, plan_axes
 from flowrt_kernels.ops.windows import Window
-from flowrt_kernels.simd import pool, pool_global, winograd
+from flowrt_kernels.simd import pool, winograd
 from flowrt_kernels.simd.conv import convolve, pack_filters
 from flowrt_kernels.simd.conv_transpose import convolve_transposed, pack_transposed
-from flowrt_kernels.simd.copy import reshape
+from flowrt_kernels.simd.conv_volume import convolve_volume, pack_volume
+from flowrt_kernels.simd.grid_sample import grid_sample
 from flowrt_kernels.simd.resize import resample
 from flowrt_kernels.simd.tape import Tape
-from flowrt_kernels.simd.view import View
+from flowrt_kernels.simd.view import Shape, View
 from flowrt_kernels.specs import Spec
 
-_MOST_SPATIAL_AXES = 2
+_UP_TO_IMAGES, _VOLUMES = (1, 2), (3,)
 
 
-def _window(site: Site, kernel: tuple[int, ...]) -> Window | None:
+def _window(site: Site, kernel: Shape, ranks: Shape = _UP_TO_IMAGES) -> Window | None:
     """None also if the attributes are faulty: the NumPy operator says how, if it ever runs."""
     stated = site.node.attributes.get("kernel_shape")
-    if len(kernel) > _MOST_SPATIAL_AXES or (stated and stated != kernel) or not site.is_float32():
+    if len(kernel) not in ranks or (stated and stated != kernel) or not site.is_float32():
         return None
     try:
         return Window.from_attributes(site.node.attributes, kernel)
@@ -33,14 +35,21 @@ def _window(site: Site, kernel: tuple[int, ...]) -> Window | None:
         return None
 
 
-def _constant_filters(site: Site) -> tuple[Weight, Window, int] | None:
+def _constant_filters(
+    site: Site, ranks: Shape = _UP_TO_IMAGES
+) -> tuple[Weight, Window, int] | None:
     weight, groups = site.weight(1), site.node.attribute("group")
     if weight is None or not weight.size:
         return None
-    window = _window(site, weight.shape[2:])
+    window = _window(site, weight.shape[2:], ranks)
     if window is None or groups < 1 or weight.shape[0] % groups:
         return None
     return weight, window, groups
+
+
+def _output_size(site: Site) -> Shape | None:
+    shape = site.graph.spec(site.node.outputs[0]).shape
+    return Spec(shape=shape and shape[2:]).static_shape
 
 
 @lowering("Conv", "flowrt.FusedConv")
@@ -50,18 +59,31 @@ def convolution(site: Site) -> Lowered | None:
     weight, window, groups = found
     side = 0
     if groups == 1 and not site.settings.strict_math:
-        shape = site.graph.spec(site.node.outputs[0]).shape
-        size = Spec(shape=shape and shape[2:]).static_shape
-        side = winograd.tile_side(weight.shape, window, size)
+        side = winograd.tile_side(weight.shape, window, _output_size(site))
     filters = site.packed(
         weight, ("filters", window, groups, side), lambda w: pack_filters(w, window, groups, side)
     )
-    activation, slot = fused_activation(site.node), slot_of(site.graph, site.node.outputs[0])
+    slot = slot_of(site.graph, site.node.outputs[0])
+    return _with_epilogue(site, partial(convolve, filters=filters, slot=slot))
+
+
+@lowering("Conv", "flowrt.FusedConv")
+def volume_convolution(site: Site) -> Lowered | None:
+    if site.node.attribute("group") != 1 or (found := _constant_filters(site, _VOLUMES)) is None:
+        return None
+    weight, window, _ = found
+    method = not site.settings.strict_math, _output_size(site)
+    filters = site.packed(
+        weight, ("volume", window, method), lambda w: pack_volume(w, window, *method)
+    )
+    return _with_epilogue(site, partial(convolve_volume, filters=filters))
+
+
+def _with_epilogue(site: Site, convolution: Callable[..., View]) -> Lowered:
+    activation = fused_activation(site.node)
 
     def launch(tape: Tape, x: View, bias: View | None, residual: View | None) -> View:
-        return convolve(
-            tape, x, filters, bias=bias, residual=residual, activation=activation, slot=slot
-        )
+        return convolution(tape, x, bias=bias, residual=residual, activation=activation)
 
     return Lowered(launch, site.inputs(0, 2, 3))
 
@@ -97,32 +119,14 @@ def pooling(site: Site) -> Lowered | None:
     return Lowered(partial(pool.average_pool, window=window, count_padding=padding), site.inputs(0))
 
 
-@lowering("GlobalAveragePool")
-def global_average(site: Site) -> Lowered | None:
-    return Lowered(pool_global.global_average, site.inputs(0)) if site.is_float32() else None
-
-
-@lowering("ReduceMean", "ReduceSum")
-def reduction(site: Site) -> Lowered | None:
-    get, keep = site.node.attributes.get, site.node.attribute("keepdims")
-    reduce = pool_global.mean if site.node.op == "ReduceMean" else pool_global.summed
-
-    def launch(tape: Tape, x: View, given: Array | None) -> View:
-        listed = get("axes") if given is None else given.ravel().tolist()
-        if not listed and get("noop_with_empty_axes"):
-            return x
-        axes = {x.axis(axis) for axis in listed or range(x.ndim)}
-        y = reduce(tape, x, axes)
-        kept = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
-        return y if keep else reshape(tape, y, kept)
-
-    return Lowered(launch, site.inputs(0), site.inputs(1)) if site.is_float32(0) else None
-
-
-@lowering("InstanceNormalization")
-def instance_normalization(site: Site) -> Lowered | None:
-    launch = partial(pool_global.instance_norm, epsilon=site.node.attribute("epsilon"))
-    return Lowered(launch, site.inputs(0, 1, 2)) if site.is_float32() else None
+@lowering("GridSample")
+def sampling(site: Site) -> Lowered | None:
+    get = site.node.attribute
+    plain = get("mode") in ("linear", "bilinear") and get("padding_mode") in ("zeros", "border")
+    if not plain or site.spec(0).rank != 4 or not site.is_float32():
+        return None
+    aligned, border = bool(get("align_corners")), get("padding_mode") == "border"
+    return Lowered(partial(grid_sample, align_corners=aligned, border=border), site.inputs(0, 1))
 
 
 @lowering("Resize", "Upsample")
