@@ -57,7 +57,8 @@ class CpuBackend:
         for nodes, launches in divide(graph, lowered, growing):
             if launches:
                 region = extract(graph, nodes, graph.name)
-                kept = {} if growing.isdisjoint(launches) else shared[outline(region, nodes)]
+                grows = not growing.isdisjoint(launches)
+                kept = shared[outline(region, nodes, launches)] if grows else {}
                 steps.append(Segment(region, nodes, launches, weights, kept))
             else:
                 steps += [self._numpy_step(graph, node, weights) for node in nodes]

@@ -6,7 +6,7 @@ layer, so one recording serves them all. The mask is left to NumPy, which makes 
 recording would take.
 """
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 
 from flowrt.backends.cpu.lowering import Lowered
 from flowrt.backends.cpu.terms import FORMULA_OPS
@@ -44,7 +44,7 @@ def _symbols(graph: Graph, values: Iterable[str]) -> set[Symbol]:
     return {s for value in values for dim in graph.spec(value).shape or () for s in symbols(dim)}
 
 
-def outline(region: Graph, nodes: Sequence[Node]) -> Hashable:
+def outline(region: Graph, nodes: Sequence[Node], launched: Container[Node]) -> Hashable:
     """Equal for segments that differ only in their names, and so record the same."""
     values = ["", *region.inputs, *[value for node in nodes for value in node.writes]]
     numbers: dict[str, Hashable] = {value: number for number, value in enumerate(values)}
@@ -62,4 +62,5 @@ def outline(region: Graph, nodes: Sequence[Node]) -> Hashable:
         (node.operator, fingerprint(node), numbered(node.inputs), numbered(node.outputs))
         for node in nodes
     ]
-    return *steps, *map(known, values[1:]), numbered(region.outputs)
+    roles = [node in launched for node in nodes]  # The others' results are fixed in a recording.
+    return *steps, *roles, *map(known, values[1:]), numbered(region.outputs)

@@ -84,7 +84,8 @@ class Segment:
         return bound.run(self._nodes, inputs, context)
 
     def _record(self, inputs: Sequence[Array]) -> "_Bound":
-        scope = _Scope(self._region, self._constants, self._constant_views, inputs, self._decisive)
+        tape, constants = RepeatingTape(self._lowered), (self._constants, self._constant_views)
+        scope = _Scope(tape, self._region, *constants, inputs, self._decisive)
         with np.errstate(all="ignore"):
             for index, node in enumerate(self._nodes):
                 if node in self._lowered:
@@ -154,6 +155,7 @@ class _Scope:
 
     def __init__(
         self,
+        tape: RepeatingTape,
         region: Graph,
         constants: Mapping[str, Array],
         constant_views: Mapping[str, View],
@@ -162,7 +164,7 @@ class _Scope:
     ) -> None:
         names = region.inputs
         self._region = region
-        self._tape = RepeatingTape()
+        self._tape = tape
         self._inputs = {name: (index, inputs[index]) for index, name in enumerate(names)}
         self._views = dict(constant_views)
         self._sources: list[tuple[int, Sequence[int] | None]] = []

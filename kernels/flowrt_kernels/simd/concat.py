@@ -31,8 +31,8 @@ class Slot(NamedTuple):
 
 
 def images_in(tape: Tape, shape: Shape, slot: Slot | None) -> View:
-    """Room for channels-last images: in their slot if they fit it, or else by themselves."""
-    if slot is None or shape[1] != slot.stop - slot.start:
+    """Room for channels-last images: their slot, if they fit it and this tape makes the joint."""
+    if slot is None or slot.joint.name not in tape.planned or shape[1] != slot.stop - slot.start:
         return empty_images(tape, shape, spaced=True)
     whole = (shape[0], sum(slot.joint.channels), *shape[2:])
     if (slot.joint, whole) not in tape.reserved:

@@ -65,6 +65,8 @@ def gather_elements(tape: Tape, x: View, indices: View, axis: int) -> View:
 
 
 def _out_of_range(axis: int, size: int) -> str:
+    if not size:
+        return f"axis {axis} is empty, so no index is in range"
     return f"indices on axis {axis} must lie in [{-size}, {size - 1}]"
 
 

@@ -1,8 +1,8 @@
 """RNN, GRU and LSTM with their usual activations.
 
 The input's product with the weights is taken for all time steps at once. Then each direction, and
-each block of the batch, runs through time on a thread of its own. Where that would leave only one
-job, and the layer is wide, threads divide its units instead, and meet after every step.
+each block of the batch, runs through time on a thread of its own. For a wide layer with one
+direction and a small batch, threads divide the units instead, and meet after every step.
 """
 
 from dataclasses import dataclass

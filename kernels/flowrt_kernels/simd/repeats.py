@@ -3,7 +3,7 @@
 Copying is quicker than launching, which a run with new shapes has to wait for.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 
 from flowrt_kernels.dtypes import Array
@@ -25,8 +25,8 @@ class _Launch:
 
 
 class RepeatingTape(Tape):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, planned: Container[Hashable] = ()) -> None:
+        super().__init__(planned)
         self._seen: dict[Hashable, _Launch] = {}
 
     def launch(

@@ -6,7 +6,7 @@ import math
 import operator
 import struct
 from array import array
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -60,7 +60,7 @@ def own(scratch: Scratch, thread: int) -> Floats:
 class Tape:
     """What launchers write to. Its views belong to it alone, and it is finished once."""
 
-    def __init__(self) -> None:
+    def __init__(self, planned: Container[Hashable] = ()) -> None:
         self._words = [0] * HEADER_WORDS
         self._calls: list[int] = []
         self._links: list[tuple[int, Buffer, int]] = []  # A word, its buffer and its call.
@@ -75,6 +75,8 @@ class Tape:
         self._works: list[int] = []
         self.reserved: dict[Hashable, View] = {}
         """Tensors that several launches fill, by keys of their choosing."""
+        self.planned = planned
+        """The names of the launches that this tape is to get, where the caller knows them."""
 
     def input(self, shape: Shape, dtype: DType = FLOAT32) -> View:
         """The next of the arrays that each run is given. Kernels must not write to it."""
@@ -104,7 +106,7 @@ class Tape:
         return View(buffer, 0, shape, dense_strides(shape, order), dtype)
 
     def may_overwrite(self, result: View, operand: View | None, *others: View | None) -> None:
-        """Let a new `result` take the memory of `operand`, if no later call reads that.
+        """Let `result`, if it is new, take the memory of `operand`, if no later call reads that.
 
         The next call must read each item of `operand` just before it writes the same item of
         `result`. It may read the `others` at any time.
@@ -149,8 +151,8 @@ class Tape:
         the kernel returns True.
 
         With several `rounds`, each of that many `jobs` and that much `work`, a round begins when
-        the last has ended. The jobs are numbered through all of them, and a thread takes its part
-        of a round in one run.
+        the last has ended. The jobs are numbered through all of them, and a thread with a queue
+        to itself takes its part of a round in one run.
         """
         address = kernel.load()
         if jobs <= 0:
@@ -247,6 +249,7 @@ class Tape:
         buffers = [buffer for buffer in self._temporaries if buffer.base == ARENA]
         for buffer in buffers:
             block = block_of.get(buffer.replaces)
+            # A buffer that an earlier call began to fill, such as a joint, never passes this test.
             if block is not None and blocks[block][1] == buffer.first_use:
                 first_use, _, size = blocks[block]
                 blocks[block] = first_use, buffer.last_use, max(size, buffer.size)

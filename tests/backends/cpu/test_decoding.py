@@ -64,3 +64,22 @@ def test_layers_that_share_a_recording_keep_their_own_names():
     steps = [step for task in profile._runs[0].tasks for step in task.steps]
     names = [step.node.name for step in steps if "Attention" in step.node.op]
     assert names == ["attend0", "attend1", "attend2"]
+
+
+def test_layers_that_fix_different_inputs_in_their_recordings_do_not_share():
+    layer = """
+        h{i} = MatMul(x{i}, w)  k{i} = Concat<axis=0>(past{i}, h{i})  t{i} = Softmax<axis=0>(k{i})
+        x{next} = ReduceMean(t{i}, zero)
+        c{i} = Reshape(t{i}, wanted)  s{i} = Shape(c{i})  n{i} = Cast<to=1>(s{i})
+        a{i} = Concat<axis=0>(n{i}, {a})  b{i} = Concat<axis=0>(n{i}, {b})
+    """
+    text = f"""g (float[1,4] x1, float[p,4] past1, float[q,4] past2, float[1] d, float[r] e,
+        int64[2] wanted) => (a1, b1, a2, b2, k1, k2, x3) {{
+        length = Shape(e)  size = Cast<to=1>(length)  data = Sin(d)
+        {layer.format(i=1, next=2, a="size", b="data")}
+        {layer.format(i=2, next=3, a="data", b="size")}
+    }}"""
+    feeds = {"x1": normal(1, 4), "past1": normal(3, 4), "past2": normal(3, 4), "e": normal(7)}
+    feeds |= {"d": np.zeros(1, np.float32), "wanted": np.array([2, 8])}
+    results = run(parse(text, w=normal(4, 4), zero=[0]), feeds)
+    assert [result[2] for result in results[:4]] == [7, 0, 0, 7]

@@ -66,6 +66,22 @@ def test_results_match_and_belong_to_the_caller(case, monkeypatch):
             assert not any(np.shares_memory(result, other) for other in results[:index])
 
 
+def test_a_joint_takes_no_room_in_an_earlier_segment(monkeypatch):
+    body = A + "s = Sin(a)\n b = Conv(s, point)\n y = Concat<axis=1>(a, b)"
+    model, feeds = (
+        parse(f"g (float[N,16,H,W] x) => (y) {{ {body} }}", **WEIGHTS),
+        {"x": normal(1, 16, 5, 5)},
+    )
+    shapes, original = [], concat.empty_images
+    monkeypatch.setattr(
+        concat,
+        "empty_images",
+        lambda t, shape, **k: shapes.append(shape) or original(t, shape, **k),
+    )
+    assert_match(run(model, feeds), run(model, feeds, optimize=False))
+    assert [shape[1] for shape in shapes] == [16, 32]
+
+
 def test_parts_of_different_sizes_are_refused():
     body = A + "b = Conv(x, square)\n y = Concat<axis=1>(a, b)"
     model = parse(f"g (float[N,16,H,W] x) => (y) {{ {body} }}", **WEIGHTS)
