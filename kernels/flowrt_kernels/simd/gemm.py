@@ -27,7 +27,7 @@ from flowrt_kernels.simd.view import Shape, View
 
 # A block of A meets every panel in turn, so it should stay in half of the L2 cache or less.
 # That has 512 KiB on many processors, and at least 1 MiB on those with AVX-512.
-_BLOCK_FLOATS = 102_400 if LANES == 16 else 65_536
+_BLOCK_FLOATS = 102_400 if LANES == 16 else 49_152
 _LEAST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 48, 204
 
 # A panel this deep and the one being prefetched take a fifth of that cache.
