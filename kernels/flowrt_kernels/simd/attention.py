@@ -207,16 +207,12 @@ def _attend(
             if by_panels and not packed and (job == lo or row == 0):
                 _pack_span(keys, values, count, plan, panels)
             _multiply(by_panels, query, keys, panels, scores, (rows, plan.depth, count), False)
-            terms = Matrix(
-                shift.start + span * plan.span * shift.column_stride, shift.row_stride, 1
-            )
+            terms = shift.start + span * plan.span * shift.column_stride
             for first in range(0, rows, LANES):  # These rows stay in the first-level cache.
                 end, before = min(first + LANES, rows), load(peaks + first)
                 for i in range(first, end):
-                    line = _row(scores, i)
-                    peaks[i] = max(
-                        peaks[i], adjust_scores(line, scale, _row(terms, i), line, count)
-                    )
+                    line, added = _row(scores, i), terms + i * shift.row_stride
+                    peaks[i] = max(peaks[i], adjust_scores(line, scale, added, line, count))
                 store(factors, exp_of_negative(before - load(peaks + first)))
                 for i in range(first, end):
                     weight = exponentiate(_row(scores, i), count, peaks[i])

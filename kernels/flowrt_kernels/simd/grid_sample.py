@@ -69,10 +69,8 @@ def _sample(
             row, down = _neighbour(grid[2 * point + 1], rows, corner // 2)
             inside = 0 <= row < rows.size and 0 <= column < columns.size
             cell = image + row * rows.step + column * columns.step
-            cells[corner], weights[corner] = (
-                address_of(cell if inside else zeros),
-                splat(across * down),
-            )
+            cells[corner] = address_of(cell if inside else zeros)
+            weights[corner] = splat(across * down)
         for at in range(0, channels, LANES):
             value = splat(0.0)
             for corner in range(_CORNERS):

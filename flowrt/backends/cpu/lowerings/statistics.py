@@ -40,7 +40,7 @@ def reduction_over_axes(site: Site) -> Lowered | None:
         kept = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
         return y if keep else reshape(tape, y, kept)
 
-    # NumPy finds extremes about as fast. They are here so as not to cut a segment in two.
+    # A decoder's mask has one of these, which NumPy does in less time than recording takes.
     free = kind in (reduction.LARGEST, reduction.SMALLEST)
     return Lowered(launch, site.inputs(0), site.inputs(1), free) if site.is_float32(0) else None
 
