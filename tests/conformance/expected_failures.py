@@ -1,4 +1,4 @@
-"""The cases that flowrt does not pass, each with its reason. One that passes fails the suite."""
+"""The cases that flowrt does not pass, each with its reason. One that is fixed fails the suite."""
 
 import pytest
 
@@ -12,6 +12,9 @@ _EXPANDED_LOG_SOFTMAX = [
     for axis in (-1, 0, 1)
     for version in ("", "_ver18")
 ]
+
+# These draw ten values, which now and then match the stored ones by chance.
+_UNSEEDED = ("bernoulli", "bernoulli_double", "bernoulli_double_expanded", "bernoulli_expanded")
 
 UNSUPPORTED = {
     "gradient_of_add": _GRADIENT,
@@ -29,12 +32,7 @@ EXPECTED_FAILURES = {
         "the stored output counts the cells that ceil_mode hangs past the padding; ONNX Runtime "
         "and PyTorch do not, and models exported from PyTorch depend on that"
     ),
-    "bernoulli": _RANDOM,
-    "bernoulli_double": _RANDOM,
-    "bernoulli_double_expanded": _RANDOM,
-    "bernoulli_expanded": _RANDOM,
-    "bernoulli_seed": _RANDOM,
-    "bernoulli_seed_expanded": _RANDOM,
+    **dict.fromkeys([*_UNSEEDED, "bernoulli_seed", "bernoulli_seed_expanded"], _RANDOM),
 }
 
 # These fail only while float16 is rounded after each node, as it is without rewrites.
@@ -44,5 +42,7 @@ PASS_WHEN_WIDENED = {name for name in EXPECTED_FAILURES if "float16" in name or 
 def expect_failure(request, case, reasons, raises):
     if case.name in reasons:
         request.applymarker(
-            pytest.mark.xfail(reason=reasons[case.name], raises=raises, strict=True)
+            pytest.mark.xfail(
+                reason=reasons[case.name], raises=raises, strict=case.name not in _UNSEEDED
+            )
         )
