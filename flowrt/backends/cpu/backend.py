@@ -50,9 +50,9 @@ class CpuBackend:
             if offer := lower(Site(graph, node, weights, self._settings)):
                 lowered[node] = offer
         steps: list[Step] = []
-        growing = growing_nodes(graph)
-        for node in growing and growing & opening_nodes(graph, lowered):
-            lowered.pop(node, None)
+        if growing := growing_nodes(graph):
+            for node in growing & opening_nodes(graph, lowered):
+                lowered.pop(node, None)
         shared: defaultdict[Hashable, Recordings] = defaultdict(dict)
         for nodes, launches in divide(graph, lowered, growing):
             if launches:

@@ -65,15 +65,21 @@ def gather_elements(x: Array, indices: Array, /, *, axis: int = 0) -> Array:
 def element_index(x: Array, indices: Array, axis: int) -> tuple[Array, ...]:
     """A NumPy index that takes `indices` on one axis, and each index's own place on the others."""
     axis = normalize_axis(axis, x.ndim)
-    if indices.ndim != x.ndim or any(
-        indices.shape[other] > x.shape[other] for other in range(x.ndim) if other != axis
+    check_element_indices(Spec(x.dtype, x.shape), Spec(indices.dtype, indices.shape), axis)
+    require_indices(indices, x.shape[axis], axis)
+    return replaced(np.indices(indices.shape, sparse=True), axis, indices)
+
+
+def check_element_indices(x: Spec, indices: Spec, axis: int) -> None:
+    """For tensors of known shapes, and an axis that is counted from the front."""
+    sizes, taken = x.static_shape or (), indices.static_shape or ()
+    if len(taken) != len(sizes) or any(
+        taken[other] > sizes[other] for other in range(len(sizes)) if other != axis
     ):
         raise ValueError(
             f"indices must have the data's rank and be no larger except on axis {axis}, "
-            f"got {describe(indices)} for {describe(x)}"
+            f"got {indices!r} for {x!r}"
         )
-    require_indices(indices, x.shape[axis], axis)
-    return replaced(np.indices(indices.shape, sparse=True), axis, indices)
 
 
 def _infer_gather_nd(call: Call) -> Spec:

@@ -161,9 +161,9 @@ def instance_normalization(
     return y.astype(x.dtype, copy=False)
 
 
-def _check_groups(x: Array, groups: int) -> None:
-    if groups < 1 or _channels(x) % groups:
-        raise ValueError(f"num_groups must divide the {_channels(x)} channels, got {groups}")
+def check_groups(channels: int, groups: int) -> None:
+    if groups < 1 or channels % groups:
+        raise ValueError(f"num_groups must divide the {channels} channels, got {groups}")
 
 
 @op("GroupNormalization", since=18, infer=like_input, rows=leading(0))
@@ -171,7 +171,7 @@ def group_normalization_18(
     x: Array, scale: Array, bias: Array, /, *, num_groups: int, epsilon: float = 1e-5
 ) -> Array:
     """The scale and the bias have a value for each group, not for each channel."""
-    _check_groups(x, num_groups)
+    check_groups(_channels(x), num_groups)
     y = _normalize_groups(widen(x), scale, bias, num_groups, epsilon, num_groups)
     return y.astype(x.dtype, copy=False)
 
@@ -187,7 +187,7 @@ def group_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Array:
-    _check_groups(x, num_groups)
+    check_groups(_channels(x), num_groups)
     y = _normalize_groups(_stashed(x, stash_type), scale, bias, num_groups, epsilon, _channels(x))
     return y.astype(x.dtype, copy=False)
 

@@ -54,8 +54,6 @@ def check_weights(w: Array, window: Window, groups: int) -> None:
 def pack_filters(w: Array, window: Window, groups: int = 1, winograd_side: int = 0) -> Filters:
     """Pack [filters, channels / groups, *kernel]. `winograd.tile_side` advises on the side."""
     check_weights(w, window, groups)
-    # Taps in the padding can be left out, unless zero times a weight is NaN.
-    skips_padding = bool(np.isfinite(w).all())
     method: _Method
     if winograd_side:
         spacing = {*window.strides, *window.dilations, groups}
@@ -63,11 +61,14 @@ def pack_filters(w: Array, window: Window, groups: int = 1, winograd_side: int =
             raise ValueError("Winograd needs a side of 2 or 4, and a plain 3x3 convolution")
         method, weights = partial(convolve_winograd, winograd_side), pack_winograd(w, winograd_side)
     elif w.shape[:2] == (groups, 1) and groups > 1:
-        method, weights = partial(convolve_depthwise, skips_padding), pack_depthwise(w)
+        method, weights = partial(convolve_depthwise, _skips_padding(w, window)), pack_depthwise(w)
     elif has_narrow_groups(w.shape, groups):
         method, weights = convolve_grouped, pack_grouped(w)
     else:
-        method, weights = partial(convolve_directly, skips_padding), pack_direct(w, groups)
+        method, weights = (
+            partial(convolve_directly, _skips_padding(w, window)),
+            pack_direct(w, groups),
+        )
     zeros = np.zeros(groups * w.shape[1] * w.shape[-1], FLOAT32)
     return Filters(w.shape, window, groups, method, weights, zeros)
 
@@ -114,6 +115,11 @@ def per_channel(tape: Tape, name: str, values: View | None, channels: int) -> Vi
     if values is not None and values.shape != (channels,):
         raise ValueError(f"{name} must have shape [{channels}], got {list(values.shape)}")
     return values and contiguous(tape, values)
+
+
+def _skips_padding(w: Array, window: Window) -> bool:
+    """Taps in the padding can be left out, unless zero times a weight is NaN."""
+    return not _is_pointwise(window) and bool(np.isfinite(w).all())
 
 
 def _as_pixels(y: View) -> View:

@@ -105,16 +105,24 @@ def _copy(
     for job in range(lo, hi):
         column, rest = job % blocks_across * width, job // blocks_across
         row, rest = rest % blocks_down * height, rest // blocks_down
-        read = row * rows[1] + column * columns[1]
-        write = row * rows[2] + column * columns[2]
-        for axis in range(outer_count):
-            loop = outer + 3 * axis
-            index, rest = rest % loop[0], rest // loop[0]
-            read += index * loop[1]
-            write += index * loop[2]
+        read, write = offsets_at(outer, outer_count, rest)
+        read += row * rows[1] + column * columns[1]
+        write += row * rows[2] + column * columns[2]
         down = min(height, rows[0] - row), rows[1], rows[2]
         along = min(width, columns[0] - column), columns[1], columns[2]
         _copy_block(source + read * itemsize, target + write * itemsize, itemsize, down, along)
+
+
+@inline
+def offsets_at(loops: Ints, count: int, turn: int) -> tuple[int, int]:
+    """How far two tensors have got at this turn of nested `Loop`s, listed innermost first."""
+    first = second = 0
+    for level in range(count):
+        loop = loops + 3 * level
+        index, turn = turn % loop[0], turn // loop[0]
+        first += index * loop[1]
+        second += index * loop[2]
+    return first, second
 
 
 @inline

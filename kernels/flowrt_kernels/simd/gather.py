@@ -2,11 +2,13 @@
 
 import math
 
-from flowrt_kernels.simd.copy import contiguous
+from flowrt_kernels.ops.gather import check_element_indices
+from flowrt_kernels.simd.copy import Loop, contiguous, offsets_at
 from flowrt_kernels.simd.kernel import inline, kernel
 from flowrt_kernels.simd.language import Bytes, Ints, copy_bytes
 from flowrt_kernels.simd.tape import Tape
 from flowrt_kernels.simd.view import View, merge_axes
+from flowrt_kernels.specs import Spec
 
 # Single items are taken in runs of this many bytes, so that a job is worth claiming.
 _JOB_BYTES = 4096
@@ -44,14 +46,9 @@ def gather(tape: Tape, x: View, indices: View, axis: int) -> View:
 def gather_elements(tape: Tape, x: View, indices: View, axis: int) -> View:
     """Each index chooses along `axis`, and keeps its own place on the other axes."""
     axis = x.axis(axis)
-    others = [other for other in range(x.ndim) if other != axis]
-    if indices.ndim != x.ndim or any(indices.shape[other] > x.shape[other] for other in others):
-        raise ValueError(
-            f"indices must have the data's rank and be no larger except on axis {axis}, "
-            f"got {indices} for {x}"
-        )
+    check_element_indices(Spec(x.dtype, x.shape), Spec(indices.dtype, indices.shape), axis)
     result, itemsize = tape.empty(indices.shape, x.dtype), x.dtype.itemsize
-    steps = tuple([x.strides[a] * itemsize if a in others else 0 for a in range(x.ndim)])
+    steps = tuple([0 if a == axis else x.strides[a] * itemsize for a in range(x.ndim)])
     *outer, row = merge_axes(indices.shape, indices.strides, steps) or [(1, 0, 0)]
     tape.call(
         _gather_elements,
@@ -108,17 +105,14 @@ def _gather_elements(
     itemsize: int,
     size: int,
     step: int,
-    row: tuple[int, int, int],
+    row: Loop,
     outer: Ints,
     outer_count: int,
 ) -> bool:
     """A job is one `row`. A loop is a count, the indices' stride, and that of `x` in bytes."""
     for job in range(lo, hi):
-        chosen, source, rest = indices, x, job
-        for level in range(outer_count):
-            loop = outer + 3 * level
-            place, rest = rest % loop[0], rest // loop[0]
-            chosen, source = chosen + place * loop[1], source + place * loop[2]
+        first_index, first_byte = offsets_at(outer, outer_count, job)
+        chosen, source = indices + first_index, x + first_byte
         for i in range(row[0]):
             index = chosen[i * row[1]]
             if index < -size or index >= size:

@@ -2,6 +2,7 @@
 
 import math
 
+from flowrt_kernels.ops.normalization import check_groups
 from flowrt_kernels.simd.conv import per_channel
 from flowrt_kernels.simd.copy import contiguous, reshape
 from flowrt_kernels.simd.kernel import kernel
@@ -20,8 +21,8 @@ def group_norm(
     """`scale` and `bias` have a value for each channel. By default each channel is a group."""
     pixels = pixel_axes(x)
     batch, channels = x.shape[:2]
-    if groups is not None and (groups < 1 or channels % groups):
-        raise ValueError(f"num_groups must divide the {channels} channels, got {groups}")
+    if groups is not None:
+        check_groups(channels, groups)
     terms = per_channel(tape, "scale", scale, channels), per_channel(tape, "B", bias, channels)
     order = (0, *pixels, 1) if x.strides[1] == 1 else (0, 1, *pixels)
     x, y = contiguous(tape, x, order), tape.empty(x.shape, order=order)

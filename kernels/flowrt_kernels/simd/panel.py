@@ -222,10 +222,7 @@ def _add_three(
     if height <= 0:
         return a
     a = pinned(a)
-    for row in range(min(height, 3)):
-        value = a[k + row * stride]
-        sums[2 * row] = fma(value, left, sums[2 * row])
-        sums[2 * row + 1] = fma(value, right, sums[2 * row + 1])
+    _add_column(min(height, 3), a, k, stride, left, right, sums)
     return a
 
 
@@ -254,8 +251,15 @@ def multiply_panels(
 def add_products(height: int, a: Floats, stride: int, b: Floats, sums: Vectors) -> None:
     """Add one column of A times one row of a panel. A row of the tile is two of the sums."""
     left, right = next_row(b)
+    _add_column(height, a, 0, stride, left, right, sums)
+
+
+@inline
+def _add_column(
+    height: int, a: Floats, k: int, stride: int, left: Vector, right: Vector, sums: Vectors
+) -> None:
     for row in range(height):
-        value = a[row * stride]
+        value = a[k + row * stride]
         sums[2 * row] = fma(value, left, sums[2 * row])
         sums[2 * row + 1] = fma(value, right, sums[2 * row + 1])
 
