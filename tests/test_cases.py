@@ -19,6 +19,7 @@ CASES = sorted((Path(__file__).parent / "data" / "cases").glob("*.onnxtxt"))
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_case(path, level, scheduler, stages):
     feeds, expected = stored(path, "in:"), stored(path, "out:")
+    tolerance = stored(path, "").get("tolerance", (1e-5, 1e-6))
     chosen = options(graph_optimization_level=level, scheduler=scheduler, stages=stages)
     with flowrt.InferenceSession(onnx.parser.parse_model(path.read_text()), chosen) as session:
         names = [output.name for output in session.get_outputs()]
@@ -27,14 +28,14 @@ def test_case(path, level, scheduler, stages):
             return dict(zip(names, session.run(None, feeds), strict=True))
 
         first, second = run(), run()
-        assert_equal(first, expected)
+        assert_equal(first, expected, *tolerance)
         everything = [*first.values(), *second.values(), *feeds.values()]
         for one, other in itertools.combinations(everything, 2):
             assert not np.shares_memory(one, other)
         for output in first.values():
             output[...] = 77
-        assert_equal(second, expected)
-        assert_equal(run(), expected)
+        assert_equal(second, expected, *tolerance)
+        assert_equal(run(), expected, *tolerance)
     for name, original in stored(path, "in:").items():
         assert feeds[name].tobytes() == original.tobytes()
 
@@ -44,10 +45,10 @@ def stored(path, prefix):
         return {key.removeprefix(prefix): arrays[key] for key in arrays if key.startswith(prefix)}
 
 
-def assert_equal(actual, expected):
+def assert_equal(actual, expected, rtol, atol):
     assert actual.keys() == expected.keys()
     for name, wanted in expected.items():
         if wanted.dtype.kind == "f":
-            np.testing.assert_allclose(actual[name], wanted, 1e-5, 1e-6, err_msg=name, strict=True)
+            np.testing.assert_allclose(actual[name], wanted, rtol, atol, err_msg=name, strict=True)
         else:
             np.testing.assert_array_equal(actual[name], wanted, err_msg=name, strict=True)
