@@ -10,7 +10,6 @@ from flowrt.api.feeds import USUAL, FeedChecker
 from flowrt.errors import FlowrtError, InvalidArgument
 from flowrt.graph.model import Model
 from flowrt.graph.weights import WeightStore
-from flowrt.locks import ForkSafeLock
 from flowrt.partition.backend import Backends
 from flowrt.partition.plan import make_plan
 from flowrt.partition.settings import Settings
@@ -20,6 +19,7 @@ from flowrt.schedule.results import owned
 from flowrt.schedule.runner import Runner
 from flowrt.schedule.sharding import shapes_of
 from flowrt.schedule.tasks import Run, Values
+from flowrt_kernels.locks import ForkSafeLock
 from flowrt_kernels.specs import Value
 
 _VARIANTS_KEPT = 16

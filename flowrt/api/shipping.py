@@ -11,12 +11,12 @@ from typing import Any
 
 from flowrt.api.engine import Engine
 from flowrt.errors import Fail
-from flowrt.locks import ForkSafeLock
 from flowrt.schedule import travel
 from flowrt.schedule.local import LocalRunner
 from flowrt.schedule.runner import Runner
 from flowrt.schedule.threads import current_worker
 from flowrt.version import __version__
+from flowrt_kernels.locks import ForkSafeLock
 
 # Each of a user's tasks may bring a copy of one session, with nothing to hold it in between.
 _LINGER_SECONDS = 30

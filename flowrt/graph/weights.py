@@ -7,13 +7,12 @@ import math
 import uuid
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
-from flowrt.locks import ForkSafeLock
 from flowrt_kernels.dtypes import STRING, Array, DType
+from flowrt_kernels.locks import ForkSafeLock, cached_property
 from flowrt_kernels.specs import MAX_CONTENT, Spec
 
 Form = TypeVar("Form")

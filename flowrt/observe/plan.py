@@ -7,7 +7,7 @@ import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from functools import cache, cached_property
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
@@ -21,6 +21,7 @@ from flowrt.partition.transfer import Transfer
 from flowrt.partition.work import assume_sizes, byte_count, node_work, with_sizes, work
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.sharding import Sharding
+from flowrt_kernels.locks import cached_property
 from flowrt_kernels.sizes import Size
 from flowrt_kernels.specs import Spec
 

@@ -3,11 +3,11 @@
 import time
 from datetime import datetime
 
-from flowrt.locks import ForkSafeLock
 from flowrt.observe import trace_file
 from flowrt.observe.plan import Plan
 from flowrt.observe.trace import Trace
 from flowrt.schedule.timeline import Timeline
+from flowrt_kernels.locks import ForkSafeLock
 
 
 class Profiler:

@@ -6,7 +6,6 @@ import os
 import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,6 +17,7 @@ from flowrt.observe.plan import Plan
 from flowrt.observe.timings import GroupTime, NodeTime, StepKey, Timing, Timings
 from flowrt.observe.units import format_seconds
 from flowrt.schedule.timeline import StepEvent, TaskEvent, Timeline
+from flowrt_kernels.locks import cached_property
 
 _Row = TypeVar("_Row", bound=Timing)
 

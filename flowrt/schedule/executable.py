@@ -16,9 +16,9 @@ from flowrt.partition.rows import Interaction, Rows, separate_rows
 from flowrt.partition.work import assume_sizes, with_sizes
 from flowrt.schedule import pool
 from flowrt.schedule.costs import TASK_SECONDS, Costs, Estimate
-from flowrt.schedule.remembered import remembered
 from flowrt.schedule.sharding import Shapes
 from flowrt.schedule.tasks import CompiledTask, Run, Values
+from flowrt_kernels.locks import cached_property
 from flowrt_kernels.sizes import Size
 from flowrt_kernels.specs import Value
 
@@ -104,28 +104,28 @@ class Executable:
         """The names of the tasks that give these values, with `FEEDS` for the others."""
         return list(dict.fromkeys(self._writers.get(name, FEEDS) for name in values))
 
-    @remembered
+    @cached_property
     def rows(self) -> Rows | Interaction:
         return separate_rows(self.plan.graph)
 
-    @remembered
+    @cached_property
     def fixed_rows(self) -> Rows | Interaction:
         """As `rows`, for a model with a fixed batch size."""
         return separate_rows(self.plan.graph, fixed=True)
 
-    @remembered
+    @cached_property
     def costs(self) -> Costs:
         """For this process, whose programs say which of their steps NumPy runs."""
         steps = [step for task in self.tasks for step in getattr(task.program, "steps", ())]
         plain = {name for step in steps if not step.native for name in step.outputs}
         return Costs(self.plan, self.backends, plain)
 
-    @remembered
+    @cached_property
     def nominal_costs(self) -> Costs:
         """Without compiling, and so as if every node had a vector kernel."""
         return Costs(self.plan, self.backends, ())
 
-    @remembered
+    @cached_property
     def branched(self) -> Executable | None:
         """The same nodes, with a task for each heavy branch."""
         costs = self.costs
@@ -138,7 +138,7 @@ class Executable:
         plan = split_branches(self.plan, seconds, TASK_SECONDS)
         return None if plan is None else Executable(plan, self.backends, self._weights)
 
-    @remembered
+    @cached_property
     def levels(self) -> list[list[Partition]]:
         """The partitions, each one level after the last that it waits for."""
         levels: list[list[Partition]] = []
@@ -152,7 +152,7 @@ class Executable:
                 levels[depth].append(task)
         return levels
 
-    @remembered
+    @cached_property
     def level_estimates(self) -> tuple[list[list[Estimate]], list[list[Estimate]]]:
         """Those of `levels`, and those of the levels of `branched`."""
 
@@ -161,7 +161,7 @@ class Executable:
 
         return estimates(self.levels), estimates((self.branched or self).levels)
 
-    @remembered
+    @cached_property
     def _final_tasks(self) -> list[str]:
         return [key for key in self.sources(self.plan.graph.outputs) if key != FEEDS]
 

@@ -9,10 +9,10 @@ from time import perf_counter_ns
 from flowrt.graph import Node
 from flowrt.graph.evaluate import bind_node
 from flowrt.graph.weights import WeightStore
-from flowrt.locks import ForkSafeLock
 from flowrt.partition.backend import Backends, Partition, Program, RunContext
 from flowrt.partition.transfer import Transfer
 from flowrt.schedule.timeline import TaskEvent, Timeline
+from flowrt_kernels.locks import ForkSafeLock
 from flowrt_kernels.specs import Value, spec_of
 
 Values = dict[str, Value]

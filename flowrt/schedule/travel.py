@@ -15,7 +15,7 @@ from typing import Any, Protocol
 import cloudpickle
 
 from flowrt.errors import Fail
-from flowrt.locks import ForkSafeLock
+from flowrt_kernels.locks import ForkSafeLock
 from flowrt_kernels.registry import Operator
 
 # cloudpickle's list of modules to pickle by value is one for the whole process.

@@ -11,10 +11,11 @@ import importlib
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, Final, Literal, Protocol, TypeVar
 
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.locks import cached_property
 from flowrt_kernels.specs import Spec, Value
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])

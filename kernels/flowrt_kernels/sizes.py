@@ -12,8 +12,10 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any, SupportsIndex, TypeAlias, TypeVar
+
+from flowrt_kernels.locks import cached_property
 
 # A size as plain data, free of names: a number, ("size", source, axis), or a key of `FUNCTIONS`
 # followed by two or more formulas.

@@ -5,7 +5,6 @@ Recording works from the actual inputs, so a wrong inferred shape can never misp
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from flowrt.graph.evaluate import bind_node, failure
 from flowrt.graph.weights import WeightStore
 from flowrt.partition.backend import RunContext
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.locks import cached_property
 from flowrt_kernels.simd.recording import KernelError, Recording
 from flowrt_kernels.simd.repeats import RepeatingTape
 from flowrt_kernels.simd.tape import Tape

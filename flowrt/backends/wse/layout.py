@@ -9,12 +9,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.locks import cached_property
 
 Ints: TypeAlias = tuple[int, ...]
 # A number, or an array with a number for each candidate grid: one formula prices them all.

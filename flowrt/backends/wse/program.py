@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from time import perf_counter_ns
 
 import numpy as np
@@ -21,10 +21,10 @@ from flowrt.backends.wse.samples import (
 from flowrt.backends.wse.simulation import Simulation
 from flowrt.graph import Graph
 from flowrt.graph.weights import WeightStore
-from flowrt.locks import ForkSafeLock
 from flowrt.partition.backend import Recorder, RunContext
 from flowrt.partition.rows import Rows
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.locks import ForkSafeLock, cached_property
 from flowrt_kernels.specs import Value
 
 _ARRANGEMENTS_KEPT = 32

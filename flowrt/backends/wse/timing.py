@@ -6,11 +6,11 @@ The first takes as long as the critical path.
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 from flowrt.backends.wse.arrangement import Arrangement, Epoch, Stream
 from flowrt.backends.wse.machine import WAVELET_BYTES, Machine
+from flowrt_kernels.locks import cached_property
 
 
 class Bottleneck(NamedTuple):

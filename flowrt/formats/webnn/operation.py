@@ -8,12 +8,12 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeVar
 
 from flowrt.formats.assembly import Term
 from flowrt.formats.webnn.arguments import Convert, converted, converter, required_form
 from flowrt.formats.webnn.datatypes import Types
+from flowrt_kernels.locks import cached_property
 
 Lower = Callable[..., Term | list[Term]]
 Function = TypeVar("Function", bound=Lower)

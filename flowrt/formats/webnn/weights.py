@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +30,7 @@ from flowrt.formats.webnn.vocabulary import sanitized
 from flowrt.graph import Weight
 from flowrt_kernels import dtypes
 from flowrt_kernels.dtypes import FLOAT32, DType
+from flowrt_kernels.locks import cached_property
 from flowrt_kernels.specs import Spec
 
 _HEADER_LENGTH_BYTES = 8

@@ -20,7 +20,6 @@ from distributed import Worker
 
 from flowrt.graph import Weight
 from flowrt.graph.weights import WeightStore
-from flowrt.locks import ForkSafeLock
 from flowrt.partition.backend import RunContext
 from flowrt.schedule import travel
 from flowrt.schedule.tasks import CompiledTask, Run, Values
@@ -32,6 +31,7 @@ from flowrt.schedule.threads import (
 )
 from flowrt.schedule.timeline import TaskEvent, Timeline
 from flowrt_kernels.dtypes import Array, DType
+from flowrt_kernels.locks import ForkSafeLock
 from flowrt_kernels.simd.memory import release_arenas
 from flowrt_kernels.specs import read_only
 

@@ -14,7 +14,6 @@ from functools import partial
 from distributed import Client
 
 from flowrt.errors import Fail
-from flowrt.locks import ForkSafeLock
 from flowrt.partition.rows import Rows
 from flowrt.schedule.cluster.connection import Connection, address_of
 from flowrt.schedule.cluster.dispatch import Dispatcher
@@ -35,6 +34,7 @@ from flowrt.schedule.sharding import (
 from flowrt.schedule.tasks import Run, Values
 from flowrt.schedule.threads import current_worker
 from flowrt.schedule.travel import Releasable
+from flowrt_kernels.locks import ForkSafeLock
 from flowrt_kernels.specs import Value
 
 # About what the client and the scheduler spend on one more shard.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple, TypeAlias
 
@@ -14,6 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.locks import cached_property
 from flowrt_kernels.ops.operands import require_choice
 from flowrt_kernels.sizes import Dim, Shape
 

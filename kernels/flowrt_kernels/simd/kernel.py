@@ -14,10 +14,10 @@ import threading
 import typing
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from types import FunctionType
 from typing import Any, ClassVar, TypeVar
 
+from flowrt_kernels.locks import cached_property
 from flowrt_kernels.simd.native import cache, host
 from flowrt_kernels.simd.native.fingerprint import fingerprint
 

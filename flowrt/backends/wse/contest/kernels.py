@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flowrt.backends.wse.placer.catalogue import Catalogue, Integers, Reals
+from flowrt_kernels.locks import cached_property
 
 # Forward pass, backward pass and weight update each have a copy.
 _COPIES = 3
@@ -116,7 +117,7 @@ class Splits:
             for conv in self.kernel.convolutions()
         ]
 
-    @functools.cached_property
+    @cached_property
     def _by_height(self) -> dict[int, Integers]:
         """The (h, w, c) in which no factor could be one less at no cost in time or memory."""
         splits = _vertical_splits(self.side)

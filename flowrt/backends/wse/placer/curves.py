@@ -7,13 +7,13 @@ is also its value for "does not fit".
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flowrt.backends.wse.placer.catalogue import Integers
 from flowrt.backends.wse.placer.task import Kind, Task, X, Y
+from flowrt_kernels.locks import cached_property
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,11 +1,11 @@
 """An ensemble of decision trees, checked and in one form, and its walk in plain NumPy."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 
 from flowrt_kernels.dtypes import INT64, Array
+from flowrt_kernels.locks import cached_property
 from flowrt_kernels.ops.ml.branches import Branches
 from flowrt_kernels.ops.ml.domain import as_matrix
 
