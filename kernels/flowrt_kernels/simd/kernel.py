@@ -46,6 +46,10 @@ def outline(function: _Function) -> _Function:
     return function
 
 
+class NativeCodeError(RuntimeError):
+    """Machine code could not be made or loaded, so the caller should use NumPy's operators."""
+
+
 class Compiled:
     """A function with machine code of its own, entered with 64-bit integers."""
 
@@ -56,6 +60,7 @@ class Compiled:
         self.function = typing.cast(FunctionType, inline(function))
         self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__.lstrip('_')}"
         self._address = 0
+        self._problem = ""
         _by_module[function.__module__].append(self)
 
     def load(self) -> int:
@@ -67,8 +72,20 @@ class Compiled:
         if not self._address:
             with _lock:
                 for sibling in _by_module[self.function.__module__]:
-                    sibling._address = sibling._address or host.link(sibling._code(), "entry")
+                    sibling._address = sibling._address or sibling._link()
         return self._address
+
+    def _link(self) -> int:
+        """A failure is remembered, since each attempt may compile for seconds."""
+        if self._problem:
+            raise NativeCodeError(self._problem)
+        try:
+            host.require_llvm()
+            return host.link(self._code(), "entry")
+        except Exception as error:
+            cause = f"{type(error).__name__}: {error}"
+            self._problem = f"the {self.name} kernel cannot be compiled or loaded ({cause})"
+            raise NativeCodeError(self._problem) from error
 
     def _code(self) -> bytes:
         key = f"{self.name}-{fingerprint(self.function)}"

@@ -1,7 +1,8 @@
 """Object code on disk. A cache that is damaged, read-only or missing only costs time."""
 
-import contextlib
+import functools
 import hashlib
+import logging
 import os
 from pathlib import Path
 
@@ -25,15 +26,28 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    with contextlib.suppress(OSError, RuntimeError):
+    """Others may read what is written, as when root warms an image. Only the owner may write."""
+    try:
         folder = directory()
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
         unfinished = folder / f"{key}.{os.urandom(8).hex()}.part"
         try:
+            unfinished.touch(mode=0o644)
             unfinished.write_bytes(_checksum(key, code) + code)
             unfinished.replace(folder / key)
         finally:
             unfinished.unlink(missing_ok=True)
+    except (OSError, RuntimeError) as error:
+        _warn_once(getattr(error, "strerror", None) or repr(error))
+
+
+@functools.cache
+def _warn_once(cause: str) -> None:
+    logging.getLogger("flowrt.compile").warning(
+        "flowrt cannot write its kernel cache (%s), so every process compiles again: "
+        "set FLOWRT_CACHE to a folder that it can write",
+        cause,
+    )
 
 
 def _checksum(key: str, code: bytes) -> bytes:

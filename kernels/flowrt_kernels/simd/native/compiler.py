@@ -1,11 +1,12 @@
 """Turns a function into object code: Numba writes LLVM IR, and LLVM optimizes it once, whole.
 
 Numba's dispatcher would also optimize and assemble every helper by itself, which takes several
-times as long, and would answer to settings such as NUMBA_DISABLE_JIT.
+times as long.
 """
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import typing
@@ -15,7 +16,7 @@ from typing import Any
 
 from llvmlite import binding as llvm
 from llvmlite import ir
-from numba.core import codegen, compiler, types
+from numba.core import codegen, compiler, config, types
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.types.containers import BaseTuple
@@ -38,7 +39,7 @@ def object_code(function: FunctionType, direct: int | None) -> bytes:
     The first `direct` parameters are the entry's own, and its last points to a record of the
     rest. It returns what `function` does, 0 for None, and 1 if an exception was raised.
     """
-    with global_compiler_lock:
+    with global_compiler_lock, _default_settings():
         module = _whole_program(function, direct)
         machine = host.target_machine()
         tuning = llvm.create_pipeline_tuning_options(speed_level=3)
@@ -48,6 +49,19 @@ def object_code(function: FunctionType, direct: int | None) -> bytes:
         _require_self_contained(function, module)
         code: bytes = machine.emit_object(module)
         return code
+
+
+@contextlib.contextmanager
+def _default_settings() -> Iterator[None]:
+    """These NUMBA_ variables are for debugging the user's own functions, and would break ours."""
+    names = "DISABLE_JIT", "BOUNDSCHECK", "DEBUGINFO_DEFAULT", "DEBUG_JIT"
+    config.reload_config()  # Otherwise Numba may read the environment again in mid-compile.
+    saved = {name: getattr(config, name) for name in names}
+    try:
+        vars(config).update(dict.fromkeys(names, 0))
+        yield
+    finally:
+        vars(config).update(saved)
 
 
 def _whole_program(function: FunctionType, direct: int | None) -> llvm.ModuleRef:

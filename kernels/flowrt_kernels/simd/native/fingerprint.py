@@ -14,7 +14,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 
-import llvmlite
 import numpy as np
 
 from flowrt_kernels.simd.native import host
@@ -26,13 +25,15 @@ def fingerprint(function: FunctionType) -> str:
 
 @functools.cache
 def _toolchain() -> bytes:
+    import llvmlite
+
     numba = importlib.util.find_spec("numba")
     if numba is None or numba.origin is None:
         raise ModuleNotFoundError("flowrt's vector kernels need numba: pip install numba")
     # Importing Numba, or the package metadata, would cost more than loading every kernel.
     files = [Path(numba.origin).with_name("_version.py")]
     files += sorted(Path(__file__).parent.glob("*.py"))
-    machine = (host.TRIPLE, host.CPU, host.FEATURES.flatten(), host.LANES)
+    machine = (host.TRIPLE, host.CPU, sorted(host.FEATURES.items()), host.LANES)
     versions = (sys.version, llvmlite.__version__)
     return repr((machine, versions)).encode() + b"".join(file.read_bytes() for file in files)
 

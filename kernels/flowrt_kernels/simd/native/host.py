@@ -1,15 +1,21 @@
 """The processor that code is made for, and the one place where machine code is loaded."""
 
+from __future__ import annotations
+
 import os
 
-from llvmlite import binding as llvm
+TRIPLE = CPU = ""
+FEATURES: dict[str, bool] = {}
+try:
+    from llvmlite import binding as llvm
 
-llvm.initialize_native_target()
-llvm.initialize_native_asmprinter()
-
-TRIPLE: str = llvm.get_process_triple()
-CPU: str = llvm.get_host_cpu_name()
-FEATURES = llvm.get_host_cpu_features()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    TRIPLE, CPU = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    FEATURES = llvm.get_host_cpu_features()
+    _problem = None
+except (ImportError, OSError, RuntimeError) as error:  # Models can still run on NumPy.
+    _problem = error
 
 
 def _lanes() -> int:
@@ -24,9 +30,26 @@ def _lanes() -> int:
 LANES = _lanes()
 
 
+def require_llvm() -> None:
+    """Raise if LLVM is missing, or if the system forbids making memory executable."""
+    if _problem is not None:
+        raise _problem
+    llvm.check_jit_execution()
+
+
 def target_machine() -> llvm.TargetMachine:
+    """LLVM's loader maps code and constants apart, perhaps by more than 2 GiB.
+
+    The small code model cannot span that, and LLVM would abort the process. These are the settings
+    that Numba uses. On Windows they also select ELF, the only format that the loader handles well.
+    """
     return llvm.Target.from_triple(TRIPLE).create_target_machine(
-        cpu=CPU, features=FEATURES.flatten(), opt=3, reloc="pic", codemodel="small", jit=True
+        cpu=CPU,
+        features=",".join(f"{'+' if on else '-'}{name}" for name, on in sorted(FEATURES.items())),
+        opt=3,
+        reloc="static" if TRIPLE.startswith("x86") else "default",
+        codemodel="jitdefault",
+        jit=True,
     )
 
 
@@ -37,4 +60,6 @@ def link(object_code: bytes, symbol: str) -> int:
     engine.finalize_object()
     address: int = engine.get_function_address(symbol)
     engine.detach()  # Daemon threads may still be running this code while Python exits.
+    if not address:
+        raise RuntimeError(f"the object code lacks {symbol!r}")
     return address
