@@ -53,15 +53,39 @@ def load_model(source: ModelSource, data_folder: str | os.PathLike[str] | None =
     A file or bytes may hold ONNX, `.webnn` or `.pfm`. `data_folder` is where an ONNX model in
     memory keeps its external data.
     """
+    return to_model(parse_model(source, data_folder))
+
+
+@dataclass(frozen=True)
+class ParsedOnnx:
+    """An ONNX model as its file states it. Only `locate` can find a large tensor's bytes."""
+
+    proto: ModelProto
+    locate: Locate
+    folder: Path | None
+    """Where its external data lies."""
+    path: str | None = None
+
+
+def to_model(parsed: ParsedOnnx | Model) -> Model:
+    if isinstance(parsed, Model):
+        return parsed
+    return replace(_convert(parsed.proto, parsed.locate), path=parsed.path)
+
+
+def parse_model(
+    source: ModelSource, data_folder: str | os.PathLike[str] | None = None
+) -> ParsedOnnx | Model:
+    """The first half of `load_model`. Formats other than ONNX give their `Model` at once."""
     if isinstance(source, Model):
         return source
     if isinstance(source, str | os.PathLike):
-        return _load_file(_ModelFile.open(os.fsdecode(source)))
-    external = ExternalData(None if data_folder is None else Path(data_folder))
+        return _parse_file(_ModelFile.open(os.fsdecode(source)))
+    folder = None if data_folder is None else Path(data_folder)
     if isinstance(source, ModelProto):
-        return _convert(source, partial(_locate, external))
+        return ParsedOnnx(source, partial(_locate, ExternalData(folder)), folder)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _load_content(_ModelFile(MemoryBytes(bytes(source)), _IN_MEMORY), external)
+        return _parse_content(_ModelFile(MemoryBytes(bytes(source)), _IN_MEMORY), folder)
     raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, got {type(source).__name__}")
 
 
@@ -80,7 +104,7 @@ def as_onnx_file(name: str | None) -> Iterator[str | None]:
 
     with tempfile.TemporaryDirectory() as folder:
         exported = Path(folder, "model.onnx")
-        save_onnx(_load_file(file), exported)
+        save_onnx(to_model(_parse_file(file)), exported)
         yield str(exported)
 
 
@@ -112,12 +136,11 @@ class _ModelFile:
         return next((kind for kind, start in _BEGINNINGS.items() if re.match(start, head)), claimed)
 
 
-def _load_file(file: _ModelFile) -> Model:
-    external = ExternalData(file.path and file.path.parent, file.path, file.fetch)
-    return replace(_load_content(file, external), path=file.shown_path)
+def _parse_file(file: _ModelFile) -> ParsedOnnx | Model:
+    return replace(_parse_content(file, file.path and file.path.parent), path=file.shown_path)
 
 
-def _load_content(file: _ModelFile, external: ExternalData) -> Model:
+def _parse_content(file: _ModelFile, folder: Path | None) -> ParsedOnnx | Model:
     match file.format:
         case "pfm":
             from flowrt.formats.pfm import read_pfm
@@ -125,7 +148,8 @@ def _load_content(file: _ModelFile, external: ExternalData) -> Model:
             return read_pfm(file.content, file.label)
         case "webnn":
             return _read_network(file, None, None).model()
-    return _convert(*_parse(file.content, file.label, external))
+    external = ExternalData(folder, file.path, file.fetch)
+    return ParsedOnnx(*_parse(file.content, file.label, external), folder)
 
 
 def _read_network(file: _ModelFile, weights: Path | None, manifest: Path | None) -> Network:
