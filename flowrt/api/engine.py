@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import replace
 from typing import Any
 
@@ -116,7 +117,8 @@ class Engine:
         return None if inner else [self._output_index[name] for name in names]
 
     def _compile(self, variant: Variant) -> Executable:
-        plan = make_plan(self.model, variant, self.settings, self.backends)
+        # Ctrl-C must not leave NumPy's error state, a context variable, as a rewrite had set it.
+        plan = copy_context().run(make_plan, self.model, variant, self.settings, self.backends)
         return Executable(plan, self.backends, self._weights)
 
 

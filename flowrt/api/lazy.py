@@ -55,11 +55,14 @@ def _checked(handle: Handle, feeds: Mapping[str, Any]) -> Values:
 def _run_task(handle: Handle, variant: Variant, index: int, *sources: Values) -> Values:
     """Another process makes the same plan, and compiles only the tasks that it is given."""
     task = handle.engine.executable(variant).tasks[index]
-    threads = borrow_threads(handle.threads)
     try:
-        return task(Run(RunContext(threads)), *sources)
+        return task(Run(RunContext(borrow_threads(handle.threads))), *sources)
     finally:
-        return_threads()
+        try:
+            return_threads()
+        except BaseException:  # Ctrl-C cut it short.
+            return_threads()
+            raise
 
 
 def _pick(handle: Handle, variant: Variant, index: int, source: Values) -> Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import threading
 import uuid
 import weakref
@@ -16,7 +16,7 @@ from flowrt.schedule.local import LocalRunner
 from flowrt.schedule.runner import Runner
 from flowrt.schedule.threads import current_worker
 from flowrt.version import __version__
-from flowrt_kernels.locks import ForkSafeLock
+from flowrt_kernels.locks import ForkSafeLock, after_fork
 
 # Each of a user's tasks may bring a copy of one session, with nothing to hold it in between.
 _LINGER_SECONDS = 30
@@ -24,9 +24,7 @@ _LINGER_SECONDS = 30
 _arrived: weakref.WeakValueDictionary[str, Engine] = weakref.WeakValueDictionary()
 _lingering: dict[str, threading.Timer] = {}
 _opening = ForkSafeLock()
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_lingering.clear)
+after_fork(_lingering.clear)
 
 
 class Shipment:
@@ -60,7 +58,8 @@ class Shipment:
         timer = threading.Timer(_LINGER_SECONDS, _let_go, [self.token, engine])
         timer.daemon = True
         _lingering[self.token] = timer
-        timer.start()
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
+            timer.start()
 
     def __reduce__(self) -> tuple[Any, ...]:
         content = self._content

@@ -8,9 +8,11 @@ from pathlib import Path, PurePosixPath
 
 _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
+_STARTING_ENVIRONMENT = Path("/proc/self/environ")
 
-_SET_BY_DASK = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "MALLOC_TRIM_THRESHOLD_")
-_OMP_AT_IMPORT = os.environ.get("OMP_NUM_THREADS", "")
+# A LocalCluster sets those of these that are missing, in this order, for its workers. It leaves
+# them set in the process that made it.
+_SET_BY_DASK = ("MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def available_cores() -> int:
@@ -22,12 +24,22 @@ def available_cores() -> int:
 
 def requested_threads() -> int | None:
     """OMP_NUM_THREADS, whose first number is for the outermost level."""
-    text = os.environ.get("OMP_NUM_THREADS", "")
-    # A LocalCluster sets these for its workers, and leaves them set in the process that made it.
-    if text == "1" and "distributed" in sys.modules and all(n in os.environ for n in _SET_BY_DASK):
-        text = _OMP_AT_IMPORT
+    text = _OMP_AT_IMPORT if _left_by_dask() else os.environ.get("OMP_NUM_THREADS", "")
     first = text.partition(",")[0].strip()
     return int(first) if first.isdecimal() and int(first) else None
+
+
+def _left_by_dask() -> bool:
+    """Whether OMP_NUM_THREADS is a 1 that came from Dask, and not from the shell or the program."""
+    if os.environ.get("OMP_NUM_THREADS") != "1" or "distributed" not in sys.modules:
+        return False
+    # `os.environ` keeps the order in which its variables were first set.
+    found = [name for name in os.environ if name in _SET_BY_DASK]
+    return (
+        len(found) == len(_SET_BY_DASK)
+        and found.index("MALLOC_TRIM_THRESHOLD_") < found.index("OMP_NUM_THREADS")
+        and "OMP_NUM_THREADS=1" not in _read(_STARTING_ENVIRONMENT).split("\0")
+    )
 
 
 def _quotas() -> Iterator[int]:
@@ -49,6 +61,9 @@ def _quotas() -> Iterator[int]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return path.read_text(errors="replace").strip()
     except OSError:
         return ""
+
+
+_OMP_AT_IMPORT = "" if _left_by_dask() else os.environ.get("OMP_NUM_THREADS", "")

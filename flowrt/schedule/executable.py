@@ -14,9 +14,10 @@ from flowrt.partition.branches import split_branches
 from flowrt.partition.plan import TaskPlan
 from flowrt.partition.rows import Interaction, Rows, separate_rows
 from flowrt.partition.work import assume_sizes, with_sizes
-from flowrt.schedule import pool
 from flowrt.schedule.costs import TASK_SECONDS, Costs, Estimate
+from flowrt.schedule.dask_local import TaskGroup
 from flowrt.schedule.sharding import Shapes
+from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import CompiledTask, Run, Values
 from flowrt_kernels.locks import cached_property
 from flowrt_kernels.sizes import Size
@@ -65,17 +66,17 @@ class Executable:
 
     def run_shards(self, shards: Sequence[Values], run: Run, scheduler: str) -> list[list[Value]]:
         """The outputs for each of these feeds, from one Dask graph."""
-        from dask.task_spec import DataNode
-
-        count, threads = len(shards), run.context.threads
+        data_node = import_dask("dask.task_spec").DataNode
+        count, threads, group = len(shards), run.context.threads, TaskGroup()
+        run = run.until(lambda: group.stopped)
         each = run.on(max(1, threads // count)) if scheduler == "threads" else run
         given: dict[str, Any] = {}
         for index, feeds in enumerate(shards):
             given[_key(FEEDS, index)] = feeds
             given[_key(_RUN, index)] = replace(each, shard=index)
-        graph = self._dask_graph(count) | {k: DataNode(k, value) for k, value in given.items()}
+        graph = self._dask_graph(count) | {k: data_node(k, value) for k, value in given.items()}
         keys = [[_key(name, index) for name in self._final_tasks] for index in range(count)]
-        results = pool.compute(scheduler, graph, keys, threads)
+        results = group.compute(scheduler, graph, keys, threads)
         return [self.outputs(*pair) for pair in zip(shards, results, strict=True)]
 
     def outputs(self, feeds: Values, results: Iterable[Mapping[str, Value]]) -> list[Value]:

@@ -43,8 +43,8 @@ class LocalRunner:
         return (branch and executable.branched) or executable, sharding
 
     def run(self, executable: Executable, feeds: Values, run: Run) -> list[Value]:
-        threads = borrow_threads(self._threads)
         try:
+            threads = borrow_threads(self._threads)
             run = run.on(threads)
             if threads > 1 or self._shards > 1:
                 branch, count = self._choice(executable, feeds, threads)
@@ -56,7 +56,11 @@ class LocalRunner:
                     executable = executable.branched
             return executable.run(feeds, run, self._scheduler)
         finally:
-            return_threads()
+            try:
+                return_threads()
+            except BaseException:  # Ctrl-C cut it short.
+                return_threads()
+                raise
 
     def run_each(
         self, executable: Executable, pieces: Sequence[Values], run: Run

@@ -1,12 +1,11 @@
 """Keep several jobs under way, and give their results in order."""
 
-import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
+from concurrent.futures import Future
 from typing import TypeVar
 
+from flowrt.schedule.pool import Pool
 from flowrt.schedule.tasks import Run
 
 Result = TypeVar("Result")
@@ -23,10 +22,9 @@ def overlapped(
     An error comes in its turn, after all earlier results, even if `jobs` itself raises it. When
     the iterator ends, for any reason, the jobs still under way see their run as stopped.
     """
-    ended = threading.Event()
-    asked = run.context.stopped or ended.is_set
-    run = replace(run, context=replace(run.context, stopped=lambda: ended.is_set() or asked()))
-    pool = ThreadPoolExecutor(MAX_WIDTH, thread_name_prefix="flowrt-batch")
+    ended = False
+    run = run.until(lambda: ended)
+    pool = Pool("flowrt-batch", MAX_WIDTH)
     pending: deque[Future[Result]] = deque()
     try:
         for job in _errors_as_jobs(jobs):
@@ -36,8 +34,8 @@ def overlapped(
         while pending:
             yield pending.popleft().result()
     finally:
-        ended.set()
-        pool.shutdown(wait=False, cancel_futures=True)
+        ended = True
+        pool.close()
 
 
 def _errors_as_jobs(jobs: Iterable[Callable[[Run], Result]]) -> Iterator[Callable[[Run], Result]]:

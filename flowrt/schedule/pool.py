@@ -1,36 +1,71 @@
-"""Dask's local schedulers, always named, since a bare `compute` takes any active Client."""
+"""Threads for tasks, which still take work after the main thread has returned.
 
-import os
-from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
-from typing import Any
+`ThreadPoolExecutor` refuses work from then on, and Ctrl-C in its `submit` can leave a lock held.
+"""
 
-LOCAL_SCHEDULERS = ("threads", "synchronous")
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
-# Threads start only when needed, and the budget decides how many work. This is a backstop.
-_MAX_THREADS = 1024
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(_MAX_THREADS, thread_name_prefix="flowrt-task")
+Result = TypeVar("Result")
+_Job = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
 
 
-# Dask's own pool hangs in a forked child, whose copy of it has no threads.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+class Pool:
+    """Its threads start when needed. They are daemons, so whoever submits work must wait for it."""
+
+    def __init__(self, name: str, most_threads: int) -> None:
+        self._name = name
+        self._most_threads = most_threads
+        self.reset()
+
+    def reset(self) -> None:
+        """Begin with no threads, as a forked child must."""
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._idle: list[None] = []  # An item for each thread that waits for a job.
+        self._threads = 0
+
+    def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
+        future: Future[Result] = Future()
+        # The thread comes first, so that an interrupt cannot leave a job without one.
+        if self._find_thread():
+            self._jobs.put((future, function, arguments))
+        else:
+            _run(future, function, arguments)
+        return future
+
+    def close(self) -> None:
+        """Let the threads end after the jobs submitted so far."""
+        self._jobs.put(None)
+
+    def _find_thread(self) -> bool:
+        """False if all are busy and no more can start, as in Python 3.12's `atexit` handlers."""
+        try:
+            self._idle.pop()
+        except IndexError:
+            if self._threads < self._most_threads:
+                name = f"{self._name}-{self._threads}"
+                try:
+                    threading.Thread(target=self._serve, name=name, daemon=True).start()
+                except RuntimeError:
+                    return False
+                self._threads += 1
+        return True
+
+    def _serve(self) -> None:
+        jobs, idle = self._jobs, self._idle
+        while job := jobs.get():
+            _run(*job)
+            del job  # An idle thread must not keep a session or its results alive.
+            idle.append(None)
+        jobs.put(None)
 
 
-def compute(
-    scheduler: str, graph: Mapping[str, Any], keys: list[Any], threads: int
-) -> Sequence[Sequence[Any]]:
-    """At most `threads` tasks run at a time."""
-    import dask.local
-
-    results: Sequence[Sequence[Any]]
-    if scheduler == "synchronous":
-        results = dask.local.get_sync(graph, keys)
-    else:
-        results = dask.local.get_async(_pool().submit, threads, graph, keys, chunksize=1)
-    return results
+def _run(future: Future[Result], function: Callable[..., Result], arguments: Any) -> None:
+    try:
+        future.set_result(function(*arguments))
+    except BaseException as error:
+        future.set_exception(error)
+        del future  # The error's traceback holds this frame, which would make a cycle.

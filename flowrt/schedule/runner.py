@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from flowrt.errors import InvalidArgument
+from flowrt.schedule.dask_local import LOCAL_SCHEDULERS
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.local import LocalRunner
-from flowrt.schedule.pool import LOCAL_SCHEDULERS
 from flowrt.schedule.sharding import Shapes, Sharding
+from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import Run, Values
 from flowrt.schedule.travel import Releasable
 from flowrt_kernels.specs import Value
@@ -45,6 +46,7 @@ class Runner(Protocol):
 def make_runner(scheduler: Any, threads: int, shards: int, wait: float) -> Runner:
     if isinstance(scheduler, str) and scheduler in LOCAL_SCHEDULERS:
         return LocalRunner(scheduler, threads, shards)
+    import_dask("flowrt.schedule.cluster.runner")
     from distributed import Client
 
     from flowrt.schedule.cluster.runner import ClusterRunner

@@ -2,6 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Callable, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter_ns
@@ -31,9 +32,19 @@ class Run:
             return self
         return Run(replace(self.context, threads=threads), self.timeline, self.shard)
 
+    def until(self, ended: Callable[[], bool]) -> "Run":
+        """The same run, which also stops once `ended` is true."""
+        asked = self.context.stopped
+        stopped = ended if asked is None else lambda: ended() or asked()
+        return Run(replace(self.context, stopped=stopped), self.timeline, self.shard)
+
 
 class CompiledTask:
-    """Its program is compiled when first read, so a cluster's client packs no weights."""
+    """Its program is compiled when first read, so a cluster's client packs no weights.
+
+    It compiles and runs in a copy of the caller's context variables. NumPy keeps its error state
+    there, and Ctrl-C can end a `with np.errstate` block without restoring it.
+    """
 
     def __init__(
         self, task: Partition | Transfer, backends: Backends, weights: WeightStore
@@ -49,7 +60,7 @@ class CompiledTask:
     def program(self) -> Program:
         with self._compiling:
             if self._program is None:
-                self._program = self._compile()
+                self._program = copy_context().run(self._compile)
             return self._program
 
     def __call__(self, run: Run, *sources: Values) -> Values:
@@ -61,9 +72,9 @@ class CompiledTask:
     def run(self, inputs: Sequence[Value], run: Run) -> list[Value]:
         program = self._program or self.program
         if run.timeline is None:
-            return program.run(inputs, run.context)
+            return copy_context().run(program.run, inputs, run.context)
         event = TaskEvent(self.name, self.device, perf_counter_ns(), shard=run.shard)
-        results = program.run(inputs, replace(run.context, recorder=event))
+        results = copy_context().run(program.run, inputs, replace(run.context, recorder=event))
         event.end_ns = perf_counter_ns()
         run.timeline.tasks.append(event)
         return results

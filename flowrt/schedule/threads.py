@@ -3,13 +3,13 @@
 A run never waits for threads. It always has its caller's, and takes more only while they are free.
 """
 
-import os
 import sys
 from functools import cache
 from threading import get_ident
 from typing import Any
 
 from flowrt.schedule.cores import available_cores, requested_threads
+from flowrt_kernels.locks import after_fork
 
 # How many threads each run under way keeps busy, by its caller's identity.
 _borrowed: dict[int, int] = {}
@@ -54,10 +54,5 @@ def return_threads() -> None:
     _borrowed.pop(get_ident(), None)
 
 
-def _after_fork() -> None:
-    _borrowed.clear()
-    review_budget()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+after_fork(_borrowed.clear)
+after_fork(review_budget)

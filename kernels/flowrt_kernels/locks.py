@@ -3,6 +3,7 @@
 Every fork hook of both packages is registered here.
 """
 
+import logging  # noqa: F401  # See `hold_across_fork`.
 import os
 import threading
 import weakref
@@ -19,7 +20,11 @@ def after_fork(reset: Callable[[], object]) -> None:
 
 
 def hold_across_fork(lock: "threading.RLock") -> None:
-    """Make `fork` wait for this lock, which guards work that a child could not take over."""
+    """Make `fork` wait for this lock, which guards work that a child could not take over.
+
+    Later hooks run first, so `fork` waits here before it takes the lock of `logging`, which the
+    holder may need.
+    """
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(
             before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
@@ -33,11 +38,14 @@ class ForkSafeLock:
         self._lock = threading.RLock()
         _all_locks.add(self)
 
-    def __enter__(self) -> None:
-        self._lock.acquire()
+    # `with` gets the C methods. In a Python method, Ctrl-C could arrive before the release.
+    @property
+    def __enter__(self) -> Callable[[], object]:
+        return self._lock.__enter__
 
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
+    @property
+    def __exit__(self) -> Callable[..., None]:
+        return self._lock.__exit__
 
 
 _all_locks: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()

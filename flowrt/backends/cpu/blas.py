@@ -1,55 +1,66 @@
 """Limit BLAS's threads while programs run, and give the user's setting back afterwards."""
 
-import os
-import threading
+from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
+
+from flowrt_kernels.interrupts import uninterrupted
+from flowrt_kernels.locks import ForkSafeLock, after_fork
+
+Result = TypeVar("Result")
+
+_lock = ForkSafeLock()
+_runs: set[object] = set()
+# Each library with the user's count, for as long as that may differ from the library's own.
+_users_counts: list[tuple[Any, int]] = []
+
+
+def with_blas_threads(threads: int, work: Callable[..., Result], *arguments: Any) -> Result:
+    """The setting is one for the whole process, so concurrent runs get one thread each.
+
+    This is no context manager, because Ctrl-C can arrive before the first line of an `__exit__`.
+    """
+    run, libraries = object(), _libraries()
+    try:
+        with _lock:
+            _runs.add(run)
+            if not _users_counts:
+                _users_counts[:] = [(library, library.num_threads) for library in libraries]
+            for library, count in _users_counts:
+                library.set_num_threads(min(threads, count) if len(_runs) == 1 else 1)
+        return work(*arguments)
+    finally:
+        try:
+            _leave(run)
+        except BaseException:  # Ctrl-C cut it short.
+            _leave(run)
+            raise
+
+
+def _leave(run: object) -> None:
+    with _lock:
+        _runs.discard(run)
+        if not _runs:
+            for library, count in _users_counts:
+                library.set_num_threads(count)
+            _users_counts.clear()
 
 
 @cache
 def _libraries() -> list[Any]:
-    from threadpoolctl import ThreadpoolController
+    def find() -> list[Any]:
+        from threadpoolctl import ThreadpoolController
 
-    return list(ThreadpoolController().select(user_api="blas").lib_controllers)
+        return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
-
-class _Limit:
-    """The setting is one for the whole process, so concurrent runs get one thread each."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._runs = 0
-        self._users_counts: list[int] = []
-
-    def __call__(self, threads: int) -> "_Limit":
-        with self._lock:
-            if not self._runs:
-                self._users_counts = [library.num_threads for library in _libraries()]
-            self._runs += 1
-            for library, count in zip(_libraries(), self._users_counts, strict=True):
-                library.set_num_threads(min(threads, count) if self._runs == 1 else 1)
-        return self
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, *_: object) -> None:
-        with self._lock:
-            self._runs -= 1
-            if not self._runs:
-                self._restore()
-
-    def _restore(self) -> None:
-        for library, count in zip(_libraries(), self._users_counts, strict=True):
-            library.set_num_threads(count)
-
-    def after_fork(self) -> None:
-        """The parent's runs do not go on in the child."""
-        if self._runs:
-            self._restore()
-        self._lock, self._runs = threading.Lock(), 0
+    # The search holds the dynamic loader's lock, and runs in callbacks that would swallow Ctrl-C.
+    return uninterrupted(find)
 
 
-blas_threads = _Limit()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=blas_threads.after_fork)
+def _forget_runs() -> None:
+    """The parent's runs do not go on in the child."""
+    _runs.clear()
+    _leave(None)
+
+
+after_fork(_forget_runs)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 import numpy as np
 
-from flowrt.backends.cpu.blas import blas_threads
+from flowrt.backends.cpu.blas import with_blas_threads
 from flowrt.graph import Graph
 from flowrt.graph.weights import WeightStore
 from flowrt.partition.backend import RunContext
@@ -57,12 +57,15 @@ class CpuProgram:
     def run(self, inputs: Sequence[Value], context: RunContext) -> list[Value]:
         if not self._uses_numpy:
             return self.run_steps(inputs, context)
+        return self._run_with_numpy(inputs, context)
+
+    @np.errstate(all="ignore")
+    def _run_with_numpy(self, inputs: Sequence[Value], context: RunContext) -> list[Value]:
         if not self._may_use_blas:  # Setting its threads costs more than a small operator does.
-            with np.errstate(all="ignore"):
-                return self.run_steps(inputs, context)
-        # BLAS threads spin after each product, which would take cores from the vector kernels.
-        with np.errstate(all="ignore"), blas_threads(1 if self.uses_team else context.threads):
             return self.run_steps(inputs, context)
+        # BLAS threads spin after each product, which would take cores from the vector kernels.
+        threads = 1 if self.uses_team else context.threads
+        return with_blas_threads(threads, self.run_steps, inputs, context)
 
     def run_steps(self, inputs: Sequence[Value], context: RunContext) -> list[Value]:
         context.check_stopped()

@@ -8,15 +8,14 @@ from __future__ import annotations
 import ctypes
 import importlib
 import logging
-import os
 import pkgutil
-import threading
 import typing
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, ClassVar, TypeVar
 
+from flowrt_kernels.interrupts import uninterrupted
 from flowrt_kernels.locks import cached_property
 from flowrt_kernels.simd.native import cache, host
 from flowrt_kernels.simd.native.fingerprint import fingerprint
@@ -25,13 +24,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _log = logging.getLogger("flowrt.compile")
 _by_module: defaultdict[str, list[Compiled]] = defaultdict(list)
-
-# A child forked in the middle of a compile would inherit Numba's and LLVM's locks, held for ever.
-_lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 
 
 def inline(function: _Function) -> _Function:
@@ -70,18 +62,18 @@ class Compiled:
         does not stop to compile.
         """
         if not self._address:
-            with _lock:
-                for sibling in _by_module[self.function.__module__]:
-                    sibling._address = sibling._address or sibling._link()
+            for sibling in _by_module[self.function.__module__]:
+                if not sibling._address:
+                    uninterrupted(sibling._link)
         return self._address
 
-    def _link(self) -> int:
+    def _link(self) -> None:
         """A failure is remembered, since each attempt may compile for seconds."""
         if self._problem:
             raise NativeCodeError(self._problem)
         try:
             host.require_llvm()
-            return host.link(self._code(), "entry")
+            self._address = self._address or host.link(self._code(), "entry")
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             self._problem = f"the {self.name} kernel cannot be compiled or loaded ({cause})"

@@ -11,9 +11,12 @@ import atexit
 import ctypes
 import os
 import threading
+from collections.abc import Callable
 
 import numpy as np
 
+from flowrt_kernels.interrupts import uninterrupted
+from flowrt_kernels.locks import after_fork
 from flowrt_kernels.simd import memory
 from flowrt_kernels.simd.kernel import inline, outline, routine
 from flowrt_kernels.simd.language import (
@@ -180,7 +183,6 @@ class _Team:
         self.reset()
 
     def reset(self) -> None:
-        self._growing = threading.Lock()
         self._helpers: list[threading.Thread] = []
         self._slots = memory.aligned(_BEDS + 2 * MAX_THREADS, np.dtype(np.int64))
         self._slots[:] = 0
@@ -197,22 +199,21 @@ class _Team:
     def board(self, threads: int) -> int:
         """The board's address, once there are helpers enough for a run on `threads`."""
         if len(self._helpers) < threads - 1:
-            self._grow(threads)
+            # A helper that started but was not listed would get a twin, with the same scratch.
+            uninterrupted(self._grow, _serve.call, threads)
         return self._board
 
-    def _grow(self, threads: int) -> None:
-        serve = _serve.call
-        with self._growing:
-            for thread in range(len(self._helpers) + 1, threads):
-                self._slots[_BEDS + 2 * thread + 1] = _held_lock()
-                helper = threading.Thread(
-                    target=serve, args=(self._board, thread), name=f"flowrt-{thread}", daemon=True
-                )
-                try:
-                    helper.start()
-                except RuntimeError:  # No more threads are allowed, and the jobs need none.
-                    return
-                self._helpers.append(helper)
+    def _grow(self, serve: Callable[..., int], threads: int) -> None:
+        for thread in range(len(self._helpers) + 1, threads):
+            self._slots[_BEDS + 2 * thread + 1] = _held_lock()
+            helper = threading.Thread(
+                target=serve, args=(self._board, thread), name=f"flowrt-{thread}", daemon=True
+            )
+            try:
+                helper.start()
+            except RuntimeError:  # No more threads are allowed, and the jobs need none.
+                return
+            self._helpers.append(helper)
 
     def dismiss(self) -> None:
         """Stop the helpers. Later runs still work, on the calling thread alone."""
@@ -224,5 +225,4 @@ class _Team:
 
 TEAM = _Team()
 atexit.register(TEAM.dismiss)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=TEAM.reset)
+after_fork(TEAM.reset)

@@ -3,7 +3,7 @@ import pytest
 import threadpoolctl
 
 import flowrt
-from flowrt.backends.cpu.blas import blas_threads
+from flowrt.backends.cpu.blas import with_blas_threads
 from tests.support import assert_match, normal, options, parse, run
 
 WEIGHTS = {
@@ -179,6 +179,5 @@ def test_the_users_blas_setting_comes_back():
         }
 
     with threadpoolctl.threadpool_limits(2, "blas"):
-        with blas_threads(1):
-            assert 1 in counts()
+        assert 1 in with_blas_threads(1, counts)
         assert counts() == {2}
