@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ import numpy as np
 
 from flowrt.api.batches import Batching, unequal
 from flowrt.api.session import InferenceSession
-from flowrt.datasets import identity
+from flowrt.datasets import identity, migration
 from flowrt.datasets.destinations import Destination
 from flowrt.datasets.sources import in_batches, open_source, read_whole, split_location
 from flowrt.datasets.staging import Staging
@@ -48,8 +49,8 @@ class Job:
             for name, location in locations.items()
             if name not in self._sources
         }
-        self._paths = {name: split_location(locations[name])[0] for name in self._whole}
-        self._paths |= {name: source.path for name, source in self._sources.items()}
+        self._inputs = {name: _one_file(locations[name]) for name in self._whole}
+        self._inputs |= {name: (s.path, s.files) for name, s in self._sources.items()}
         self._protect_inputs()
         self.rows = self._count_rows()
         fixed = batching.fixed or 1
@@ -65,21 +66,22 @@ class Job:
         return next(iter(lengths.values()))
 
     def _protect_inputs(self) -> None:
-        for name, path in self._paths.items():
-            for target in map(Path.resolve, self.destination.targets):
-                if path.resolve().is_relative_to(target) or target.is_relative_to(path.resolve()):
-                    raise InvalidArgument(f"the results would be written over the input {name!r}")
+        targets = [target.resolve() for target in self.destination.targets]
+        for name, (path, files) in self._inputs.items():
+            inside = any(target.is_relative_to(path.resolve()) for target in targets)
+            read = map(Path.resolve, [path, *filter(Path.exists, files())])
+            if inside or any(file.is_relative_to(target) for file in read for target in targets):
+                raise InvalidArgument(f"the results would be written over the input {name!r}")
 
     def _identity(self, digests: Mapping[Path, str]) -> dict[str, object]:
         """The keys are what a refusal to resume calls them."""
-        engine = self._session._engine
-        settings = engine.settings
+        model, settings = self._session._engine.model, self._session._engine.settings
         parts = {name: source.selection for name, source in self._sources.items()}
-        fabric = settings.fabric and identity.files_digest(Path(settings.fabric))
+        fabric = identity.file_digest(settings.fabric)
         placement = [*map(list, settings.placement)]
         return {
-            "model": identity.model_digest(engine.model),
-            "input": {n: [digests[path], parts.get(n, "")] for n, path in self._paths.items()},
+            "model": [identity.model_digest(model), identity.attributes_digest(model)],
+            "input": {n: [digests[p], parts.get(n, "")] for n, (p, _) in self._inputs.items()},
             "choice of outputs": self.names,
             "batch size": self.batch_size,
             "device": [settings.device, placement, fabric, settings.wafer_dtype],
@@ -88,8 +90,10 @@ class Job:
     def run(self, on_progress: Callable[[int], None], *, overwrite: bool = False) -> None:
         """`on_progress` gets the number of rows that are safe: first those of earlier runs."""
         workspace = Workspace(self.destination, overwrite=overwrite)
-        inputs = identity.Contents(self._paths.values())
-        with workspace.claimed(self._identity(inputs.digests)):
+        inputs = identity.Contents(dict(self._inputs.values()))
+        current = self._identity(inputs.digests)
+        upgrade = partial(migration.upgraded, current=current, inputs=self._inputs)
+        with workspace.claimed(current, upgrade):
             self.resumed_rows = self.rows
             if not workspace.is_assembled:
                 staging = Staging(workspace.folder, self.names, self.rows)
@@ -122,6 +126,11 @@ class Job:
         for parts in zip(*readers, strict=True):
             named = zip(self._sources, parts, strict=True)
             yield self._whole | {name: np.moveaxis(part, 0, axes[name]) for name, part in named}
+
+
+def _one_file(location: str) -> tuple[Path, identity.Listing]:
+    path, _ = split_location(location)
+    return path, lambda: [path]
 
 
 def _as_rows(name: str, value: Value, axis: int, length: int) -> Array:

@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from flowrt.datasets.libraries import BLOCK_BYTES
@@ -29,8 +28,8 @@ class ParquetSource:
 
     def __init__(self, path: Path, selection: str, name: str, declared: Spec) -> None:
         self.path, self._declared = path, declared
+        self._files = sorted(sorted(file.as_posix() for file in _data_files(path)), key=_natural)
         try:
-            self._files = sorted(ds.dataset(path, format="parquet").files, key=_natural)
             footers = [pq.read_metadata(file) for file in self._files]
         except pa.ArrowException as error:
             raise InvalidArgument(f"cannot read {str(path)!r} as Parquet: {error}") from error
@@ -41,6 +40,9 @@ class ParquetSource:
             selection = ",".join(self._columns)
         self.selection = selection
         self.rows = sum(footer.num_rows for footer in footers)
+
+    def files(self) -> Iterable[Path]:
+        return map(Path, self._files)
 
     def blocks(self, start: int) -> Iterator[Array]:
         row = 0
@@ -78,6 +80,21 @@ class ParquetSource:
         if len({column.shape for column in columns}) > 1:
             raise InvalidArgument(f"the columns {self.selection} differ in shape")
         return _shaped(columns[0] if len(columns) == 1 else np.stack(columns, 1), self._declared)
+
+
+def _data_files(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """The files that Arrow would find, except that a link back to an outer folder is passed over.
+
+    Arrow follows such a loop, and lists the same files some forty times.
+    """
+    if path.is_file():
+        yield path
+    elif path.is_dir():
+        real = path.resolve()
+        if not any(folder.is_relative_to(real) for folder in above):
+            for child in path.iterdir():
+                if not child.name.startswith((".", "_")):
+                    yield from _data_files(child, (*above, real))
 
 
 def _natural(file: str) -> list[object]:

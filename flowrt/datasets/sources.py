@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Protocol
@@ -25,6 +26,9 @@ class Source(Protocol):
 
     def blocks(self, start: int) -> Iterator[Array]:
         """The rows from `start` on, in arrays that have their rows on the first axis."""
+
+    def files(self) -> Iterable[Path]:
+        """All that reading may open, named below `path`. Zarr leaves out chunks that are empty."""
 
 
 def is_zarr(path: Path) -> bool:
@@ -89,6 +93,9 @@ class _NpySource:
         self.path, self.rows, self._axis = path, _rows_of(path, whole.shape, axis), axis
         self._step = max(1, BLOCK_BYTES * self.rows // max(whole.nbytes, 1))
 
+    def files(self) -> Iterable[Path]:
+        return [self.path]
+
     def blocks(self, start: int) -> Iterator[Array]:
         for first in range(start, max(self.rows, 1), self._step):
             # Mapped anew each time, or the pages already read would count as this process's.
@@ -101,19 +108,28 @@ class _ZarrSource:
         zarr = require("zarr", "Zarr")
         try:
             found = zarr.open(path, mode="r")
+            if isinstance(found, zarr.Group):
+                arrays = sorted(found.array_keys())
+                member = member or (arrays[0] if len(arrays) == 1 else name)
+                if not isinstance(found.get(member), zarr.Array):
+                    listed = ", ".join(map(repr, arrays)) or "none"
+                    raise InvalidArgument(f"{str(path)!r} has no array {member!r}; it has {listed}")
+                path /= member
+                # By its own metadata, which `files` lists, and not by the group's copy of that.
+                found = zarr.open_array(path, mode="r")
+            elif member:
+                raise InvalidArgument(f"{str(path)!r} is one array, so it has no part {member!r}")
         except (ValueError, TypeError, KeyError) as error:
             raise InvalidArgument(f"cannot read {str(path)!r} as Zarr: {error}") from error
-        if isinstance(found, zarr.Group):
-            arrays = sorted(found.array_keys())
-            member = member or (arrays[0] if len(arrays) == 1 else name)
-            if not isinstance(found := found.get(member), zarr.Array):
-                listed = ", ".join(map(repr, arrays)) or "none"
-                raise InvalidArgument(f"{str(path)!r} has no array {member!r}; it has {listed}")
-            path /= member
-        elif member:
-            raise InvalidArgument(f"{str(path)!r} is one array, so it has no part {member!r}")
         self.path, self.selection, self._array, self._axis = path, "", found, axis
         self.rows = _rows_of(path, found.shape, axis)
+
+    def files(self) -> Iterable[Path]:
+        array = self._array
+        sizes = zip(array.shape, array.shards or array.chunks, strict=True)
+        grid = itertools.product(*(range(-(-size // max(step, 1))) for size, step in sizes))
+        keys = itertools.chain(_ZARR_MARKERS, map(array.metadata.encode_chunk_key, grid))
+        return (self.path / key for key in keys)
 
     def blocks(self, start: int) -> Iterator[Array]:
         """Whole chunks, so that none is decoded twice."""

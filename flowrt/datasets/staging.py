@@ -53,6 +53,14 @@ class Column:
             np.lib.format.write_array_header_1_0(header, fields)
         return header.getvalue() + rows.tobytes()
 
+    def fits_header(self) -> bool:
+        """False if the file was begun for another number of rows."""
+        if self.dtype == STRING:
+            return True
+        with self.path.open("rb") as file:
+            np.lib.format.read_magic(file)
+            return np.lib.format.read_array_header_1_0(file)[0] == self.shape
+
     def blocks(self, size: int) -> Iterator[Array]:
         """All its rows, `size` at a time."""
         with self.path.open("rb") as file:
@@ -112,6 +120,9 @@ class Staging:
             while (entry := _whole_entry(files[0].readline(), files[1:])) is not None:
                 if "forms" in entry:
                     self._define(entry["forms"])
+                    if not all(column.fits_header() for column in self.columns):
+                        self.columns = []
+                        break
                 self.rows += entry["rows"]
                 ends = [file.tell() for file in files]
             for file, end in zip(files, ends, strict=True):

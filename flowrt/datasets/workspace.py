@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,10 @@ from flowrt.errors import Fail, InvalidArgument
 FORMAT_VERSION = 1
 _SUFFIX = ".flowrt-partial"
 _LOCK = "lock"
+_EXACT = "digests_cover_what_is_read"
+
+Upgrade = Callable[[dict[str, Any], int], dict[str, Any]]
+"""From the identity that flowrt 0.1.0 stored, and when in nanoseconds, to today's form of it."""
 
 
 class Workspace:
@@ -32,7 +36,7 @@ class Workspace:
         self._state: dict[str, Any] = {}
 
     @contextmanager
-    def claimed(self, identity: Mapping[str, object]) -> Iterator[None]:
+    def claimed(self, identity: Mapping[str, object], upgrade: Upgrade) -> Iterator[None]:
         """Hold the folder for the job with this identity. A different job's is never resumed."""
         if not self.folder.exists():
             self._protect(self._destination.targets)
@@ -42,11 +46,11 @@ class Workspace:
         except Timeout:
             raise Fail(f"another job is writing {str(self._destination.path)!r}") from None
         with lock:
-            self._adopt(identity)
+            self._adopt(identity, upgrade)
             yield
 
-    def _adopt(self, identity: Mapping[str, object]) -> None:
-        state = self._read_state()
+    def _adopt(self, identity: Mapping[str, object], upgrade: Upgrade) -> None:
+        state = self._read_state(upgrade)
         if not self._holds_rows():
             state = {}
         differing = [key for key in identity if state and state["job"].get(key) != identity[key]]
@@ -61,18 +65,21 @@ class Workspace:
             self._protect(self._destination.targets)
         if not self._state:
             self._clear()
-            self._save({"version": FORMAT_VERSION, "job": identity})
+        if _EXACT not in self._state:
+            self._save(self._state | {"version": FORMAT_VERSION, "job": identity, _EXACT: True})
 
     def _holds_rows(self) -> bool:
         """A job that failed in its first batch has nothing to protect."""
         journal = self.folder / JOURNAL
         return journal.exists() and journal.stat().st_size > 0
 
-    def _read_state(self) -> dict[str, Any]:
+    def _read_state(self, upgrade: Upgrade) -> dict[str, Any]:
         path = self.folder / "state.json"
         try:
             state: dict[str, Any] = json.loads(path.read_bytes())
             if state["version"] <= FORMAT_VERSION and isinstance(state["job"], dict):
+                if _EXACT not in state:
+                    state["job"] = upgrade(state["job"], path.stat().st_mtime_ns)
                 return state
             problem = "was written by a newer flowrt"
         except FileNotFoundError:

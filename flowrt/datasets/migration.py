@@ -1,0 +1,46 @@
+"""Recognize an unfinished job by the identity that flowrt 0.1.0 stored for it.
+
+Its digest of a folder takes in every file, read or not, and none behind a link to another folder.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from flowrt.datasets.identity import Listing, files_digest
+
+
+def upgraded(
+    stored: dict[str, Any],
+    began_ns: int,
+    *,
+    current: Mapping[str, Any],
+    inputs: Mapping[str, tuple[Path, Listing]],
+) -> dict[str, Any]:
+    """`stored`, with the current digests of those inputs that are unchanged since it began."""
+    parts = dict(stored["input"])
+    for name in parts.keys() & inputs.keys():
+        path, files = inputs[name]
+        digest, selection = parts[name]
+        same = _is_unchanged(path, files(), digest, began_ns)
+        parts[name] = [current["input"][name][0] if same else None, selection]
+    return stored | {"model": [stored["model"], current["model"][1]], "input": parts}
+
+
+def _is_unchanged(root: Path, files: Iterable[Path], digest: str, began_ns: int) -> bool:
+    """The files that the digest leaves out are judged by their times."""
+    covered = {root, *root.rglob("*")}
+    left_out = [file for file in files if file not in covered]
+    steps = {step for file in left_out for step in (file, *file.parents)} - set(root.parents)
+    times = [step.stat().st_ctime_ns for step in steps if step.exists()]
+    times += [link.lstat().st_ctime_ns for step in steps for link in _links(step)]
+    return all(time <= began_ns for time in times) and files_digest(root, covered) == digest
+
+
+def _links(path: Path) -> Iterator[Path]:
+    """The path if it is a link, and the other links that it leads through."""
+    if path.is_symlink() and path.exists():
+        yield path
+        target = path.readlink()
+        for step in (target, *target.parents[:-1]):
+            yield from _links(path.parent / step)
