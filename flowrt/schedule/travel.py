@@ -1,5 +1,7 @@
 """Pickle models and partitions for a process that has flowrt, but none of the user's files."""
 
+import csv
+import importlib.metadata
 import io
 import pickle
 import site
@@ -17,6 +19,13 @@ import cloudpickle
 from flowrt.errors import Fail
 from flowrt_kernels.locks import ForkSafeLock
 from flowrt_kernels.registry import Operator
+
+# A process that has flowrt has these too, even in a bundle whose install records were removed.
+_REQUIRED = frozenset(
+    {"flowrt", "flowrt_kernels", "cloudpickle", "dask", "distributed", "llvmlite", "ml_dtypes"}
+    | {"networkx", "numba", "numpy", "onnx", "scipy"}
+)
+_SITE_FOLDER_NAMES = frozenset({"site-packages", "dist-packages"})
 
 # cloudpickle's list of modules to pickle by value is one for the whole process.
 _pickling = ForkSafeLock()
@@ -85,9 +94,22 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _is_users(module: str) -> bool:
     """Whether it is Python source that no installer put there."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
-    if not file.endswith(".py") or module.partition(".")[0] in ("flowrt", "flowrt_kernels"):
+    if not file.endswith(".py") or module.partition(".")[0] in _REQUIRED:
         return False
-    return not any(map(Path(file).is_relative_to, _library_folders()))
+    path = Path(file)
+    if _SITE_FOLDER_NAMES & set(path.parts) or any(map(path.is_relative_to, _library_folders())):
+        return False
+    # `pip install --target` may put libraries in the very folder that holds the user's modules.
+    roots = path.parents[: module.count(".") + 2]
+    return not any(path.relative_to(root).as_posix() in _installed_in(root) for root in roots)
+
+
+@cache
+def _installed_in(folder: Path) -> frozenset[str]:
+    """The source files that installers recorded. An editable install records none of its own."""
+    found = importlib.metadata.distributions(path=[str(folder)])
+    lines = [line for package in found for line in (package.read_text("RECORD") or "").splitlines()]
+    return frozenset(row[0] for row in csv.reader(lines) if row and row[0].endswith(".py"))
 
 
 @cache
