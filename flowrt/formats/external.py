@@ -12,6 +12,8 @@ from flowrt.formats.extents import Bytes, Extent, MemoryBytes, open_file
 from flowrt.formats.limits import MAX_COPIED_BYTES
 from flowrt.formats.signatures import LFS_ADVICE, is_lfs_pointer
 
+_HUB_FOLDERS = ("models--", "datasets--", "spaces--", "kernels--")
+
 
 class ExternalData:
     """One model's data files, each opened once. `fetch` downloads one into `folder`."""
@@ -56,8 +58,9 @@ class ExternalData:
         if self._fetch:
             self._fetch(str(relative))
         path = _real(self._folder / relative)
-        beside_model = self._model is not None and path.parent == self._model.parent
-        if not beside_model and not any(map(path.is_relative_to, _roots(self._folder))):
+        # A model that is a link has two folders. Only a link in the first leads to the second.
+        linked = [self._model.parent] if self._model else []
+        if not any(map(path.is_relative_to, [*_roots(self._folder), *linked])):
             raise _outside(location, self._folder)
         file = open_file(path, "the external data", copy_up_to=self._copy_budget)
         if is_lfs_pointer(file):
@@ -72,7 +75,7 @@ def _roots(folder: Path) -> list[Path]:
     repositories = [
         parent.parent
         for parent in folder.parents
-        if parent.name == "snapshots" and parent.parent.name.startswith("models--")
+        if parent.name == "snapshots" and parent.parent.name.startswith(_HUB_FOLDERS)
     ]
     return [folder, *(home / "blobs" for repo in repositories for home in (repo, repo.parent))]
 

@@ -1,4 +1,4 @@
-"""Models named `hf://owner/repo/path`, fetched into the Hugging Face cache."""
+"""Models named `hf://[models/]owner/repo[@revision]/path`, fetched into the Hugging Face cache."""
 
 from __future__ import annotations
 
@@ -10,7 +10,10 @@ from urllib.parse import unquote
 from flowrt.errors import Fail, InvalidArgument, NoSuchFile
 
 SCHEME = "hf://"
-_ADDRESS = re.compile(r"([^/@]+/[^/@]+)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?/(.+)")
+_ADDRESS = re.compile(
+    r"(?:(?P<kind>model|dataset|space|kernel|bucket)s/)?+(?P<repository>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:pr/\d+|convert/[^/]+)|[^/]+))?/(?P<path>.+)"
+)
 
 
 @dataclass(frozen=True)
@@ -18,19 +21,27 @@ class HubFile:
     repository: str
     revision: str | None
     path: PurePosixPath
+    kind: str = "model"
 
     @staticmethod
     def parse(address: str) -> HubFile:
         match = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
-        if not match or {"", ".", ".."} & set(match[3].split("/")):
+        if not match or {"", ".", ".."} & set(match["path"].split("/")):
             raise InvalidArgument(
                 f"a model on the hub is named hf://owner/repo[@revision]/path, got {address!r}"
             )
-        return HubFile(match[1], match[2] and unquote(match[2]), PurePosixPath(match[3]))
+        repository, revision, path, kind = match.group("repository", "revision", "path", "kind")
+        if kind == "bucket":
+            raise InvalidArgument(
+                f"{address!r} is in a bucket, and only repositories are read; download it first"
+            )
+        revision = revision and unquote(revision)
+        return HubFile(repository, revision, PurePosixPath(path), kind or "model")
 
     def __str__(self) -> str:
         revision = f"@{self.revision}" if self.revision else ""
-        return f"{SCHEME}{self.repository}{revision}/{self.path}"
+        prefix = "" if self.kind == "model" else f"{self.kind}s/"
+        return f"{SCHEME}{prefix}{self.repository}{revision}/{self.path}"
 
     def neighbour(self, name: str, downloaded: Path) -> HubFile:
         """Another file of the commit that `downloaded` came from, even if the branch has moved."""
@@ -42,7 +53,9 @@ class HubFile:
 
         failed = f"cannot fetch {str(self)!r}"
         try:
-            return Path(hf_hub_download(self.repository, str(self.path), revision=self.revision))
+            file = hf_hub_download(
+                self.repository, str(self.path), repo_type=self.kind, revision=self.revision
+            )
         except errors.HFValidationError as error:
             raise InvalidArgument(f"{failed}: {error}") from error
         except errors.LocalEntryNotFoundError as error:
@@ -62,6 +75,7 @@ class HubFile:
             raise NoSuchFile(f"{failed}: the repository has no such file") from error
         except Exception as error:  # the classes of its HTTP client change between releases
             raise Fail(f"{failed}: {_first_line(error)}") from error
+        return Path(file)
 
 
 def _first_line(error: BaseException) -> str:

@@ -37,8 +37,9 @@ def test_data_outside_the_folder_is_refused(tmp_path, location):
         weight_of(path)
 
 
-def test_the_hugging_face_cache_may_link_to_its_blobs_only(tmp_path):
-    repository = tmp_path / "models--owner--name"
+@pytest.mark.parametrize("kind", ["models", "datasets", "spaces"])
+def test_the_hugging_face_cache_may_link_to_its_blobs_only(tmp_path, kind):
+    repository = tmp_path / f"{kind}--owner--name"
     folder = repository / "snapshots/0123/onnx"
     path = link(folder / "m.onnx", write(repository / "blobs/aa", external_model()))
     blob = write(repository / "blobs/bb", WEIGHT.tobytes())
@@ -55,6 +56,23 @@ def test_a_model_and_its_data_may_be_links_into_one_folder(tmp_path):
     path = link(tmp_path / "view/m.onnx", write(tmp_path / "store/1", external_model()))
     link(tmp_path / "view/w.bin", write(tmp_path / "store/2", WEIGHT.tobytes()))
     np.testing.assert_array_equal(weight_of(path).read(), WEIGHT)
+
+
+@pytest.mark.parametrize("linked", ["data", "data/deep", "data/deep/w.bin"])
+def test_a_linked_model_may_link_to_data_below_its_target(tmp_path, linked):
+    model = write(tmp_path / "store/m.onnx", external_model("data/deep/w.bin"))
+    write(tmp_path / "store/data/deep/w.bin", WEIGHT.tobytes())
+    link(tmp_path / "view" / linked, tmp_path / "store" / linked)
+    np.testing.assert_array_equal(weight_of(link(tmp_path / "view/m.onnx", model)).read(), WEIGHT)
+
+
+@pytest.mark.parametrize("location", ["../store/w.bin", "{}/store/w.bin", "data/w.bin"])
+def test_a_linked_model_reaches_nothing_else(tmp_path, location):
+    write(tmp_path / "store/w.bin", WEIGHT.tobytes())
+    link(tmp_path / "view/data", write(tmp_path / "other/w.bin", WEIGHT.tobytes()).parent)
+    model = write(tmp_path / "store/m.onnx", external_model(location.format(tmp_path)))
+    with pytest.raises(errors.Fail, match="lies outside"):
+        weight_of(link(tmp_path / "view/m.onnx", model))
 
 
 def test_a_model_in_memory_needs_to_be_told_the_folder(tmp_path, monkeypatch):

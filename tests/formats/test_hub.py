@@ -16,7 +16,7 @@ from tests.formats.models import WEIGHT, external_model, weight_of, write
 def hub(tmp_path, monkeypatch):
     """The stand-in. Its `files` can be downloaded, and all belong to the commit `c0ffee`."""
 
-    def download(repository, name, revision):
+    def download(repository, name, repo_type, revision):
         return str(write(tmp_path / "snapshots/c0ffee" / name, client.files[name]))
 
     client = MagicMock(side_effect=download)
@@ -37,6 +37,25 @@ def test_external_data_comes_from_the_same_commit(hub, suffix, revision):
     ]
 
 
+@pytest.mark.parametrize("prefix", ["", "models/", "datasets/", "spaces/"])
+@pytest.mark.parametrize("suffix", ["", "@v2", "@refs/pr/7", "@refs/convert/onnx", "@a%2Fb"])
+def test_addresses_mean_what_they_do_to_the_hubs_client(hub, prefix, suffix):
+    address = f"hf://{prefix}me/net{suffix}/onnx/m.onnx"
+    np.testing.assert_array_equal(weight_of(address).read(), WEIGHT)
+    system = huggingface_hub.HfFileSystem(skip_instance_cache=True)
+    system._repo_and_revision_exist = lambda *_: (True, None)
+    meant = system.resolve_path(address.replace("models/", ""))
+    model, data = hub.call_args_list
+    assert model.args == (meant.repo_id, meant.path_in_repo)
+    assert model.kwargs["repo_type"] == data.kwargs["repo_type"] == meant.repo_type
+    assert (model.kwargs["revision"] or "main") == meant.revision
+
+
+def test_a_bucket_is_not_mistaken_for_an_owner(hub):
+    with pytest.raises(errors.InvalidArgument, match="in a bucket"):
+        load_model("hf://buckets/me/net/m.onnx")
+
+
 def test_data_outside_the_folder_is_never_fetched(hub):
     hub.files["onnx/m.onnx"] = external_model("../w.bin")
     with pytest.raises(errors.Fail, match="lies outside"):
@@ -44,7 +63,9 @@ def test_data_outside_the_folder_is_never_fetched(hub):
     assert hub.call_count == 1
 
 
-@pytest.mark.parametrize("address", ["", "me/net", "me/net/", "me/net@/m.onnx", "me/net/../m.onnx"])
+@pytest.mark.parametrize(
+    "address", ["", "me/net", "models/me/net", "me/net/", "me/net@/m.onnx", "me/net/../m.onnx"]
+)
 def test_malformed_addresses(hub, address):
     with pytest.raises(errors.InvalidArgument, match=r"hf://owner/repo\[@revision\]/path"):
         load_model(f"hf://{address}")
