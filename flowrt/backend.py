@@ -12,6 +12,7 @@ from flowrt.api.options import SessionOptions
 from flowrt.api.session import InferenceSession
 from flowrt.errors import InvalidArgument
 from flowrt.formats import ModelSource
+from flowrt.formats.versions import NEWEST_IR_VERSION, NEWEST_OPSETS
 from flowrt_kernels import dtypes
 from flowrt_kernels.specs import Value
 
@@ -88,7 +89,11 @@ def _by_name(names: Sequence[str], inputs: Inputs) -> dict[str, Value]:
 def _model_of(node: NodeProto, feeds: Mapping[str, Value], opset: int | None) -> ModelProto:
     inputs = [_declare(name, value) for name, value in feeds.items()]
     outputs = [ValueInfoProto(name=name) for name in node.output if name]
-    model = helper.make_model(helper.make_graph([node], node.op_type, inputs, outputs))
+    model = helper.make_model(
+        helper.make_graph([node], node.op_type, inputs, outputs),
+        ir_version=NEWEST_IR_VERSION,
+        opset_imports=[helper.make_opsetid("", NEWEST_OPSETS[""])],
+    )
     if opset is not None:
         if node.domain in ("", "ai.onnx"):
             model.ClearField("opset_import")

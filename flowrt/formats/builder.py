@@ -12,7 +12,13 @@ from flowrt.formats.attributes import AttributeReader
 from flowrt.formats.constraints import check_form
 from flowrt.formats.declarations import blame, domain_name, printable, read_type, text
 from flowrt.formats.limits import MAX_CALL_DEPTH, MAX_SUBGRAPH_DEPTH
-from flowrt.formats.operators import Catalogue, opset_of, read_opsets, require_few_inlined
+from flowrt.formats.operators import (
+    Catalogue,
+    opset_of,
+    read_opsets,
+    require_few_inlined,
+    require_implemented,
+)
 from flowrt.formats.scopes import Argument, Frame, Scope, UniqueNames
 from flowrt.formats.tensors import Locate, read_initializers
 from flowrt.graph import Graph, Node, Weight
@@ -139,6 +145,7 @@ class _Builder:
         arguments = frame.attributes(node.attribute)
         written = {key: argument.attribute for key, argument in arguments.items()}
         if _is_constant(node):
+            require_implemented("", frame.opsets.get("", 1))
             if inputs or len(outputs) != 1:
                 raise ValueError("it must have no inputs and one output")
             scope.graph.constants[outputs[0]] = self._attributes.constant(written)

@@ -8,7 +8,8 @@ from onnx import AttributeProto, defs
 
 from flowrt.errors import InvalidGraph
 from flowrt.formats.attributes import require_kind
-from flowrt.formats.operators import find_schema, newest_opsets
+from flowrt.formats.operators import find_schema
+from flowrt.formats.versions import NEWEST_OPSETS
 from flowrt.graph import Graph
 from flowrt_kernels.dtypes import onnx_name
 from flowrt_kernels.registry import Operator, all_operators
@@ -62,11 +63,11 @@ def _problem(operator: Operator, types: tuple[str | None, ...]) -> str | None:
 
 def _schemas(operator: Operator) -> Iterator[defs.OpSchema]:
     """The standard's versions that this declaration stands for, newest first."""
-    if operator.custom or operator.domain not in newest_opsets():
+    if operator.custom or operator.domain not in NEWEST_OPSETS:
         return
     declared = all_operators().get((operator.domain, operator.name), {})
     later = [since - 1 for since in declared if since > operator.since]
-    opset = min([*later, newest_opsets()[operator.domain]])
+    opset = min([*later, NEWEST_OPSETS[operator.domain]])
     while opset >= operator.since and (
         schema := find_schema(operator.name, operator.domain, opset)
     ):

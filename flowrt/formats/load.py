@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from google.protobuf.message import DecodeError
-from onnx import IR_VERSION, ModelProto, TensorProto
+from onnx import ModelProto, TensorProto
 
 from flowrt.errors import Fail, InvalidGraph, InvalidProtobuf
 from flowrt.formats import hub
@@ -25,6 +25,7 @@ from flowrt.formats.limits import MAX_COPIED_BYTES, MAX_PROTOBUF_BYTES
 from flowrt.formats.scopes import UniqueNames
 from flowrt.formats.signatures import recognize
 from flowrt.formats.tensors import Locate
+from flowrt.formats.versions import NEWEST_IR_VERSION
 from flowrt.formats.wire import Outliner, WireError
 from flowrt.graph import Weight
 from flowrt.graph.model import Model, ModelMetadata
@@ -218,10 +219,10 @@ def _check_header(proto: ModelProto) -> None:
         raise InvalidGraph("the model has no graph")
     if proto.ir_version < 1:
         raise InvalidGraph("the model states no IR version")
-    if proto.ir_version > IR_VERSION:
+    if proto.ir_version > NEWEST_IR_VERSION:
         raise Fail(
-            f"the model has IR version {proto.ir_version}, and the newest known is {IR_VERSION}; "
-            "export it for an older one, or upgrade flowrt and onnx"
+            f"the model has IR version {proto.ir_version}, and the newest that flowrt implements "
+            f"is {NEWEST_IR_VERSION}; export it for an older one, or upgrade flowrt"
         )
     if proto.ir_version > 2 and not proto.opset_import:
         raise InvalidGraph("the model imports no opset; a file truncated near its end does this")

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import networkx as nx
@@ -11,6 +11,7 @@ from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, OperatorS
 from flowrt import errors
 from flowrt.formats.declarations import domain_name, printable, text
 from flowrt.formats.limits import MAX_INLINED_NODES
+from flowrt.formats.versions import NEWEST_OPSETS
 from flowrt_kernels.registry import Operator, all_operators, find_operator
 
 _Name = tuple[str, str, str]  # domain, operator, overload
@@ -23,15 +24,9 @@ def read_opsets(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     return {domain_name(entry.domain): entry.version for entry in ascending}
 
 
-@cache
-def newest_opsets() -> Mapping[str, int]:
-    """The standard domains, each with the last version whose meaning is known."""
-    return {domain: last for domain, (_, last) in defs.C.schema_version_map().items()}
-
-
 @lru_cache(maxsize=4096)
 def find_schema(name: str, domain: str, opset: int) -> defs.OpSchema | None:
-    known = 0 < opset <= newest_opsets().get(domain, 0) and defs.has(name, opset, domain)
+    known = 0 < opset <= NEWEST_OPSETS.get(domain, 0) and defs.has(name, opset, domain)
     return defs.get_schema(name, opset, domain) if known else None
 
 
@@ -41,7 +36,16 @@ def opset_of(domain: str, opsets: Mapping[str, int]) -> int:
         return opsets[domain]
     if not domain:
         raise ValueError("the model imports no opset of ai.onnx")
-    return newest_opsets().get(domain, 1)
+    return NEWEST_OPSETS.get(domain, 1)
+
+
+def require_implemented(domain: str, opset: int) -> None:
+    newest = NEWEST_OPSETS.get(domain, opset)
+    if opset > newest:
+        raise errors.Fail(
+            f"the model uses opset {opset} of {domain or 'ai.onnx'}, and the newest that flowrt "
+            f"implements is {newest}; export it for an older opset, or upgrade flowrt"
+        )
 
 
 class Catalogue:
@@ -76,7 +80,7 @@ class Catalogue:
         # ONNX Runtime's classes: no such standard operator, an unknown custom one, no kernel.
         unknown = {domain for domain, op, v in self._missing if not find_schema(op, domain, v)}
         kind: type[errors.FlowrtError] = errors.Fail if unknown else errors.NotImplemented
-        if unknown & newest_opsets().keys():
+        if unknown & NEWEST_OPSETS.keys():
             kind = errors.InvalidGraph
         listed = "".join(f"\n  {line}" for line in lines)
         advice = "Supply them with flowrt.register_op, or export the model without them."
@@ -92,13 +96,12 @@ class Catalogue:
         schema = find_schema(op, domain, opset)
         if name in self._functions and not (operator and schema):
             return self._functions[name]
-        newest = newest_opsets().get(domain, opset)
-        if opset > newest:
-            raise errors.Fail(
-                f"the model uses opset {opset} of {domain or 'ai.onnx'}, and the newest known is "
-                f"{newest}; export it for an older opset, or upgrade flowrt and onnx"
-            )
-        return operator or (_standard_function(schema, opset) if schema else None)
+        require_implemented(domain, opset)
+        if operator or not schema:
+            return operator
+        # ONNX adds operators to its preview domains without raising their versions.
+        is_new = domain.startswith("ai.onnx.preview") and (domain, op) not in all_operators()
+        return None if is_new else _standard_function(schema, opset)
 
 
 def _standard_function(schema: defs.OpSchema, opset: int) -> FunctionProto | None:
