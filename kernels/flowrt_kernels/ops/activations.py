@@ -16,6 +16,7 @@ from flowrt_kernels.ops.elementwise import (
 from flowrt_kernels.ops.precision import widened
 from flowrt_kernels.ops.row_rules import before_axis, elementwise, outside_axis
 from flowrt_kernels.ops.shape_rules import like_input, normalize_axis
+from flowrt_kernels.ops.summation import plain_sum
 from flowrt_kernels.registry import Call, op
 from flowrt_kernels.specs import Spec
 
@@ -173,7 +174,7 @@ def _below_peak(x: Array, axis: int) -> Any:
 def softmax(x: Array, /, *, axis: int = -1) -> Any:
     weights = _below_peak(x, axis)
     np.exp(weights, out=weights)
-    weights /= weights.sum(axis, keepdims=True)
+    weights /= plain_sum(weights, (axis,))
     return weights
 
 
@@ -183,8 +184,8 @@ def log_softmax(x: Array, /, *, axis: int = -1) -> Any:
     shifted = _below_peak(x, axis)
     # The peak's own weight of 1 stays out of the sum, where it would swallow tiny ones.
     peaks = shifted == 0
-    others = (np.exp(shifted) - peaks).sum(axis, keepdims=True)
-    shifted -= np.log1p(others + (peaks.sum(axis, x.dtype, keepdims=True) - 1))
+    others = plain_sum(np.exp(shifted) - peaks, (axis,))
+    shifted -= np.log1p(others + (peaks.sum(axis, keepdims=True) - 1).astype(x.dtype))
     return shifted
 
 

@@ -144,7 +144,11 @@ def total(first: Array, /, *rest: Array) -> Array:
 
 @op("Mean", infer=same_type_broadcast, rows=elementwise)
 def mean(first: Array, /, *rest: Array) -> Array:
-    return narrow(_fold(np.add, (first, *rest)) / (1 + len(rest)), first.dtype)
+    terms = (first, *rest)
+    y = _fold(np.add, terms) / len(terms)
+    if (overflowed := ~np.isfinite(y)).any():
+        y = np.where(overflowed, sum(widen(x) / len(terms) for x in terms), y)
+    return narrow(y, first.dtype)
 
 
 @op("Clip", infer=like_input, rows=first_input)

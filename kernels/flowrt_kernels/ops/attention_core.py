@@ -16,6 +16,7 @@ import numpy as np
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.ops.precision import NARROW_FLOATS, narrow, widen
+from flowrt_kernels.ops.summation import long_product, plain_sum
 from flowrt_kernels.sizes import Shape
 from flowrt_kernels.specs import Spec
 
@@ -86,7 +87,9 @@ def grouped_product(a: Array, b: Array) -> Array:
     """Heads of `a` that share a head of `b` are stacked, so that `b` is never repeated."""
     batch, heads, length, inner = a.shape
     stacked = widen(a).reshape(batch, b.shape[1], heads // b.shape[1] * length, inner)
-    return narrow((stacked @ widen(b)).reshape(batch, heads, length, b.shape[3]), a.dtype)
+    return narrow(
+        long_product(stacked, widen(b)).reshape(batch, heads, length, b.shape[3]), a.dtype
+    )
 
 
 def similarities(query: Array, key: Array, value: Array, scale: float | None) -> Array:
@@ -120,7 +123,7 @@ def softmax_in_place(scores: Array, sink: Array | None = None) -> Array:
     top[top == -np.inf] = 0
     scores -= top
     np.exp(scores, out=scores)
-    total = widen(scores).sum(-1, keepdims=True)
+    total = plain_sum(widen(scores), (-1,))
     if sink is not None:
         total += np.exp(sink[:, None, None] - top)
     total[total == 0] = 1

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from flowrt_kernels import sizes
-from flowrt_kernels.dtypes import Array
+from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.elementwise import common_type, type_of
 from flowrt_kernels.ops.precision import narrow, widen
 from flowrt_kernels.ops.row_rules import rank_of
+from flowrt_kernels.ops.summation import LONGEST_PRODUCT, LONGEST_RUN
 from flowrt_kernels.registry import Call, Lane, op
 from flowrt_kernels.sizes import Dim, Shape
 from flowrt_kernels.specs import Spec
@@ -106,8 +107,14 @@ def einsum(first: Array, /, *rest: Array, equation: str) -> Array:
     operands = (first, *rest)
     common_type(*(x.dtype for x in operands))
     inputs, output = parse_equation(equation, tuple(x.ndim for x in operands))
-    work: Any = math.prod(_lengths(inputs, [x.shape for x in operands]).values())
+    lengths: dict[int, Any] = _lengths(inputs, [x.shape for x in operands])
+    optimize = math.prod(lengths.values()) > _PLAIN_LOOP_WORK
+    summed = {label: length for label, length in lengths.items() if label not in output}
+    # An axis that one operand alone has is summed outside BLAS, in one running total.
+    alone = [label for label in summed if sum(label in labels for labels in inputs) == 1]
+    drifts = math.prod(summed[label] for label in alone) > LONGEST_RUN
+    drifts |= math.prod(summed.values()) > (LONGEST_PRODUCT if optimize else LONGEST_RUN)
     arguments: list[Any] = []
-    for x, labels in zip(operands, inputs, strict=True):
-        arguments += [widen(x), labels]
-    return narrow(np.einsum(*arguments, output, optimize=work > _PLAIN_LOOP_WORK), first.dtype)
+    for x, labels in zip(map(widen, operands), inputs, strict=True):
+        arguments += [x.astype(np.float64) if drifts and x.dtype == FLOAT32 else x, labels]
+    return narrow(np.einsum(*arguments, output, optimize=optimize), first.dtype)

@@ -14,6 +14,7 @@ from flowrt_kernels.ops.quantize import encode
 from flowrt_kernels.ops.quantized_products import exact_product, matrix_weights
 from flowrt_kernels.ops.row_rules import aligned, leading
 from flowrt_kernels.ops.shape_rules import broadcasting
+from flowrt_kernels.ops.summation import long_product
 from flowrt_kernels.ops.windows import Ints
 from flowrt_kernels.registry import Call, op, require_operator
 from flowrt_kernels.specs import Spec
@@ -57,7 +58,7 @@ def linear(
     activation_params: Sequence[float] = (),
 ) -> Array:
     """activation(x @ w + bias + residual), where w is a matrix and the bias one row."""
-    y = x @ (w.T if transposed else w)
+    y = long_product(x, w.T if transposed else w)
     return _finish(y if bias is None else y + bias, residual, activation, activation_params)
 
 

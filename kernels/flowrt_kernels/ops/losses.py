@@ -46,7 +46,8 @@ def negative_log_likelihood(
     losses[counted] = -scores[sample, chosen, *position] * shares
     if reduction == "none":
         return losses
-    return losses.sum() if reduction == "sum" else losses.sum() / shares.sum()
+    total = losses.sum(dtype=np.float64)
+    return total if reduction == "sum" else total / shares.sum(dtype=np.float64)
 
 
 @op("SoftmaxCrossEntropyLoss", since=12, infer=lambda call: (_infer_loss(call), like_input(call)))

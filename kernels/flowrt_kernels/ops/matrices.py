@@ -13,6 +13,7 @@ from flowrt_kernels.ops.elementwise import check_stretches, common_type, differ,
 from flowrt_kernels.ops.precision import narrow, widen, widened
 from flowrt_kernels.ops.row_rules import aligned, general_product, matrix_product
 from flowrt_kernels.ops.shape_rules import broadcast_shapes
+from flowrt_kernels.ops.summation import long_product
 from flowrt_kernels.registry import Call, op
 from flowrt_kernels.sizes import Dim, Shape
 from flowrt_kernels.specs import Spec
@@ -46,8 +47,8 @@ def _product(a: Array, b: Array) -> Array:
     _check_factors(a.shape, b.shape)
     if a.ndim > 2 and b.ndim == 2:  # one BLAS call, where NumPy would make one for each matrix
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
-        return np.asarray(rows @ b).reshape(*a.shape[:-1], b.shape[1])
-    return np.asarray(a @ b)
+        return long_product(rows, b).reshape(*a.shape[:-1], b.shape[1])
+    return long_product(a, b)
 
 
 def _infer_matmul(call: Call) -> Spec:

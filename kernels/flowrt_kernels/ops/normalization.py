@@ -1,9 +1,5 @@
-"""Operators that rescale a tensor by its own statistics, or by stored ones.
+"""Operators that rescale a tensor by its own statistics, or by stored ones."""
 
-Variances are taken about the mean, never as a difference of squares, which cancels.
-"""
-
-import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -12,26 +8,19 @@ from flowrt_kernels.dtypes import Array, from_code
 from flowrt_kernels.ops.precision import widen
 from flowrt_kernels.ops.row_rules import before_axis, lanes_outside, leading, outside_axis
 from flowrt_kernels.ops.shape_rules import like_input, normalize_axis
+from flowrt_kernels.ops.summation import Standardized, standardize, unit_vectors
 from flowrt_kernels.ops.windows import Ints
 from flowrt_kernels.registry import Call, Lane, op
 from flowrt_kernels.specs import Spec
 
-
-def _rows(x: Array, axis: int) -> Array:
-    """`x` with the axes from `axis` on joined, and contiguous so that NumPy sums pairwise."""
-    return np.ascontiguousarray(x).reshape(*x.shape[:axis], math.prod(x.shape[axis:]))
+# Sums of the squares of larger numbers may overflow float32.
+_LARGEST_SQUARABLE = 1e16
 
 
-def _mean(rows: Array) -> Array:
-    mean: Array = np.add.reduce(rows, axis=-1, keepdims=True) / rows.shape[-1]
-    return mean
-
-
-def _moments(rows: Array) -> tuple[Array, Array, Array]:
-    """A centred copy of the rows, their means and their variances."""
-    mean = _mean(rows)
-    centred = rows - mean
-    return centred, mean, _mean(np.square(centred))
+def standardize_from(x: Array, axis: int, epsilon: float, centre: bool = True) -> Standardized:
+    """Over the axes from `axis` on."""
+    axes = tuple(range(normalize_axis(axis, x.ndim), x.ndim))
+    return standardize(np.ascontiguousarray(x), axes, epsilon, centre)
 
 
 def _stashed(x: Array, stash_type: int) -> Array:
@@ -73,14 +62,15 @@ def _batch_normalize(
     )
     wide, statistics = widen(x), []
     if training:
-        axes = (0, *range(1 + len(shape), x.ndim))
-        own = [np.reshape(f(wide, axes, np.float64), mean.shape) for f in (np.mean, np.var)]
+        y, *own, _ = standardize(wide, (0, *range(1 + len(shape), x.ndim)), epsilon)
+        own = [values.reshape(mean.shape) for values in own]
         for old, new in zip((mean, variance), own, strict=True):
             statistics.append(old * momentum + new * (1 - momentum))
         statistics += own
-        mean, variance = (values.astype(wide.dtype) for values in own)
-    y = wide - mean
-    y *= scale / np.sqrt(variance + epsilon)
+        y *= scale
+    else:
+        y = wide - mean
+        y *= scale / np.sqrt(variance + epsilon)
     y += bias
     stored = (values.reshape(shape).astype(parameters[2].dtype) for values in statistics)
     return y.astype(x.dtype, copy=False), *stored
@@ -145,10 +135,8 @@ def _normalize_groups(
     """Standardize `groups` runs of channels, then scale and shift `scales` runs of them."""
     if not x.size:
         return x
-    y, _, variance = _moments(np.ascontiguousarray(x).reshape(len(x), groups, -1))
-    inverse = np.repeat(1 / np.sqrt(variance + epsilon), scales // groups, axis=1)
-    y = y.reshape(len(x), scales, -1)
-    y *= inverse * _per_channel("scale", scale, (scales,), 3)
+    y = standardize_from(x.reshape(len(x), groups, -1), 2, epsilon).y.reshape(len(x), scales, -1)
+    y *= _per_channel("scale", scale, (scales,), 3)
     y += _per_channel("the bias", bias, (scales,), 3)
     return y.reshape(x.shape)
 
@@ -221,19 +209,14 @@ def layer_normalization(
     output_count: int = 1,
 ) -> Array | tuple[Array, ...]:
     """Standard from opset 17. ONNX Runtime's optimizer also writes it into older models."""
-    axis = normalize_axis(axis, x.ndim)
-    y, mean, variance = _moments(_rows(_stashed(x, stash_type), axis))
-    inverse = 1 / np.sqrt(variance + epsilon)
-    y *= inverse
-    y = y.reshape(x.shape)
+    y, mean, _, inverse = standardize_from(_stashed(x, stash_type), axis, epsilon)
     y *= _broadcastable("the scale", scale, x)
     if bias is not None:
         y += _broadcastable("the bias", bias, x)
     y = y.astype(x.dtype, copy=False)
     if output_count == 1:
         return y
-    shape = x.shape[:axis] + (1,) * (x.ndim - axis)
-    return y, *(values.reshape(shape).astype(from_code(stash_type)) for values in (mean, inverse))
+    return y, *(values.astype(from_code(stash_type)) for values in (mean, inverse))
 
 
 @op(
@@ -245,8 +228,7 @@ def layer_normalization(
 def rms_normalization(
     x: Array, scale: Array, /, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Array:
-    rows = _rows(_stashed(x, stash_type), normalize_axis(axis, x.ndim))
-    y: Array = (rows / np.sqrt(_mean(np.square(rows)) + epsilon)).reshape(x.shape)
+    y = standardize_from(_stashed(x, stash_type), axis, epsilon, centre=False).y
     y *= _broadcastable("the scale", scale, x)
     return y.astype(scale.dtype, copy=False)
 
@@ -255,9 +237,7 @@ def rms_normalization(
 def lp_normalization(x: Array, /, *, axis: int = -1, p: int = 2) -> Array:
     if p not in (1, 2):
         raise ValueError(f"p must be 1 or 2, got {p}")
-    wide = x.astype(np.float64)  # where the squares of floats neither overflow nor vanish
-    norm = np.linalg.norm(wide, p, normalize_axis(axis, x.ndim), keepdims=True)
-    y: Array = np.divide(wide, norm, out=np.zeros_like(wide), where=norm != 0)
+    y: Array = unit_vectors(widen(x), (normalize_axis(axis, x.ndim),), p)
     return y.astype(x.dtype, copy=False)
 
 
@@ -270,12 +250,12 @@ def _standardized_rows(call: Call) -> Iterable[Lane]:
 def mean_variance_normalization(
     x: Array, /, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9
 ) -> Array:
-    over = tuple({normalize_axis(axis, x.ndim) for axis in axes}) or None
+    over = tuple({normalize_axis(axis, x.ndim) for axis in axes} or range(x.ndim))
     if not x.size:
         return x
-    wide = x.astype(np.float64)
-    y = (wide - wide.mean(over, keepdims=True)) / (wide.std(over, keepdims=True) + epsilon)
-    return np.asarray(y, x.dtype)
+    y, _, _, inverse = standardize(widen(x), over, 0.0)
+    # Here epsilon is added to the standard deviation, not to the variance.
+    return np.asarray(y / (1 + epsilon * inverse) if epsilon else y, x.dtype)
 
 
 @op("LRN", infer=like_input, rows=leading(0))
@@ -285,6 +265,8 @@ def lrn(
     if size < 1:
         raise ValueError(f"size must be at least 1, got {size}")
     channels, wide = _channels(x), widen(x)
+    if np.abs(wide).max(initial=0) > _LARGEST_SQUARABLE:
+        wide = wide.astype(np.float64)
     squares = np.square(wide)
     sums = squares.copy()
     for distance in range(1, min(size // 2 + 1, channels)):

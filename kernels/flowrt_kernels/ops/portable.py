@@ -8,6 +8,7 @@ from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, from_code
 from flowrt_kernels.ops.row_rules import aligned
 from flowrt_kernels.ops.shape_rules import broadcast_shapes
+from flowrt_kernels.ops.summation import long_product, plain_sum
 from flowrt_kernels.registry import Call, op
 from flowrt_kernels.sizes import Dim, Formula, Shape, Size
 from flowrt_kernels.specs import Spec
@@ -62,6 +63,5 @@ def attention(q: Array, k: Array, v: Array, bias: Array | None = None, /, *, sca
         scores = scores + bias
     scores -= scores.max(axis=-1, keepdims=True, initial=-np.inf)
     np.exp(scores, out=scores)
-    scores /= scores.sum(axis=-1, keepdims=True)
-    result: Array = scores @ v
-    return result
+    scores /= plain_sum(scores, (-1,))
+    return long_product(scores, v)

@@ -11,6 +11,7 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import BOOL, INT64, Array
+from flowrt_kernels.ops import summation
 from flowrt_kernels.ops.activations import infer_along_axis
 from flowrt_kernels.ops.arithmetic import divide
 from flowrt_kernels.ops.elementwise import SIZE_TYPES, with_content
@@ -23,7 +24,8 @@ from flowrt_kernels.sizes import Dim, Shape
 from flowrt_kernels.specs import Spec
 
 _Axes = tuple[int, ...]
-_Reducer = Callable[[Array, _Axes, bool], Any]
+_Reducer = Callable[[Array, _Axes], Any]
+"""It keeps the reduced axes, with size 1."""
 _OfSizes = Callable[[Shape], Dim]
 
 
@@ -86,9 +88,13 @@ def _reduction(
         return _infer_reduction(call, of_sizes)
 
     def declare(reducer: _Reducer) -> _Reducer:
+        def run(x: Array, axes: _Axes, keepdims: int) -> Array:
+            y = narrow(reducer(widen(x), axes), x.dtype)
+            return y if keepdims else y.squeeze(axes)
+
         @op(name, infer=infer, rows=_reduction_rows)
         def by_attribute(x: Array, /, *, axes: _Axes | None = None, keepdims: int = 1) -> Array:
-            return narrow(reducer(widen(x), _chosen_axes(axes, x.ndim), bool(keepdims)), x.dtype)
+            return run(x, _chosen_axes(axes, x.ndim), keepdims)
 
         @op(name, since=axes_input_since, infer=infer, rows=_reduction_rows)
         def by_input(
@@ -100,8 +106,7 @@ def _reduction(
             noop_with_empty_axes: int = 0,
         ) -> Array:
             listed = None if axes is None else axes.ravel().tolist()
-            chosen = _chosen_axes(listed, x.ndim, noop_with_empty_axes)
-            return narrow(reducer(widen(x), chosen, bool(keepdims)), x.dtype)
+            return run(x, _chosen_axes(listed, x.ndim, noop_with_empty_axes), keepdims)
 
         return reducer
 
@@ -120,60 +125,70 @@ def _as_float(x: Array) -> Array:
 
 
 @_reduction("ReduceSum", sum, axes_input_since=13)
-def _sum(x: Array, axes: _Axes, keepdims: bool) -> Any:
-    return x.sum(axes, keepdims=keepdims)
+def _sum(x: Array, axes: _Axes) -> Any:
+    return summation.signed_sum(x, axes) if x.dtype.kind == "f" else x.sum(axes, keepdims=True)
 
 
 @_reduction("ReduceProd", math.prod)
-def _product(x: Array, axes: _Axes, keepdims: bool) -> Any:
-    return x.prod(axes, keepdims=keepdims)
+def _product(x: Array, axes: _Axes) -> Any:
+    return x.prod(axes, np.float64 if x.dtype.kind == "f" else None, keepdims=True)
 
 
 @_reduction("ReduceMax", lambda dims: reduce(sizes.maximum, dims))
-def _max(x: Array, axes: _Axes, keepdims: bool) -> Any:
-    return x.max(axes, keepdims=keepdims, initial=_bounds(x)[0])
+def _max(x: Array, axes: _Axes) -> Any:
+    return x.max(axes, keepdims=True, initial=_bounds(x)[0])
 
 
 @_reduction("ReduceMin", lambda dims: reduce(sizes.minimum, dims))
-def _min(x: Array, axes: _Axes, keepdims: bool) -> Any:
-    return x.min(axes, keepdims=keepdims, initial=_bounds(x)[1])
+def _min(x: Array, axes: _Axes) -> Any:
+    return x.min(axes, keepdims=True, initial=_bounds(x)[1])
 
 
 @_reduction("ReduceMean")
-def _mean(x: Array, axes: _Axes, keepdims: bool) -> Any:
-    total = _sum(x, axes, keepdims)
-    # ONNX leaves the mean of nothing undefined. It is 0 in ONNX Runtime.
-    count = max(math.prod(x.shape[axis] for axis in axes), 1)
+def _mean(x: Array, axes: _Axes) -> Any:
+    count = summation.term_count(x, axes)
+    if not count:  # ONNX leaves the mean of nothing undefined. It is 0 in ONNX Runtime.
+        return _sum(x, axes)
+    if x.dtype.kind == "f":
+        return summation.mean(x, axes)
+    total = _sum(x, axes)
     return divide(total, np.asarray(count, total.dtype))
 
 
 @_reduction("ReduceL1")
-def _l1(x: Array, axes: _Axes, keepdims: bool) -> Any:
-    return _sum(np.abs(x), axes, keepdims)
+def _l1(x: Array, axes: _Axes) -> Any:
+    return summation.plain_sum(np.abs(x), axes)
 
 
 @_reduction("ReduceSumSquare")
-def _sum_square(x: Array, axes: _Axes, keepdims: bool) -> Any:
-    return _sum(np.square(x), axes, keepdims)
+def _sum_square(x: Array, axes: _Axes) -> Any:
+    if x.dtype.kind != "f":
+        return _sum(np.square(x), axes)
+    total, exponent = summation.power_sum(x, axes, 2)
+    return np.ldexp(total, 2 * exponent)
 
 
 @_reduction("ReduceL2")
-def _l2(x: Array, axes: _Axes, keepdims: bool) -> Any:
-    return np.sqrt(_sum_square(_as_float(x), axes, keepdims))
+def _l2(x: Array, axes: _Axes) -> Any:
+    total, exponent = summation.power_sum(_as_float(x), axes, 2)
+    return np.ldexp(np.sqrt(total), exponent)
 
 
 @_reduction("ReduceLogSum")
-def _log_sum(x: Array, axes: _Axes, keepdims: bool) -> Any:
-    return np.log(_sum(x, axes, keepdims))
+def _log_sum(x: Array, axes: _Axes) -> Any:
+    x = _as_float(x)
+    y = np.log(_sum(x, axes))
+    if not (overflowed := y == np.inf).any():
+        return y
+    return np.where(overflowed, np.log(_mean(x, axes)) + math.log(summation.term_count(x, axes)), y)
 
 
 @_reduction("ReduceLogSumExp")
-def _log_sum_exp(x: Array, axes: _Axes, keepdims: bool) -> Any:
+def _log_sum_exp(x: Array, axes: _Axes) -> Any:
     x = _as_float(x)
-    peak = _max(x, axes, True)
+    peak = _max(x, axes)
     shift = np.where(np.isfinite(peak), peak, 0)
-    shifted = _log_sum(np.exp(x - shift), axes, keepdims)
-    return shifted + shift.reshape(shifted.shape)
+    return np.log(summation.plain_sum(np.exp(x - shift), axes)) + shift
 
 
 def _infer_position(call: Call) -> Spec:
@@ -215,14 +230,15 @@ def _declare_running(name: str, since: int, combine: np.ufunc) -> None:
     @widened
     def kernel(x: Array, axis: Array, /, *, exclusive: int = 0, reverse: int = 0) -> Array:
         along = normalize_axis(scalar(axis, "axis"), x.ndim)
-        result = np.empty(x.shape, x.dtype)
+        drifts = x.dtype.kind == "f" and x.shape[along] > summation.LONGEST_RUN
+        result = np.empty(x.shape, np.float64 if drifts else x.dtype)
         source, target = x.swapaxes(0, along), result.swapaxes(0, along)
         if reverse:
             source, target = source[::-1], target[::-1]
         if exclusive:
             target[:1] = combine.identity
             source, target = source[:-1], target[1:]
-        combine.accumulate(source, 0, x.dtype, target)
+        combine.accumulate(source, 0, result.dtype, target)
         return result
 
 

@@ -10,7 +10,11 @@ from flowrt_kernels.ops.elementwise import check_stretches
 from flowrt_kernels.ops.microsoft.domain import microsoft_op
 from flowrt_kernels.ops.microsoft.fused import with_bias
 from flowrt_kernels.ops.microsoft.qlinear import real_values
-from flowrt_kernels.ops.normalization import layer_normalization, rms_normalization
+from flowrt_kernels.ops.normalization import (
+    layer_normalization,
+    rms_normalization,
+    standardize_from,
+)
 from flowrt_kernels.ops.precision import narrow, widen
 from flowrt_kernels.ops.quantized_products import INT32
 from flowrt_kernels.ops.rotary import rows_at
@@ -27,12 +31,6 @@ def _statistic_shape(shape: Shape | None, axis: int) -> Shape | None:
         return None
     axis = normalize_axis(axis, len(shape))
     return shape[:axis] + (1,) * (len(shape) - axis)
-
-
-def _inverse_root_mean_square(x: Array, axis: int, epsilon: float) -> Array:
-    axes = tuple(range(normalize_axis(axis, x.ndim), x.ndim))
-    inverse: Array = 1 / np.sqrt(np.square(widen(x)).mean(axes, keepdims=True) + epsilon)
-    return inverse
 
 
 def _infer_simplified(call: Call) -> list[Spec]:
@@ -56,7 +54,8 @@ def simplified_layer_normalization(
     y = rms_normalization(x, scale, axis=axis, epsilon=epsilon, stash_type=stash_type)
     if output_count == 1:
         return y
-    return y, narrow(_inverse_root_mean_square(x, axis, epsilon), from_code(stash_type))
+    inverse = standardize_from(widen(x), axis, epsilon, centre=False).inverse
+    return y, narrow(inverse, from_code(stash_type))
 
 
 def _infer_skip(call: Call) -> list[Spec]:
@@ -91,10 +90,9 @@ def skip_simplified_layer_normalization(
 ) -> tuple[Array, ...]:
     total = _skip_sum(x, skip, bias)
     require_shape(gamma, "gamma", x.shape[-1:])
-    inverse = _inverse_root_mean_square(total, -1, epsilon)
-    y = total * inverse
+    y, mean, _, inverse = standardize_from(total, -1, epsilon, centre=False)
     y *= widen(gamma)
-    return narrow(y, x.dtype), np.zeros_like(inverse), inverse, narrow(total, x.dtype)
+    return narrow(y, x.dtype), mean, inverse, narrow(total, x.dtype)
 
 
 def _infer_embed(call: Call) -> list[Spec]:

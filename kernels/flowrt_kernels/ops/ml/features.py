@@ -19,14 +19,9 @@ from flowrt_kernels.ops.ml.domain import (
 )
 from flowrt_kernels.ops.row_rules import before_last, first_input, leading, rank_of
 from flowrt_kernels.ops.shape_rules import like_input, like_input_as
+from flowrt_kernels.ops.summation import unit_vectors
 from flowrt_kernels.registry import Call, Lane
 from flowrt_kernels.specs import Spec
-
-_NORMS: dict[str, Callable[[Array], Array]] = {
-    "MAX": lambda x: x.max(1, keepdims=True, initial=-np.inf),
-    "L1": lambda x: np.abs(x).sum(1, keepdims=True),
-    "L2": lambda x: np.sqrt(np.square(x).sum(1, keepdims=True)),
-}
 
 
 def _per_feature(name: str, values: Array, x: Array) -> Array:
@@ -53,10 +48,14 @@ def scaler(
 
 @ml_op("Normalizer", infer=like_input_as(FLOAT32), rows=before_last)
 def normalizer(x: Array, /, *, norm: str = "MAX") -> Array:
-    require_choice("norm", norm, _NORMS)
+    require_choice("norm", norm, ("MAX", "L1", "L2"))
     rows = as_matrix(x)
-    divisors = _NORMS[norm](rows)
-    return np.asarray(rows / np.where(divisors == 0, 1, divisors), FLOAT32).reshape(x.shape)
+    if norm == "MAX":
+        peaks = rows.max(1, keepdims=True, initial=-np.inf)
+        y = rows / np.where(peaks == 0, 1, peaks)
+    else:
+        y = unit_vectors(rows, (1,), 1 if norm == "L1" else 2)
+    return np.asarray(y, FLOAT32).reshape(x.shape)
 
 
 @ml_op("Binarizer", infer=like_input, rows=first_input)
