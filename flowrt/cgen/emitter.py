@@ -10,15 +10,13 @@ from collections.abc import Iterable, Sequence
 import ml_dtypes
 import numpy as np
 
-from flowrt.cgen.elements import INT32, UINT64, element, literal, wide
+from flowrt.cgen.elements import FLOAT64, INT32, UINT64, element, literal, wide
 from flowrt.cgen.program import Program
 from flowrt.cgen.step import RESULT, Operand, Step, common_shape, tensors_of
 from flowrt.cgen.tensor import Picked, Shape, Tensor, constant
 from flowrt_kernels.dtypes import BOOL, FLOAT32, DType
 from flowrt_kernels.ops.precision import is_float
-
-# A float32 sum of more terms is taken in runs of this many, or it would stop growing.
-_LONGEST_RUN = 512
+from flowrt_kernels.ops.summation import LONGEST_RUN
 
 
 class Emitter:
@@ -88,6 +86,12 @@ class Emitter:
         """A fold that adds up `term`, in the accumulator for the first operand's type."""
         start = self.accumulator(tensors_of(operands.values())[0].dtype).type(0)
         return self._fold(axes, start, dtype, finish, operands, term=term)
+
+    def sum_in_double(
+        self, axes: Iterable[int], term: str, dtype: DType, finish: str, /, **operands: Operand
+    ) -> Tensor:
+        """As `sum`, whatever the accumulator is."""
+        return self._fold(axes, FLOAT64.type(0), dtype, finish, operands, term=term)
 
     def copy(self, x: Tensor, order: Sequence[int] | None = None) -> Tensor:
         result = self.empty(x.shape, x.dtype, order)
@@ -164,7 +168,7 @@ class Emitter:
             term=term,
             update=update,
             finish=finish,
-            run=_LONGEST_RUN if term and start.dtype == FLOAT32 and count > _LONGEST_RUN else 0,
+            run=LONGEST_RUN if term and start.dtype == FLOAT32 and count > LONGEST_RUN else 0,
         )
         return result
 

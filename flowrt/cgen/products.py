@@ -9,10 +9,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from flowrt.cgen.elements import element
+from flowrt.cgen.elements import FLOAT64, element
 from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.step import RESULT, Loop, Operand, Step
 from flowrt.cgen.tensor import Tensor, constant
+from flowrt_kernels.ops.summation import LONGEST_PRODUCT
 
 # 4 x 16 sums fill half of AVX2's registers or of NEON's, and leave the rest for the operands.
 _ROWS, _COLUMNS = 4, 16
@@ -37,6 +38,8 @@ def contract(
         b = emit.copy(b, [*(axis for axis in range(b.rank) if axis != column), column])
     has_32_bits = b.dtype.kind in "iu" and b.dtype.itemsize <= 4
     total = np.dtype(np.uint32) if has_32_bits else emit.accumulator(a.dtype)
+    if total.kind == "f" and math.prod(shape[result.rank :]) > LONGEST_PRODUCT:
+        total = FLOAT64
     lifted = {
         name: value.unsqueeze(depth) if isinstance(value, Tensor) else value
         for name, value in {**operands, RESULT: result}.items()

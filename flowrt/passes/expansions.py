@@ -10,6 +10,9 @@ from flowrt.passes.proposal import Builder
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import FLOAT32, INT64, to_code
 
+# The least normal float32. No divisor is smaller, so a constant row gives 0 even if epsilon is 0.
+_TINY = 2.0**-126
+
 
 def expand(graph: Graph, node: Node) -> bool:
     """Replace the node with simpler ones, which keep its origins. False if there are none."""
@@ -36,16 +39,26 @@ def _norm(graph: Graph, new: Builder, node: Node) -> list[str]:
     x, axis, spec = node.inputs[0], node.attribute("axis"), graph.spec(node.inputs[0])
     if spec.dtype != FLOAT32 or node.attribute("stash_type") != 1 or (axis >= 0 and not spec.rank):
         return []
+    if (epsilon := node.attribute("epsilon")) < 0:
+        return []
     axes = new.ints(range(axis if axis < 0 else axis - (spec.rank or 0), 0))
-    statistics = []
+    statistics, step = [], 1.0
     if node.op == "LayerNormalization":
         statistics.append(new.add("ReduceMean", x, axes))
-        x = new.add("Sub", x, statistics[0])
+        # Halved, since a distance from the mean may be twice the largest number.
+        step = 0.5
+        x = new.add("Sub", *(new.add("Mul", v, _number(new, step)) for v in (x, statistics[0])))
+        # A large mean rounds by as much as a small spread.
+        x = new.add("Sub", x, new.add("ReduceMean", x, axes))
+    # Squares are taken in units of the row's largest value, where they stay in range.
+    floor, tiny = _number(new, step * math.sqrt(epsilon)), _number(new, _TINY)
+    unit = new.add("Max", new.add("ReduceMax", new.add("Abs", x), axes), floor, tiny)
+    x, margin = (new.add("Div", value, unit) for value in (x, floor))
     variance = new.add("ReduceMean", new.add("Mul", x, x), axes)
-    root = new.add("Sqrt", new.add("Add", variance, _number(new, node.attribute("epsilon"))))
+    root = new.add("Sqrt", new.add("Add", variance, new.add("Mul", margin, margin)))
     if len(node.outputs) > 2:
-        statistics.append(new.add("Reciprocal", root))
-    y = new.add("Mul", new.add("Div", x, root), node.inputs[1])
+        statistics.append(new.add("Div", _number(new, step), new.add("Mul", root, unit)))
+    y = new.add("Mul", new.add("Div", x, new.add("Max", root, tiny)), node.inputs[1])
     return [new.add("Add", y, node.inputs[2]) if node.input(2) else y, *statistics]
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from flowrt.backends.wse.layout import Grid, along
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.ops.summation import plain_sum
 
 
 def multiply(a: Array, b: Array) -> Array:
@@ -46,7 +47,8 @@ def chain(parts: Iterable[Array], combine: np.ufunc = np.add) -> Array:
 
 def reduce_rows(tiles: Array, grid: Grid, dim: str, combine: np.ufunc = np.add) -> Array:
     """Reduce the last axis on each core, then along `dim`. All those cores get the result."""
-    return chain(each(combine.reduce(tiles, axis=-1, keepdims=True), grid, dim), combine)
+    own = plain_sum(tiles, (-1,)) if combine is np.add else combine.reduce(tiles, -1, keepdims=True)
+    return chain(each(own, grid, dim), combine)
 
 
 def positions(tiles: Array, grid: Grid, dim: str, axis: int = -1) -> Array:

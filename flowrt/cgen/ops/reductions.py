@@ -9,20 +9,24 @@ from flowrt.cgen.elements import FLOAT64, highest, lowest, wide
 from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.lowering import Op, lowers
 from flowrt.cgen.ops.pointwise import binary_formula
+from flowrt.cgen.ops.statistics import mean, rescaled, term_count
 from flowrt.cgen.tensor import Tensor, positions
 from flowrt_kernels.dtypes import INT64, DType
 from flowrt_kernels.ops.operands import scalar
 from flowrt_kernels.ops.precision import is_float
 from flowrt_kernels.ops.shape_rules import normalize_axis
+from flowrt_kernels.ops.summation import LONGEST_RUN
 
 # The term and what becomes of the total.
 _FLOAT_SUMS = {
     "ReduceSum": ("x", "total"),
-    "ReduceMean": ("x", "total / count"),
     "ReduceL1": ("fabs(x)", "total"),
-    "ReduceL2": ("(real)x * x", "sqrt(total)"),
-    "ReduceLogSum": ("x", "log(total)"),
     "ReduceSumSquare": ("(real)x * x", "total"),
+}
+# These may fit a type that their total does not.
+_RESCALED_SUMS = {
+    "ReduceL2": ("(real)x * x", "sqrt(total) * unit"),
+    "ReduceLogSum": ("x", "isinf(total * unit) ? log(total) + log(unit) : log(total * unit)"),
 }
 _INTEGER_SUMS = {
     "ReduceSum": ("x", "total"),
@@ -32,7 +36,7 @@ _INTEGER_SUMS = {
 }
 _UNSIGNED_SUMS = {
     **_INTEGER_SUMS,
-    "ReduceMean": _FLOAT_SUMS["ReduceMean"],
+    "ReduceMean": ("x", "total / count"),
     "ReduceL1": ("x", "total"),
 }
 
@@ -46,7 +50,15 @@ def extreme(emit: Emitter, x: Tensor, axes: Sequence[int], largest: bool = True)
     return emit.fold(axes, start, update, x.dtype, x=x)
 
 
-@lowers(*_FLOAT_SUMS, "ReduceLogSumExp", "ReduceMax", "ReduceMin", "ReduceProd")
+@lowers(
+    *_FLOAT_SUMS,
+    *_RESCALED_SUMS,
+    "ReduceLogSumExp",
+    "ReduceMax",
+    "ReduceMean",
+    "ReduceMin",
+    "ReduceProd",
+)
 def reduce(emit: Emitter, op: Op, x: Tensor, axes: Tensor | None = None) -> Tensor:
     listed = (
         axes.known("axes").ravel().tolist() if axes and axes.size else op.attributes.get("axes")
@@ -61,15 +73,22 @@ def _reduced(emit: Emitter, name: str, x: Tensor, axes: Sequence[int]) -> Tensor
     if name in ("ReduceMax", "ReduceMin"):
         return extreme(emit, x, axes, name == "ReduceMax")
     if name == "ReduceProd":
-        return emit.fold(axes, emit.accumulator(x.dtype).type(1), "total * x", x.dtype, x=x)
+        one = (FLOAT64 if is_float(x.dtype) else emit.accumulator(x.dtype)).type(1)
+        return emit.fold(axes, one, "total * x", x.dtype, x=x)
     sums = _UNSIGNED_SUMS if x.dtype.kind == "u" else _INTEGER_SUMS
     if not is_float(x.dtype) and name not in sums:
         return emit.cast(_reduced(emit, name, emit.cast(x, FLOAT64), axes), x.dtype)
     if name == "ReduceLogSumExp":
         shift = emit.map("isfinite(x) ? x : 0", x.dtype, x=extreme(emit, x, axes))
         return emit.sum(axes, "exp(x - shift)", x.dtype, "log(total) + shift", x=x, shift=shift)
+    if name == "ReduceMean" and is_float(x.dtype):
+        return mean(emit, x, axes, x.dtype)
+    if name in _RESCALED_SUMS:
+        term, finish = _RESCALED_SUMS[name]
+        x, unit = rescaled(emit, x, axes)
+        return emit.sum_in_double(axes, term, x.dtype, finish, x=x, unit=unit)
     term, finish = (_FLOAT_SUMS if is_float(x.dtype) else sums)[name]
-    count = max(math.prod(x.shape[axis] for axis in axes), 1)
+    count = max(term_count(x, axes), 1)
     return emit.sum(axes, term, x.dtype, finish, x=x, count=count)
 
 
@@ -140,7 +159,8 @@ def running(emit: Emitter, op: Op, x: Tensor, axis: Tensor | None = None) -> Ten
         formula, dtype = "log_add(a, b)", FLOAT64
     else:
         formula = binary_formula("Add" if op.name == "CumSum" else "Mul", x.dtype)
-        dtype = emit.accumulator(x.dtype) if is_float(x.dtype) else x.dtype
+        total = FLOAT64 if x.shape[along] > LONGEST_RUN else emit.accumulator(x.dtype)
+        dtype = total if is_float(x.dtype) else x.dtype
     result = emit.empty(x.shape, dtype)
     direction = -1 if op.attributes.get("reverse") else 1
     source, target = (tensor.swap(0, along)[::direction] for tensor in (x, result))

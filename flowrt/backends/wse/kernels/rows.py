@@ -64,6 +64,17 @@ class _Rows(Kernel):
     def _peak(self, tiles: Array, grid: Grid) -> Array:
         return cores.reduce_rows(self._real(tiles, grid, -np.inf), grid, "cells", np.maximum)
 
+    def _mean(self, tiles: Array, grid: Grid) -> Array:
+        """Held within the row's range, so that a constant row's is exact."""
+        mean = self._total(tiles, grid) / self._length
+        return mean.clip(-self._peak(-tiles, grid), self._peak(tiles, grid))
+
+    def _rescaled(self, tiles: Array, grid: Grid, least: float = 0.0) -> tuple[Array, Array]:
+        """`tiles / 2**e` and each row's `e`, such that sums and squares stay in range."""
+        peaks = self._peak(np.where(np.isfinite(tiles), np.abs(tiles), 0), grid)
+        exponent = np.frexp(np.maximum(peaks, least))[1]
+        return np.ldexp(tiles, -exponent), exponent
+
     def _real(self, tiles: Array, grid: Grid, neutral: float) -> Array:
         return np.where(cores.positions(tiles, grid, "cells") < self._length, tiles, neutral)
 
@@ -120,9 +131,14 @@ class Norm(_Rows):
 
     def run(self, tiles: Sequence[Array], grid: Grid, machine: Machine) -> Array:
         x, scale, *bias = tiles
+        x, exponent = self._rescaled(x, grid, math.sqrt(abs(self.epsilon)))
         if self.centred:
-            x = x - self._total(x, grid) / self._length
-        y: Array = x / np.sqrt(self._total(x * x, grid) / self._length + self.epsilon) * scale
+            x = x - self._mean(x, grid)
+            # A large mean rounds by as much as a small spread.
+            x -= self._total(x, grid) / self._length
+        epsilon = np.ldexp(np.float32(self.epsilon), -2 * exponent)
+        root = np.sqrt(self._total(x * x, grid) / self._length + epsilon)
+        y: Array = x / np.where(root == 0, 1, root) * scale
         return y + bias[0] if bias else y
 
 
@@ -143,16 +159,16 @@ class Reduce(_Rows):
         return chain + self._cycles(grid, machine, passes=1, chains=0)
 
     def run(self, tiles: Sequence[Array], grid: Grid, machine: Machine) -> Array:
-        x = tiles[0]
+        if self.reduction == "max":
+            return self._peak(tiles[0], grid)
+        if self.reduction == "min":
+            return -self._peak(-tiles[0], grid)
+        x, exponent = self._rescaled(tiles[0], grid)
         match self.reduction:
             case "sum":
-                return self._total(x, grid)
+                y = self._total(x, grid)
             case "mean":
-                return self._total(x, grid) / self._length
-            case "max":
-                return self._peak(x, grid)
-            case "min":
-                return -self._peak(-x, grid)
+                y = self._mean(x, grid)
             case "length":
-                lengths: Array = np.sqrt(self._total(x * x, grid))
-                return lengths
+                y = np.sqrt(self._total(x * x, grid))
+        return np.asarray(np.ldexp(y, exponent))

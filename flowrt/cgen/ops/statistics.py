@@ -1,0 +1,43 @@
+"""Means and norms that are exact for a constant row, and stay in range on the way.
+
+They are summed in double, where the squares of narrower floats neither overflow nor vanish.
+Doubles have nothing wider, so each row of them is scaled first.
+"""
+
+import math
+from collections.abc import Sequence
+
+from flowrt.cgen.elements import FLOAT64
+from flowrt.cgen.emitter import Emitter
+from flowrt.cgen.step import Operand
+from flowrt.cgen.tensor import Tensor
+from flowrt_kernels.dtypes import DType
+
+
+def term_count(x: Tensor, axes: Sequence[int]) -> int:
+    return math.prod(x.shape[axis] for axis in axes)
+
+
+def rescaled(
+    emit: Emitter, x: Tensor, axes: Sequence[int], least: float = 0.0
+) -> tuple[Tensor, Operand]:
+    """`x / unit`, and each row's `unit`: a power of two near its largest magnitude or `least`."""
+    if x.dtype != FLOAT64:
+        return x, 1.0
+    update = "isfinite(x) ? larger(total, fabs(x)) : total"
+    finish = "total > 0 ? ldexp(1, ilogb(total)) : 1"
+    unit = emit.fold(axes, FLOAT64.type(least), update, FLOAT64, finish, x=x)
+    return emit.map("x / unit", FLOAT64, x=x, unit=unit), unit
+
+
+def mean(emit: Emitter, x: Tensor, axes: Sequence[int], dtype: DType) -> Tensor:
+    """The mean of nothing is 0, as in ONNX Runtime."""
+    count = max(term_count(x, axes), 1)
+    if x.dtype != FLOAT64:
+        return emit.sum_in_double(axes, "x", dtype, "total / count", x=x, count=count)
+    x, unit = rescaled(emit, x, axes)
+    rough = emit.sum_in_double(axes, "x", FLOAT64, "total / count", x=x, count=count)
+    # A correction larger than the first sum's drift is only the rounding of terms that cancel.
+    finish = "(fabs(total / count) <= fabs(rough) * drift ? rough + total / count : rough) * unit"
+    given: dict[str, Operand] = {"count": count, "drift": count * math.ulp(1), "unit": unit}
+    return emit.sum_in_double(axes, "x - rough", dtype, finish, x=x, rough=rough, **given)
