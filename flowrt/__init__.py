@@ -6,7 +6,17 @@ What this module exports, with `flowrt.errors`, `flowrt.extend`, `flowrt.backend
 
 from flowrt import errors
 from flowrt.api.alias import install_as_onnxruntime
+from flowrt.api.assignment import OrtEpAssignedNode, OrtEpAssignedSubgraph
 from flowrt.api.custom_ops import register_op
+from flowrt.api.devices import (
+    OrtAllocatorType,
+    OrtDevice,
+    OrtDeviceMemoryType,
+    OrtDeviceVendorId,
+    OrtMemoryInfo,
+    OrtMemoryInfoDeviceType,
+    OrtMemType,
+)
 from flowrt.api.io_binding import IOBinding
 from flowrt.api.node_arg import NodeArg
 from flowrt.api.options import (
@@ -17,6 +27,7 @@ from flowrt.api.options import (
     SessionOptions,
 )
 from flowrt.api.ort_value import OrtValue
+from flowrt.api.ort_value_vector import OrtValueVector
 from flowrt.api.providers import get_all_providers, get_available_providers, get_device
 from flowrt.api.pyflamert import OptLevel
 from flowrt.api.runtime import (
@@ -43,7 +54,17 @@ __all__ = [
     "ModelMetadata",
     "NodeArg",
     "OptLevel",
+    "OrtAllocatorType",
+    "OrtDevice",
+    "OrtDeviceMemoryType",
+    "OrtDeviceVendorId",
+    "OrtEpAssignedNode",
+    "OrtEpAssignedSubgraph",
+    "OrtMemType",
+    "OrtMemoryInfo",
+    "OrtMemoryInfoDeviceType",
     "OrtValue",
+    "OrtValueVector",
     "PyFlameRTError",
     "RunOptions",
     "SessionOptions",

@@ -45,6 +45,10 @@ class EPFail(FlowrtError):
     """A back end failed. Programs written for ONNX Runtime catch this, to fall back to the CPU."""
 
 
+class ModelLoadCanceled(FlowrtError):
+    """`SessionOptions.set_load_cancellation_flag` stopped a session from loading."""
+
+
 class EngineError(FlowrtError):
     """For programs that import it. flowrt does not raise it, nor the classes below."""
 
@@ -58,4 +62,12 @@ class ModelLoaded(FlowrtError):
 
 
 class NotFound(FlowrtError):
+    pass
+
+
+class DeviceReset(FlowrtError):
+    pass
+
+
+class ModelRequiresCompilation(FlowrtError):
     pass

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowrt.api.ort_value import OrtValue, raw_dtype, require_host
+from flowrt.api.devices import require_host
+from flowrt.api.ort_value import OrtValue, deliver, raw_dtype
+from flowrt.api.ort_value_vector import OrtValueVector
 from flowrt.errors import InvalidArgument
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.specs import Value, describe
+from flowrt_kernels.specs import Value
 
 if TYPE_CHECKING:
     from flowrt.api.options import RunOptions
@@ -71,6 +73,9 @@ class IOBinding:
         """In the order in which they were first bound."""
         return [self._results.get(name, OrtValue(None)) for name in self._targets]
 
+    def get_outputs_as_ortvaluevector(self) -> OrtValueVector:
+        return OrtValueVector(self.get_outputs())
+
     def copy_outputs_to_cpu(self) -> list[Value]:
         return [value._value.copy() if value.has_value() else None for value in self.get_outputs()]
 
@@ -91,17 +96,10 @@ class IOBinding:
         if not self._targets:
             raise InvalidArgument("no output is bound; call bind_output first")
         names = list(self._targets)
-        results = dict(zip(names, session.run(names, self._inputs, run_options), strict=True))
-        targets = {name: target for name, target in self._targets.items() if target is not None}
-        for name, target in targets.items():
-            if describe(results[name]) != describe(target.numpy()):
-                raise InvalidArgument(
-                    f"output {name!r} is {describe(results[name])}, "
-                    f"but is bound to {describe(target.numpy())}"
-                )
-        for name, target in targets.items():
-            target.update_inplace(results[name])
-        self._results = {name: OrtValue(result) for name, result in results.items()} | targets
+        results = session.run(names, self._inputs, run_options)
+        self._results = dict(
+            zip(names, deliver(names, results, [*self._targets.values()]), strict=True)
+        )
 
 
 def _at_address(name: str, element_type: Any, shape: Sequence[int], address: int) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import operator
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
 from typing import Any
@@ -66,6 +66,8 @@ class SessionOptions(PyFlameSessionNames):
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     enable_profiling: bool = False
     profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str | os.PathLike[str] = ""
+    """Where a session saves its model, as ONNX."""
 
     # These tune parts of ONNX Runtime that flowrt does not have.
     inter_op_num_threads: int = 0
@@ -76,7 +78,6 @@ class SessionOptions(PyFlameSessionNames):
     enable_mem_reuse: bool = True
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
-    optimized_model_filepath: str = ""
     logid: str = ""
     log_severity_level: int = -1
     log_verbosity_level: int = 0
@@ -85,6 +86,10 @@ class SessionOptions(PyFlameSessionNames):
     _free_sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _denoted_sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
     _initializers: dict[str, OrtValue] = field(default_factory=dict, init=False, repr=False)
+    _external_initializers: dict[str, OrtValue] = field(
+        default_factory=dict, init=False, repr=False
+    )
+    _load_canceled: bool = field(default=False, init=False, repr=False)
 
     @property
     def intra_op_num_threads(self) -> int:
@@ -113,6 +118,25 @@ class SessionOptions(PyFlameSessionNames):
     def add_initializer(self, name: str, value: OrtValue) -> None:
         """Use this value in the place of the model's initializer of that name."""
         self._initializers[name] = value
+
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        """Use these values for initializers whose data is external, and open no file for them."""
+        if len(names) != len(values):
+            raise RuntimeError(f"there are {len(names)} names for {len(values)} values")
+        added = dict(self._external_initializers)
+        for name, value in zip(names, values, strict=True):
+            if name in added:
+                raise RuntimeError(f"the external initializer {name!r} has already been added")
+            if not isinstance(value, OrtValue) or not value.is_tensor():
+                raise RuntimeError(
+                    f"the external initializer {name!r} must be an OrtValue of a tensor"
+                )
+            added[name] = value
+        self._external_initializers = added
+
+    def set_load_cancellation_flag(self, canceled: bool, /) -> None:
+        """Set it, from any thread, to stop the sessions that are loading with these options."""
+        self._load_canceled = canceled
 
     def register_custom_ops_library(self, path: str) -> None:
         raise errors.NotImplemented(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from flowrt import errors
+from flowrt.api.devices import OrtDevice, OrtMemoryInfo, require_host
 from flowrt.api.node_arg import type_string
 from flowrt_kernels.dtypes import (
     FLOAT32,
@@ -23,11 +24,6 @@ from flowrt_kernels.specs import Spec, Value, describe
 
 # ONNX Runtime packs several of these into a byte, and NumPy gives each its own.
 _PACKED = ("int2", "uint2", "int4", "uint4", "float4", "float6")
-
-
-def require_host(device_type: str) -> None:
-    if device_type.lower() != "cpu":
-        raise errors.NotImplemented(f"values live in host memory: use 'cpu', not {device_type!r}")
 
 
 def element_dtype(element_type: Any) -> DType:
@@ -47,12 +43,22 @@ def raw_dtype(element_type: Any) -> DType:
 
 
 class OrtValue:
-    def __init__(self, value: Value) -> None:
-        self._value = value
+    """ONNX Runtime has a native class of this name and a wrapper of it. This one is both."""
+
+    def __init__(self, value: Value | OrtValue) -> None:
+        self._value: Value = value._value if isinstance(value, OrtValue) else value
+
+    def _get_c_value(self) -> OrtValue:
+        return self
+
+    _ortvalue = property(_get_c_value)
 
     @staticmethod
     def ortvalue_from_numpy(
-        numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+        numpy_obj: Array,
+        device_type: str | OrtDevice = "cpu",
+        device_id: int = 0,
+        vendor_id: int = -1,
     ) -> OrtValue:
         """It shares the array's memory, if that is contiguous and in native byte order."""
         require_host(device_type)
@@ -72,11 +78,12 @@ class OrtValue:
     def ortvalue_from_shape_and_type(
         shape: Sequence[int],
         element_type: Any,
-        device_type: str = "cpu",
+        device_type: str | OrtDevice = "cpu",
         device_id: int = 0,
         vendor_id: int = -1,
+        memory_info: OrtMemoryInfo | None = None,
     ) -> OrtValue:
-        require_host(device_type)
+        require_host(device_type if memory_info is None else memory_info.name)
         return OrtValue(np.zeros(shape, element_dtype(element_type)))
 
     @staticmethod
@@ -132,8 +139,34 @@ class OrtValue:
     def __dlpack__(self, **options: Any) -> Any:
         return self.numpy().__dlpack__(**options)
 
+    def to_dlpack(self) -> Any:
+        return self.__dlpack__()
+
     def __dlpack_device__(self) -> Any:
         return self.numpy().__dlpack_device__()
+
+
+def deliver(
+    names: Sequence[str], results: Sequence[Value], targets: Sequence[OrtValue | None]
+) -> list[OrtValue]:
+    """Copy each result into its target, or wrap it if it has none. A misfit changes no target."""
+    for name, result, target in zip(names, results, targets, strict=True):
+        if (
+            target is not None
+            and target.is_tensor()
+            and describe(result) != describe(target._value)
+        ):
+            raise errors.InvalidArgument(
+                f"output {name!r} is {describe(result)}, but is bound to {describe(target._value)}"
+            )
+    delivered = []
+    for result, target in zip(results, targets, strict=True):
+        if target is not None and target.is_tensor():
+            target.update_inplace(result)
+            delivered.append(target)
+        else:
+            delivered.append(OrtValue(result))
+    return delivered
 
 
 class _Capsule:

@@ -45,10 +45,12 @@ def choose_providers(
     preferred = PROVIDER_DEVICES[next(iter(chosen), CPU_PROVIDER)]
     if preferred != "cpu" and not device.startswith(preferred):
         device = preferred
-    first = next((name for name, kind in PROVIDER_DEVICES.items() if device.startswith(kind)), None)
-    return {
-        name: chosen.get(name, {}) for name in [first or CPU_PROVIDER, *chosen, CPU_PROVIDER]
-    }, device
+    names = [provider_of(device) or CPU_PROVIDER, *chosen, CPU_PROVIDER]
+    return {name: chosen.get(name, {}) for name in names}, device
+
+
+def provider_of(device: str) -> str | None:
+    return next((name for name, kind in PROVIDER_DEVICES.items() if device.startswith(kind)), None)
 
 
 def _pairs(

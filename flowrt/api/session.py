@@ -3,27 +3,34 @@
 from __future__ import annotations
 
 import copy
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Self
 
+from flowrt.api.assignment import (
+    RECORD_ASSIGNMENT,
+    OrtEpAssignedSubgraph,
+    assigned_subgraphs,
+    stated_names,
+)
 from flowrt.api.background import in_background
 from flowrt.api.batches import Batching, map_batches
+from flowrt.api.devices import OrtDevice, OrtMemoryInfo, host_memory
 from flowrt.api.engine import Engine, name_list
 from flowrt.api.feeds import USUAL
 from flowrt.api.io_binding import IOBinding
+from flowrt.api.loading import check_not_canceled, read_source, save_copy
 from flowrt.api.node_arg import NodeArg, describe_value
 from flowrt.api.options import RunOptions, SessionOptions, runner_from, settings_from, whole_number
 from flowrt.api.ort_value import OrtValue
-from flowrt.api.overrides import with_overrides
+from flowrt.api.ort_value_vector import OrtValueVector, run_with_vectors
 from flowrt.api.providers import ProviderOptions, Providers, choose_providers
 from flowrt.api.pyflamert import model_and_options
 from flowrt.api.shipping import Handle, Shipment
 from flowrt.backends import rewrite_names
 from flowrt.errors import Fail
-from flowrt.formats import ModelSource, load_model
+from flowrt.formats import ModelSource
 from flowrt.graph.model import Model, ModelMetadata
 from flowrt.observe.plan import Plan
 from flowrt.observe.profiler import Profiler
@@ -40,7 +47,6 @@ if TYPE_CHECKING:
 
 Feeds = Mapping[str, Any]
 
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 _LEFT_BEHIND = ("_runner", "_plain_run", "_profiler")
 
 
@@ -67,16 +73,24 @@ class InferenceSession:
         options = sess_options or SessionOptions()
         if not isinstance(options, SessionOptions):
             raise TypeError(f"sess_options must be flowrt.SessionOptions, got {type(options)}")
-        if options.optimized_model_filepath:
-            warnings.warn("flowrt does not write optimized_model_filepath", stacklevel=2)
         self._sess_options = options._snapshot()
         self._settle()
-        data_folder = options._config_entries.get(_DATA_FOLDER)
-        model = with_overrides(load_model(source, data_folder), options)
+        parsed, model = read_source(source, options)
         loaded = perf_counter_ns()
         self._model_path = model.path
         self._model_bytes = source if isinstance(source, bytes) else None
+        recording = options._config_entries.get(RECORD_ASSIGNMENT) == "1"
+        self._node_names = stated_names(parsed) if recording else None
+        if not options.optimized_model_filepath:
+            parsed = model  # frees the protobuf before the weights are packed
         self._open(model, providers, provider_options)
+        try:
+            check_not_canceled(options)
+            if options.optimized_model_filepath:
+                save_copy(parsed, model, options)
+        except BaseException:
+            InferenceSession.close(self)
+            raise
         if options.enable_profiling:
             self._profiler = Profiler(options.profile_file_prefix, started, loaded)
 
@@ -115,6 +129,7 @@ class InferenceSession:
         state = {name: value for name, value in vars(self).items() if name not in _LEFT_BEHIND}
         options = self._sess_options._snapshot()
         options.scheduler = self._runner.address
+        options._external_initializers = {}  # they travel as the model's weights
         return state | {"_sess_options": options, "_model_bytes": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -152,6 +167,18 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[OrtValue]:
         return [*map(OrtValue, self.run(output_names, input_dict_ort_values, run_options))]
+
+    def run_with_ortvaluevector(
+        self,
+        run_options: RunOptions | None,
+        feed_names: Sequence[str],
+        feeds: OrtValueVector,
+        fetch_names: Sequence[str],
+        fetches: OrtValueVector,
+        fetch_devices: Sequence[OrtDevice],
+    ) -> None:
+        """Add the outputs to an empty `fetches`, or write them into the tensors that it holds."""
+        run_with_vectors(self, run_options, feed_names, feeds, fetch_names, fetches, fetch_devices)
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)
@@ -279,6 +306,22 @@ class InferenceSession:
     # Wrappers of ONNX Runtime's session read these.
     _inputs_meta = property(get_inputs)
     _outputs_meta = property(get_outputs)
+
+    def get_input_memory_infos(self) -> list[OrtMemoryInfo]:
+        arena = self._sess_options.enable_cpu_mem_arena
+        return [host_memory(arena=arena) for _ in self.get_inputs()]
+
+    def get_output_memory_infos(self) -> list[OrtMemoryInfo]:
+        arena = self._sess_options.enable_cpu_mem_arena
+        return [host_memory(arena=arena) for _ in self.get_outputs()]
+
+    def get_provider_graph_assignment_info(self) -> list[OrtEpAssignedSubgraph]:
+        """The model's nodes, by the provider that runs them. `plan` tells more."""
+        if self._node_names is None:
+            raise Fail(
+                f"the session needs the configuration entry {RECORD_ASSIGNMENT!r} set to '1'"
+            )
+        return assigned_subgraphs(self._engine.model, self._engine.usual.plan, self._node_names)
 
     def get_modelmeta(self) -> ModelMetadata:
         return copy.deepcopy(self._engine.model.metadata)

@@ -19,6 +19,15 @@ _IR_VERSION = 10
 
 def save_onnx(source: Model, path: Path) -> None:
     """Weights that protobuf cannot hold go to `<path>.data`."""
+    model, graph = to_proto(source), source.graph
+    large = sum(weight.nbytes for weight in graph.constants.values()) > 0.9 * MAX_PROTOBUF_BYTES
+    data = path.with_name(f"{path.name}.data")
+    if large:
+        data.unlink(missing_ok=True)  # onnx would append to it
+    onnx.save_model(model, path, "protobuf", save_as_external_data=large, location=data.name)
+
+
+def to_proto(source: Model) -> onnx.ModelProto:
     graph = source.graph
     body = helper.make_graph(
         list(_nodes(graph)),
@@ -31,11 +40,7 @@ def save_onnx(source: Model, path: Path) -> None:
     model.producer_name, model.producer_version = "flowrt", __version__
     for name, weight in graph.constants.items():
         model.graph.initializer.append(numpy_helper.from_array(weight.read(), name))
-    large = sum(weight.nbytes for weight in graph.constants.values()) > 0.9 * MAX_PROTOBUF_BYTES
-    data = path.with_name(f"{path.name}.data")
-    if large:
-        data.unlink(missing_ok=True)  # onnx would append to it
-    onnx.save_model(model, path, "protobuf", save_as_external_data=large, location=data.name)
+    return model
 
 
 def _nodes(graph: Graph) -> Iterator[onnx.NodeProto]:

@@ -84,10 +84,14 @@ def parse_model(
         return _parse_file(_ModelFile.open(os.fsdecode(source)))
     folder = None if data_folder is None else Path(data_folder)
     if isinstance(source, ModelProto):
-        return ParsedOnnx(source, partial(_locate, ExternalData(folder)), folder)
+        return parse_proto(source, folder)
     if isinstance(source, bytes | bytearray | memoryview):
         return _parse_content(_ModelFile(MemoryBytes(bytes(source)), _IN_MEMORY), folder)
     raise TypeError(f"a model is a path, bytes or an onnx.ModelProto, got {type(source).__name__}")
+
+
+def parse_proto(proto: ModelProto, folder: Path | None = None) -> ParsedOnnx:
+    return ParsedOnnx(proto, partial(_locate, ExternalData(folder)), folder)
 
 
 def load_network(name: str, weights: Path | None, manifest: Path | None) -> Network:

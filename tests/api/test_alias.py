@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -38,8 +39,9 @@ if __name__ == "__main__":
 """
 
 
-def python(*arguments):
-    return subprocess.run([sys.executable, *arguments], capture_output=True, text=True, timeout=300)
+def python(*arguments, **variables):
+    command, environment = [sys.executable, *arguments], os.environ | variables
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
 
 
 def test_an_unchanged_script_and_its_children_get_flowrt(tmp_path):
@@ -69,3 +71,82 @@ assert draw(1) == draw(1) != draw(2)
 """
     done = python("-c", code)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_stand_in_lists_no_wafer_and_has_the_inner_names():
+    code = """
+import flowrt
+flowrt.install_as_onnxruntime()
+import onnxruntime as ort
+from onnxruntime.capi import _pybind_state as C
+from onnxruntime.capi.onnxruntime_inference_collection import OrtDevice
+from onnxruntime.capi.onnxruntime_pybind11_state import (
+    DeviceReset, ModelLoadCanceled, ModelRequiresCompilation, OrtValueVector
+)
+for module in (ort, C):
+    assert module.get_available_providers() == ["CPUExecutionProvider"]
+    assert module.get_all_providers() == ["CPUExecutionProvider"]
+    assert module.OrtDevice is OrtDevice is flowrt.OrtDevice
+assert flowrt.get_available_providers()[-1] == "WSEExecutionProvider"
+"""
+    done = python("-c", code)
+    assert done.returncode == 0, done.stderr
+
+
+FIND_LIBRARY = """
+import importlib.resources, importlib.util, subprocess, sys
+from pathlib import Path
+
+# As onnxruntime-genai does, perhaps before anything has imported onnxruntime.
+folders = [importlib.util.find_spec("onnxruntime").submodule_search_locations[0]]
+import onnxruntime as ort
+folders += [ort.__path__[0], Path(ort.__file__).parent, Path(ort.capi.__file__).parents[1]]
+folders.append(importlib.resources.files("onnxruntime"))
+assert all(any(Path(folder, "capi").glob("*onnxruntime_providers_shared*")) for folder in folders)
+assert ort.capi.onnxruntime_pybind11_state.InferenceSession.__module__.startswith("flowrt")
+print(sys.customized, flush=True)
+if not sys.argv[1:]:
+    subprocess.run([sys.executable, __file__, "child"], check=True)
+"""
+
+
+def test_programs_and_their_children_find_the_real_packages_files(tmp_path):
+    (tmp_path / "script.py").write_text(FIND_LIBRARY)
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.customized = 'kept'")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    done = python("-m", "flowrt.as_onnxruntime", tmp_path / "script.py", PYTHONPATH=path)
+    assert (done.returncode, done.stdout.split()) == (0, ["kept", "kept"]), done.stderr
+
+
+def test_the_stand_in_needs_no_real_package():
+    code = """
+import sys, flowrt, flowrt.backend
+sys.path[:] = [entry for entry in sys.path if "-packages" not in entry]
+flowrt.install_as_onnxruntime()
+import onnxruntime.backend, onnxruntime.transformers.io_binding_helper
+assert "alias" in onnxruntime.__path__[0] and "alias" in onnxruntime.__file__
+"""
+    done = python("-c", code)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_quantizers_preprocessing_works_through_the_stand_in(tmp_path):
+    code = """
+import sys, flowrt, numpy as np, onnx, onnx.parser
+flowrt.install_as_onnxruntime()
+from onnxruntime.quantization.shape_inference import quant_pre_process
+
+source, saved = sys.argv[1] + "/source.onnx", sys.argv[1] + "/saved.onnx"
+model = onnx.parser.parse_model(
+    '<ir_version: 10, opset_import: ["": 18]>'
+    'g (float[1,40] x) => (float[1,40] y) { y = MatMul(x, w) }'
+)
+w = np.arange(1600, dtype="f").reshape(40, 40)
+model.graph.initializer.append(onnx.numpy_helper.from_array(w, "w"))
+onnx.save(model, source)
+for given, external in [(source, False), (source, True), (model, False)]:
+    quant_pre_process(given, saved, skip_symbolic_shape=True, save_as_external_data=external)
+    assert (onnx.numpy_helper.to_array(onnx.load(saved).graph.initializer[0]) == w).all()
+"""
+    done = python("-c", code, tmp_path)
+    assert done.returncode == 0 and "Failed" not in done.stderr, done.stderr

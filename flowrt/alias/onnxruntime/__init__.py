@@ -1,11 +1,19 @@
 """flowrt under ONNX Runtime's name. `install_as_onnxruntime` puts this folder on the path."""
 
-import pkgutil
+# ruff: noqa: E402
+
+import _flowrt_finder
 
 import flowrt
 from flowrt import *  # noqa: F403
 
+# The import that is under way may not have gone through the finder.
+_flowrt_finder.install()
+_flowrt_finder.relocate(__spec__, None)
+__file__, __path__ = __spec__.origin, __spec__.submodule_search_locations
+
 from . import capi as capi
+from ._providers import *  # noqa: F403
 from ._tuning import *  # noqa: F403
 from .capi import build_and_package_info as _build
 
@@ -15,9 +23,6 @@ cuda_version = ""
 flowrt_version = flowrt.__version__
 
 SessionIOBinding = flowrt.IOBinding
-
-# Tools such as onnxruntime.quantization still come from the real package, if it is installed.
-__path__ = pkgutil.extend_path(__path__, __name__)  # noqa: F405
 
 
 def set_seed(seed: int) -> None:

@@ -1,5 +1,5 @@
 """Where ONNX Runtime defines its Python classes."""
 
-from flowrt import InferenceSession, IOBinding, OrtValue
+from flowrt import InferenceSession, IOBinding, OrtDevice, OrtDeviceVendorId, OrtValue
 
-__all__ = ["IOBinding", "InferenceSession", "OrtValue"]
+__all__ = ["IOBinding", "InferenceSession", "OrtDevice", "OrtDeviceVendorId", "OrtValue"]

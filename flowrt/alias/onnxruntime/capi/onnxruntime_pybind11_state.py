@@ -2,3 +2,6 @@
 
 from flowrt import *  # noqa: F403
 from flowrt.errors import *  # noqa: F403
+
+from .._providers import *  # noqa: F403
+from .._tuning import *  # noqa: F403

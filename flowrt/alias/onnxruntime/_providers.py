@@ -1,0 +1,16 @@
+"""The wafer simulator is not listed: programs take the last provider to be the CPU.
+
+A session that names `WSEExecutionProvider` still gets it.
+"""
+
+from flowrt.api.providers import CPU_PROVIDER
+
+__all__ = ["get_all_providers", "get_available_providers"]
+
+
+def get_available_providers() -> list[str]:
+    return [CPU_PROVIDER]
+
+
+def get_all_providers() -> list[str]:
+    return get_available_providers()
