@@ -12,6 +12,7 @@ from flowrt.formats.attributes import AttributeReader
 from flowrt.formats.constraints import check_form
 from flowrt.formats.declarations import blame, domain_name, printable, read_type, text
 from flowrt.formats.limits import MAX_CALL_DEPTH, MAX_SUBGRAPH_DEPTH
+from flowrt.formats.loops import reshape_loop_scalars
 from flowrt.formats.operators import (
     Catalogue,
     opset_of,
@@ -77,6 +78,8 @@ class _Builder:
         self._add_nodes(scope, proto.node, frame, [*proto.value_info, *proto.output])
         with blame(f"the outputs of graph {graph.name!r}"):
             graph.outputs = [self._read(scope, frame, text(v.name)) for v in proto.output]
+            if scope.depth:
+                graph.declared_outputs = [read_type(v.type, names=False) for v in proto.output]
         _require_acyclic(graph)
         return defaults
 
@@ -159,6 +162,8 @@ class _Builder:
         if found is not None:
             found.check([bool(value) for value in inputs], list(written))
             check_form(found, opset_of(found.domain, frame.opsets), written, len(outputs))
+            if found.qualified_name == "Loop" and "body" in subgraphs:
+                reshape_loop_scalars(subgraphs["body"], written["body"].g, self._value_names.claim)
             plain = {k: self._attributes.plain(v) for k, v in written.items() if k not in subgraphs}
             place = next(self._positions)
             scope.graph.add(

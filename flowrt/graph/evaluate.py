@@ -1,14 +1,16 @@
 """Run one node's NumPy kernel, and put the node's name on whatever goes wrong."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass
+from itertools import zip_longest
 
 import numpy as np
 
 from flowrt.errors import Fail, FlowrtError, InvalidArgument, InvalidGraph, NodeFailure
 from flowrt.graph.node import Node
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.specs import Value, describe
+from flowrt_kernels.registry import Body
+from flowrt_kernels.specs import Spec, Value, describe
 
 NodeKernel = Callable[[Sequence[Value]], list[Value]]
 
@@ -16,15 +18,18 @@ NodeKernel = Callable[[Sequence[Value]], list[Value]]
 def bind_node(
     node: Node,
     constants: Callable[[], Sequence[Array | None]],
-    bodies: Mapping[str, Any] | None = None,
+    bodies: Mapping[str, Body] | None = None,
 ) -> NodeKernel:
     """A function from the node's inputs (None where omitted) to its outputs.
 
     Overflow and NaN are results, not faults, so call it under `np.errstate(all="ignore")`.
     """
     count = len(node.outputs)
+    attributes = dict(node.attributes)
+    for name, body in (bodies or {}).items():
+        attributes[name] = _DeclaredBody(body, node.subgraphs[name].declared_outputs)
     try:
-        kernel = node.operator.bind({**node.attributes, **(bodies or {})}, count, constants)
+        kernel = node.operator.bind(attributes, count, constants)
     except FlowrtError:
         raise
     except Exception as error:
@@ -43,6 +48,30 @@ def bind_node(
         return [np.asarray(v) if isinstance(v, np.generic) else v for v in results[:count]]
 
     return run
+
+
+@dataclass
+class _DeclaredBody:
+    """A body whose declarations fill in what inference could not tell of its outputs."""
+
+    body: Body
+    declared: Sequence[Spec]
+
+    @property
+    def output_specs(self) -> Sequence[Spec]:
+        pairs = zip_longest(self.body.output_specs, self.declared, fillvalue=Spec())
+        return [_completed(inferred, declared) for inferred, declared in pairs]
+
+    def __call__(self, *inputs: Value) -> Sequence[Value]:
+        return self.body(*inputs)
+
+
+def _completed(inferred: Spec, declared: Spec) -> Spec:
+    shape = declared.shape if inferred.shape is None else inferred.shape
+    if shape and declared.shape and len(shape) == len(declared.shape):
+        pairs = zip(shape, declared.shape, strict=True)
+        shape = tuple(dim if isinstance(dim, int) else said for dim, said in pairs)
+    return Spec(declared.dtype if inferred.dtype is None else inferred.dtype, shape)
 
 
 def failure(node: Node, cause: BaseException, inputs: Sequence[str]) -> FlowrtError:

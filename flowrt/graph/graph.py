@@ -29,6 +29,8 @@ class Graph:
         self.captures: list[str] = []
         self.outputs: list[str] = []
         """By position. A rewrite may point an output at another value, or two at the same."""
+        self.declared_outputs: list[Spec] = []
+        """What a subgraph says of its outputs. It may be stale, so inference does not use it."""
         self.constants: dict[str, Weight] = {}
         self.specs: dict[str, Spec] = {}
         self._nodes: dict[Node, None] = {}
@@ -132,7 +134,7 @@ class Graph:
         """A graph that can be edited apart from this one. Weights are shared."""
         twin = Graph(self.name)
         twin.inputs, twin.captures = list(self.inputs), list(self.captures)
-        twin.outputs = list(self.outputs)
+        twin.outputs, twin.declared_outputs = list(self.outputs), self.declared_outputs
         twin.constants, twin.specs = dict(self.constants), dict(self.specs)
         twin._names_made = self._names_made
         for node in self._nodes:

@@ -29,7 +29,7 @@ class Body(Protocol):
 
     @property
     def output_specs(self) -> Sequence[Spec]:
-        """What inference knows of its outputs, for a loop that never calls it."""
+        """What is known of its outputs, for a loop that never calls it."""
 
     def __call__(self, *inputs: Value) -> Sequence[Value]: ...
 

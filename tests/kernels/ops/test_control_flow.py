@@ -201,3 +201,55 @@ def test_empty_optional():
     assert run(parse(text.format(result="bool", name="OptionalHasElement")), {}) == [False]
     with pytest.raises(FlowrtError, match="optional is empty"):
         run(parse(text.format(result="float[2]", name="OptionalGetElement")), {})
+
+
+@pytest.mark.parametrize("declared", ["2,3", "K,3", "?,?"])
+@pytest.mark.parametrize(("trips", "start"), [(0, True), (4, False), (2, True)])
+def test_with_no_trips_a_scan_output_has_its_declared_shape(declared, trips, start):
+    model = parse(f"""
+    g (int64 n, bool start, float[H,W] x) => (float[] y, int64[] shape) {{
+      y = Loop (n, start) <body = b (int64 i, bool go) => (bool on, float[{declared}] row) {{
+        on = Identity (go)
+        row = Neg (x)
+      }}>
+      shape = Shape (y)
+    }}""")
+    assert_like_onnxruntime(model, n=trips, start=start, x=normal(2, 3))
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(0, 0), (0, 2), (2, 0), (2, 2)])
+def test_nested_loops_with_no_trips(outer, inner):
+    model = parse("""
+    g (int64 n, int64 m, float[] x) => (float[] y) {
+      y = Loop (n, "") <body = a (int64 i, bool go) => (bool on, float[?,3] rows) {
+        on = Identity (go)
+        rows = Loop (m, "") <body = b (int64 j, bool c) => (bool d, float[3] row) {
+          d = Identity (c)
+          row = Neg (x)
+        }>
+      }>
+    }""")
+    assert_like_onnxruntime(model, n=outer, m=inner, x=normal(3))
+
+
+def test_a_scan_of_nothing_has_its_declared_shape():
+    model = sums("scan_output_axes = [1]", [])
+    assert run(model, {"first": normal(2), "x": normal(0, 2)})[1].shape == (2, 0)
+
+
+@pytest.mark.parametrize("trips", [0, 3])
+@pytest.mark.parametrize("given", ["", "[1]"])
+@pytest.mark.parametrize(("counter", "condition"), [("", "[1]"), ("[1]", ""), ("[1]", "[1]")])
+def test_the_body_decides_the_rank_of_its_counter_and_condition(counter, condition, given, trips):
+    model = parse(f"""
+    g (int64{given} n, bool{condition} start) => (int64[] counts, bool[] flags, int64[] shapes) {{
+      counts, flags, shapes = Loop (n, start) <body = b (int64{counter} i, bool{condition} go)
+          => (bool{condition} on, int64[] count, bool{condition} flag, int64[] s) {{
+        on = Identity (go)
+        count = Neg (i)
+        flag = Not (go)
+        s = Shape (i)
+      }}>
+    }}""")
+    n, start = np.full([1] * bool(given), trips), np.full([1] * bool(condition), True)
+    assert_like_onnxruntime(model, n=n, start=start)
