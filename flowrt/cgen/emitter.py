@@ -16,6 +16,7 @@ from flowrt.cgen.step import RESULT, Operand, Step, common_shape, tensors_of
 from flowrt.cgen.tensor import Picked, Shape, Tensor, constant
 from flowrt_kernels.dtypes import BOOL, FLOAT32, DType
 from flowrt_kernels.ops.precision import is_float
+from flowrt_kernels.ops.slicing import joined_shape
 from flowrt_kernels.ops.summation import LONGEST_RUN
 
 
@@ -129,10 +130,9 @@ class Emitter:
         return result
 
     def concatenate(self, parts: Sequence[Tensor], axis: int) -> Tensor:
-        first, start = parts[0], 0
-        shape = list(first.shape)
-        shape[axis] = sum(part.shape[axis] for part in parts)
-        result = self.empty(tuple(shape), first.dtype, _layout(first.shape, parts))
+        shape, start = joined_shape([part.shape for part in parts], axis), 0
+        first = next((part for part in parts if part.size), parts[0])
+        result = self.empty(shape, first.dtype, _layout(first.shape, parts))
         for part in parts:
             self.assign(result.along(axis, slice(start, start + part.shape[axis])), "x", x=part)
             start += part.shape[axis]

@@ -7,6 +7,7 @@ from flowrt.graph import Graph, Node
 from flowrt.passes.matching import integers, is_op, producer
 from flowrt.passes.proposal import Builder, Proposal, Propose, Replace, bypass, indexed_rule, rule
 from flowrt_kernels.dtypes import BOOL
+from flowrt_kernels.ops.operands import replaced
 
 # For each operator: the element that changes nothing, and the inputs at which it may stand.
 _NEUTRAL = {
@@ -82,11 +83,15 @@ def remove_empty_parts(graph: Graph, node: Node) -> Proposal:
     """Concat needs none of its inputs that are empty along the axis, nor itself if one is left."""
     if len(node.inputs) == 1:
         return bypass(node, node.inputs[0])
-    if graph.spec(node.outputs[0]).shape is None:
+    if (joined := graph.spec(node.outputs[0]).shape) is None:
         return None
-    axis = node.attribute("axis")
+    axis = node.attribute("axis") % len(joined)
     parts = [v for v in node.inputs if not (shape := graph.spec(v).shape) or shape[axis] != 0]
     if len(parts) in (0, len(node.inputs)):
+        return None
+    # If all parts turn out to be empty, the first one gives the result its other axes.
+    first = graph.spec(parts[0]).shape or ()
+    if parts[0] != node.inputs[0] and replaced(first, axis) != replaced(joined, axis):
         return None
     new = Builder(graph, node)
     return new.replace([node], new.add("Concat", *parts, axis=axis))

@@ -6,6 +6,7 @@ import pytest
 
 from flowrt.formats import load_model
 from flowrt.graph.infer import infer_graph
+from flowrt.partition.variant import Variant, specialize
 from flowrt.passes import simplify
 from tests.passes.support import evaluate, floats, simplified
 from tests.support import assert_match
@@ -61,9 +62,11 @@ def test_a_size_that_changes_in_a_loop_is_read_in_each_iteration():
 @pytest.mark.parametrize("path", sorted(CASES.glob("*.onnxtxt")), ids=lambda path: path.stem)
 def test_known_kinds_of_fault(path):
     model = load_model(onnx.parser.parse_model(path.read_text()))
-    graph = model.graph
+    graph = specialize(
+        model, Variant(overridden=frozenset(model.defaults), empty=True, untied=True)
+    )
     with np.load(path.with_suffix(".npz")) as stored:
-        wanted = [stored[f"out:{name}"] for name in graph.outputs]
+        wanted = [stored[f"out:{name}"] for name in model.outputs]
         feeds = {name: weight.read() for name, weight in model.defaults.items()}
         feeds |= {key[3:]: stored[key] for key in stored if key.startswith("in:")}
     infer_graph(graph)

@@ -1,5 +1,6 @@
 """Operators that cut tensors along axes, or join them."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
@@ -218,10 +219,21 @@ def _infer_concat(call: Call) -> Spec:
     if len(set(map(len, shapes))) > 1:
         raise ValueError("all inputs must have the same rank")
     axis = normalize_axis(call.attributes["axis"], len(shapes[0]))
-    columns = list(zip(*shapes, strict=True))
-    length = sum(columns[axis]) if len(shapes) == len(parts) else sizes.unknown()
-    shape = tuple(length if i == axis else _agreed(dims, i) for i, dims in enumerate(columns))
-    return carry(Spec(dtype, shape), lambda *contents: np.concatenate(contents, axis), *parts)
+    all_known = len(shapes) == len(parts)
+    # The other axes are those of any part with elements, or of the first part if none has any.
+    full = [shape for shape in shapes if all(sizes.least(dim) >= 1 for dim in shape)]
+    candidates = [shapes[0], *(shape for shape in shapes if 0 not in shape)]
+
+    def size(index: int) -> Dim:
+        if index == axis:
+            return sum(shape[axis] for shape in shapes) if all_known else sizes.unknown()
+        if full:
+            return _agreed([shape[index] for shape in full], index)
+        same = all_known and len({shape[index] for shape in candidates}) == 1
+        return shapes[0][index] if same else sizes.unknown()
+
+    result = Spec(dtype, tuple(map(size, range(len(shapes[0])))))
+    return carry(result, lambda *contents: concat(*contents, axis=axis), *parts)
 
 
 def _agreed(dims: Sequence[Dim], axis: int) -> Dim:
@@ -244,10 +256,33 @@ def concat_1(*parts: Array, axis: int = 1) -> Array:
 @op("Concat", since=4, infer=_infer_concat, rows=_concat_rows)
 def concat(*parts: Array, axis: int) -> Array:
     try:
+        if not all(part.size for part in parts):
+            shape = joined_shape([part.shape for part in parts], axis)
+            # The type of a placeholder still has to match.
+            stub = replaced(shape, normalize_axis(axis, len(shape)), 0)
+            parts = tuple(part if part.size else part.reshape(stub) for part in parts)
+            return np.concatenate(parts, axis, casting="no").reshape(shape)
         return np.concatenate(parts, axis, casting="no")
     except TypeError:
         given = ", ".join(map(describe, parts))
         raise ValueError(f"all inputs must have the same type, got {given}") from None
+
+
+def joined_shape(shapes: Sequence[tuple[int, ...]], axis: int) -> tuple[int, ...]:
+    """Concat's result. As in ONNX Runtime, a part with no elements may differ on the other axes.
+
+    Models pass such a placeholder for a cache that holds nothing yet.
+    """
+    if len(set(map(len, shapes))) > 1:
+        raise ValueError("all inputs must have the same rank")
+    axis = normalize_axis(axis, len(shapes[0]))
+    full = [shape for shape in shapes if 0 not in shape]
+    joined = replaced((full or shapes)[0], axis, sum(shape[axis] for shape in shapes))
+    agree = len({replaced(shape, axis) for shape in full}) <= 1
+    if not agree or math.prod(joined) != sum(map(math.prod, full)):
+        given = ", ".join(str(list(shape)) for shape in shapes)
+        raise ValueError(f"all inputs must have the same sizes except on axis {axis}, got {given}")
+    return joined
 
 
 def _infer_tile(call: Call) -> Spec:
