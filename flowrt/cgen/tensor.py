@@ -174,6 +174,10 @@ class Picked(NamedTuple):
     base: Tensor
     indices: tuple[tuple[Tensor, int], ...]
 
+    @property
+    def dtype(self) -> DType:
+        return self.base.dtype
+
 
 class Maybe(NamedTuple):
     """An optional tensor. The value is read only where the flag is known to be set."""

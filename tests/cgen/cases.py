@@ -333,3 +333,32 @@ case(
     },
     opset=23,
 )
+
+FAR = 10**6
+case(
+    "pools whose windows are mostly padding",
+    "a, m, i, n, d",
+    f"""a = AveragePool<kernel_shape=[{FAR},{FAR}], strides=[{FAR},{FAR}], ceil_mode=1>(x)
+        m, i = MaxPool<kernel_shape=[{FAR},2], strides=[{FAR},1], pads=[{FAR - 2},1,{FAR - 1},0]>(x)
+        n = LpPool<kernel_shape=[{FAR + 1},{FAR + 1}], auto_pad="SAME_UPPER", p=400>(x)
+        d = MaxPool<kernel_shape=[3,3], dilations=[{FAR},{FAR}], auto_pad="SAME_UPPER">(x)""",
+    {"x": 100 * normal(2, 3, 4, 5)},
+)
+case(
+    "convs whose windows are far apart",
+    "y, z",
+    f"""y = Conv<dilations=[{FAR},1], pads=[{FAR},1,{FAR},0]>(x, w)
+        z = ConvTranspose<dilations=[{FAR},1], pads=[{FAR},1,{FAR},0]>(x, w)""",
+    {"x": normal(2, 3, 4, 5)},
+    {"w": normal(3, 3, 3, 2)},
+)
+case(
+    "a placeholder in a concat, and a counter of shape [1]",
+    "y, column",
+    """y = Concat<axis=1>(past, x)
+       column = Loop<body = step (int64[1] i, bool[1] go) => (bool[1] more, int64[1] square) {
+           more = Identity(go)  square = Mul(i, i)
+       }>(n, yes)""",
+    {"past": normal(1, 0), "x": normal(3, 2)},
+    {"n": ints(3), "yes": np.array([True])},
+)

@@ -4,7 +4,7 @@ from flowrt.cgen.elements import wide
 from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.lowering import Op, lowers
 from flowrt.cgen.ops.formulas import epilogue
-from flowrt.cgen.ops.windows import channels_last, patches, slide
+from flowrt.cgen.ops.windows import channels_last, patches, scattered, slide
 from flowrt.cgen.products import contract
 from flowrt.cgen.step import Operand
 from flowrt.cgen.tensor import Tensor, constant
@@ -99,8 +99,10 @@ def conv_transpose(
     window = Window.from_attributes(op.attributes, w.shape[2:])
     wanted = spatial_part(op["output_shape"], x.rank)
     placement = window.place_transposed(counts, op["output_padding"], wanted)
-    kept = [slice(b, b + n) for b, n in zip(placement.before, placement.output, strict=True)]
-    spatial = [max(part.stop, r) for part, r in zip(kept, window.reach(counts), strict=True)]
+    before, _, output = placement
+    gaps = window.mostly_gaps(output, before, counts)
+    kept = [slice(n) if gaps else slice(b, b + n) for b, n in zip(before, output, strict=True)]
+    spatial = [n + 1 for n in output] if gaps else window.padded_shape(output, before, counts)
     canvas = emit.empty((*op.shape[:2], *spatial), wide(op.dtype), channels_last(x.rank))
     emit.assign(canvas, "x", x=per_channel(bias, x.rank) if bias else 0.0)
     if x.size and w.size:
@@ -109,6 +111,8 @@ def conv_transpose(
         b = w.reshape(groups, channels, each, *window.kernel).move((0, 2, 1), (-3, -2, -1))
         shares = emit.empty((x.shape[0], *counts, *window.kernel, groups, each), canvas.dtype)
         contract(emit, shares, a, b[*[None] * (rank + 1)], "total")
-        covered = slide(canvas, window, counts).move(1, -1)
-        emit.assign(covered, "a + b", a=covered, b=shares.reshape(*covered.shape))
+        lines = window.lines(output, before, counts)
+        covered = scattered(canvas, lines) if gaps else slide(canvas, window, counts)
+        shares = shares.reshape(*shares.shape[:-2], groups * each).move(-1, 1)
+        emit.assign(covered, "a + b", a=covered, b=shares)
     return emit.cast(canvas[:, :, *kept], op.dtype)

@@ -10,20 +10,22 @@ from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.lowering import Op, lowers
 from flowrt.cgen.ops.indexing import require_lengths
 from flowrt.cgen.ops.reductions import extreme
-from flowrt.cgen.ops.windows import patches
-from flowrt.cgen.tensor import Tensor, constant, pick, positions
+from flowrt.cgen.ops.windows import pool_patches
+from flowrt.cgen.tensor import Picked, Tensor, constant, pick, positions
 from flowrt_kernels.dtypes import FLOAT32, INT64
 from flowrt_kernels.ops.pooling import cells_per_window
 from flowrt_kernels.ops.precision import is_float
 from flowrt_kernels.ops.windows import Window
 
 
-def _windows(emit: Emitter, op: Op, x: Tensor, fill: np.generic | int) -> tuple[Tensor, range]:
+def _windows(
+    emit: Emitter, op: Op, x: Tensor, fill: np.generic | int
+) -> tuple[Tensor | Picked, range]:
     """The windows, and the axes that run within one."""
     if "Global" in op.name:
         return x, range(2, x.rank)
     window = Window.from_attributes(op.attributes)
-    return patches(emit, x, window, fill), range(x.rank, x.rank + window.rank)
+    return pool_patches(emit, x, window, fill), range(x.rank, x.rank + window.rank)
 
 
 @lowers("MaxPool", "GlobalMaxPool")
@@ -37,7 +39,7 @@ def max_pool(emit: Emitter, op: Op, x: Tensor) -> list[Tensor]:
 
 
 def _first_at_peak(
-    emit: Emitter, op: Op, x: Tensor, windows: Tensor, peaks: Tensor, axes: Sequence[int]
+    emit: Emitter, op: Op, x: Tensor, windows: Tensor | Picked, peaks: Tensor, axes: Sequence[int]
 ) -> Tensor:
     """The number of each window's first largest cell. Padding, numbered -1, never ties."""
     spatial, planes = x.shape[2:], math.prod(x.shape[:2])
@@ -55,7 +57,7 @@ def _first_at_peak(
         x=windows,
         peak=peaks,
         number=numbers,
-        plane=positions(planes).reshape(*x.shape[:2]).unsqueeze(windows.rank - 2),
+        plane=positions(planes).reshape(*x.shape[:2]).unsqueeze(peaks.rank - 2),
         cells=cells.size,
     )
 
@@ -89,6 +91,11 @@ def lp_pool(emit: Emitter, op: Op, x: Tensor) -> Tensor:
     if op["p"] <= 0:
         raise ValueError(f"p must be positive, got {op['p']}")
     windows, axes = _windows(emit, op, x, 0)
-    update, finish = "total + pow(fabs(x), p)", "pow(total, 1 / p)"
-    pooled = emit.fold(axes, FLOAT64.type(0), update, op.dtype, finish, x=windows, p=float(op["p"]))
+    # Each window is divided by its largest cell, so that no power overflows and not all vanish.
+    zero, usable = FLOAT64.type(0), "total > 0 && !isinf(total) ? total : 1"
+    scale = emit.fold(axes, zero, "fabs(x) > total ? fabs(x) : total", FLOAT64, usable, x=windows)
+    update, finish = "total + pow(fabs(x) / scale, p)", "scale * pow(total, 1 / p)"
+    pooled = emit.fold(
+        axes, zero, update, op.dtype, finish, x=windows, scale=scale, p=float(op["p"])
+    )
     return pooled.reshape(*op.shape)

@@ -10,7 +10,7 @@ from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.lowering import Op, lowers
 from flowrt.cgen.ops.pointwise import binary_formula
 from flowrt.cgen.ops.statistics import mean, rescaled, term_count
-from flowrt.cgen.tensor import Tensor, positions
+from flowrt.cgen.tensor import Picked, Tensor, positions
 from flowrt_kernels.dtypes import INT64, DType
 from flowrt_kernels.ops.operands import scalar
 from flowrt_kernels.ops.precision import is_float
@@ -41,7 +41,7 @@ _UNSIGNED_SUMS = {
 }
 
 
-def extreme(emit: Emitter, x: Tensor, axes: Sequence[int], largest: bool = True) -> Tensor:
+def extreme(emit: Emitter, x: Tensor | Picked, axes: Sequence[int], largest: bool = True) -> Tensor:
     start = (lowest if largest else highest)(x.dtype)
     update = f"{'larger' if largest else 'smaller'}(total, x)"
     if not is_float(x.dtype):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from flowrt_kernels import sizes
-from flowrt_kernels.dtypes import Array
+from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.ops.operands import integers, listed_dims, require_choice
 from flowrt_kernels.ops.precision import widen
 from flowrt_kernels.ops.row_rules import leading
@@ -109,8 +109,8 @@ def _correlate(x: Array, w: Array, window: Window, group: int) -> Array:
     if 0 in output and 0 not in x.shape[2:]:
         raise window.too_large_for(x.shape[2:])
     batch, filters, depth, row = len(x), len(w), math.prod(w.shape[1:]), math.prod(output[1:])
-    padded = window.pad(x, placement)
-    patches = window.patches(padded.reshape(batch, group, w.shape[1], *padded.shape[2:]), output)
+    patches = window.unfold(x, placement)
+    patches = patches.reshape(batch, group, w.shape[1], *patches.shape[2:])
     matrices = w.reshape(group, filters // group, depth)
     y = np.empty((batch, group, filters // group, output[0] * row), x.dtype)
     whole_filter = (slice(None),) * (w.ndim - 1)
@@ -172,24 +172,42 @@ def _spread(x: Array, w: Array, window: Window, placement: Placement, group: int
     depth, row = math.prod(w.shape[1:]), math.prod(shape[1:])
     matrices = w.reshape(group, channels // group, depth).swapaxes(1, 2)
     cells = x.reshape(batch, group, channels // group, shape[0] * row)
-    full, kept = _canvas((batch, group, w.shape[1]), window, shape, placement, x)
+    canvas = _Canvas((batch, group, w.shape[1]), window, shape, placement, x.dtype)
     for images, groups, rows in blocks((batch, group, shape[0]), depth * row):
         part = cells[images, groups, :, rows.start * row : rows.stop * row]
         # With one channel a group the product is an outer one, which matmul does without BLAS.
         columns = matrices[groups] * part if channels == group else matrices[groups] @ part
         patches = columns.reshape(*part.shape[:2], *w.shape[1:], rows.stop - rows.start, *shape[1:])
-        window.add_patches(full[images, groups, :, rows.start * window.strides[0] :], patches)
-    return np.ascontiguousarray(kept).reshape(batch, group * w.shape[1], *placement.output)
+        canvas.add(patches, (images, groups), rows.start)
+    return np.ascontiguousarray(canvas.kept).reshape(batch, group * w.shape[1], *placement.output)
 
 
-def _canvas(
-    lead: Ints, window: Window, counts: Sequence[int], placement: Placement, like: Array
-) -> tuple[Array, Array]:
-    """Zeros with room for every window, and the view of them that is left after cropping."""
-    kept = [slice(b, b + size) for b, size in zip(placement.before, placement.output, strict=True)]
-    shape = [max(part.stop, r) for part, r in zip(kept, window.reach(counts), strict=True)]
-    full = np.zeros((*lead, *shape), like.dtype)
-    return full, full[(slice(None),) * len(lead) + tuple(kept)]
+class _Canvas:
+    """Zeros to which patches are added. `kept` is what is left of them after cropping."""
+
+    def __init__(
+        self, lead: Ints, window: Window, counts: Sequence[int], placement: Placement, dtype: DType
+    ) -> None:
+        self._window, self._placement = window, placement
+        before, _, output = placement
+        kept = [slice(b, b + size) for b, size in zip(before, output, strict=True)]
+        shape = window.padded_shape(output, before, counts)
+        # Room for every window makes adding quick, unless nearly all of it would be cropped.
+        gaps = window.mostly_gaps(output, before, counts)
+        self._full = None if gaps else np.zeros(lead + shape, dtype)
+        self.kept = np.zeros(lead + output, dtype) if self._full is None else self._full[..., *kept]
+
+    def add(self, patches: Array, lead: tuple[slice, ...] = (), first_row: int = 0) -> None:
+        """`patches` are the windows from `first_row` on, of the images that `lead` picks."""
+        window, (before, _, output) = self._window, self._placement
+        skipped = first_row * window.strides[0]
+        if self._full is not None:
+            rest = (slice(None),) * (window.rank - 1)
+            window.add_patches(self._full[*lead, ..., skipped:, *rest], patches)
+            return
+        counts = patches.shape[-window.rank :]
+        for places, cells in window.taps(output, (before[0] - skipped, *before[1:]), counts):
+            self.kept[*lead, ..., *cells] += patches[..., *places]
 
 
 def _infer_col2im(call: Call) -> Spec:
@@ -223,9 +241,9 @@ def col2im(
         raise ValueError(f"the input must have shape [N, C*{taps}, {places}], got {list(x.shape)}")
     lead = (len(x), x.shape[1] // taps)
     patches = widen(x).reshape(lead + window.kernel + counts)
-    full, kept = _canvas(lead, window, counts, Placement(before, after, image), patches)
-    window.add_patches(full, patches)
-    return kept.astype(x.dtype, copy=False)
+    canvas = _Canvas(lead, window, counts, Placement(before, after, image), patches.dtype)
+    canvas.add(patches)
+    return canvas.kept.astype(x.dtype, copy=False)
 
 
 def _infer_causal_conv(call: Call) -> list[Spec]:

@@ -1,19 +1,26 @@
 """Pooling over sliding windows and over whole images, and its partial inverse."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 
 import numpy as np
 
-from flowrt_kernels.dtypes import INT64, Array
+from flowrt_kernels.dtypes import INT64, Array, DType
+from flowrt_kernels.ops.operands import replaced
 from flowrt_kernels.ops.precision import widen
 from flowrt_kernels.ops.row_rules import leading
 from flowrt_kernels.ops.shape_rules import unknown_shape
-from flowrt_kernels.ops.windows import Ints, Window
+from flowrt_kernels.ops.windows import Ints, Line, Window
 from flowrt_kernels.registry import Call, Lane, op
 from flowrt_kernels.sizes import Shape
 from flowrt_kernels.specs import Spec
+
+# A sum of more terms along one axis is taken in double precision, so that it does not drift.
+_SHORT_SUM = 64
+_NO_CELL = np.iinfo(INT64).max
+
+_Index = tuple[slice, ...]
 
 
 def _window_and_input(call: Call) -> tuple[Window, Shape]:
@@ -32,21 +39,38 @@ def _infer_max_pool(call: Call) -> list[Spec]:
     return [pooled, Spec(INT64, pooled.shape)][: call.output_count]
 
 
-def _pool(combine: np.ufunc, padded: Array, window: Window, counts: Ints) -> Array:
-    """Combine each window's cells. A box is separable, so this goes an axis at a time."""
-    y = padded
-    for axis, count in enumerate(counts):
-        line = Window.of(
-            *(v[axis : axis + 1] for v in (window.kernel, window.strides, window.dilations))
-        )
-        taps = line.patches(y.swapaxes(axis + 2, -1), (count,)).swapaxes(-2, -1)
-        taps = taps.swapaxes(axis + 2, -2)  # [..., count, ..., tap]
-        if line.kernel[0] > count:
-            y = combine.reduce(taps, axis=-1)
-            continue
-        y = taps[..., 0] if line.kernel[0] == 1 else combine(taps[..., 0], taps[..., 1])
-        for tap in range(2, line.kernel[0]):
-            combine(y, taps[..., tap], out=y)
+def _lines(window: Window, x: Array) -> list[tuple[int, Line]]:
+    """A box is separable, so pools go an axis at a time. Those that shrink the most go first."""
+    before, _, counts = window.place(x.shape[2:])
+    lines = enumerate(window.lines(x.shape[2:], before, counts), start=2)
+    return sorted(lines, key=lambda item: item[1].windows / max(item[1].size, 1))
+
+
+def _steps(line: Line) -> Iterator[tuple[slice, slice]]:
+    """Windows and their cells: a tap of all windows at a time, or a window, whichever are fewer."""
+    if line.kernel <= line.windows:
+        return ((windows, cells) for _, windows, cells in line.by_tap())
+    return ((slice(index, index + 1), line.cells(index)) for index in range(line.windows))
+
+
+def _pool_axis(
+    combine: np.ufunc,
+    start: float,
+    x: Array,
+    axis: int,
+    line: Line,
+    term: Callable[[_Index, _Index], Array] | None = None,
+    dtype: DType | None = None,
+) -> Array:
+    """Combine each window's cells, or else `term(windows, cells)`. Padding is never visited."""
+    y = np.full(replaced(x.shape, axis, line.windows), start, x.dtype if dtype is None else dtype)
+    lead = (slice(None),) * axis
+    for windows, cells in _steps(line) if y.size else ():
+        target = y[*lead, windows]
+        part = term((*lead, windows), (*lead, cells)) if term else x[*lead, cells]
+        if part.shape != target.shape:
+            part = combine.reduce(part, axis, y.dtype, keepdims=True, initial=start)
+        combine(target, part, out=target)
     return y
 
 
@@ -74,29 +98,32 @@ def max_pool(
     output_count: int = 1,
 ) -> Array | tuple[Array, Array]:
     window = Window.of(kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    placement = window.place(x.shape[2:])
-    padded = window.pad(widen(x), placement, _lowest(x))
-    peaks = _pool(np.maximum, padded, window, placement.output)
-    y = peaks.astype(x.dtype, copy=False)
+    peaks = widen(x)
     if output_count == 1:
-        return y
+        for axis, line in _lines(window, x):
+            peaks = _pool_axis(np.maximum, _lowest(x), peaks, axis, line)
+        return peaks.astype(x.dtype, copy=False)
     if storage_order not in (0, 1):
         raise ValueError(f"storage_order must be 0 or 1, got {storage_order}")
-    cells = np.arange(math.prod(x.shape[2:]), dtype=INT64)
-    cells = cells.reshape((1, 1, *x.shape[2:]), order="F" if storage_order else "C")
-    found = _first_at_peak(padded, window.pad(cells, placement, -1), peaks, window)
-    planes = np.arange(math.prod(x.shape[:2])).reshape(x.shape[:2] + (1,) * window.rank)
-    return y, np.where(found < 0, found, found + planes * cells.size)
+    numbers = np.arange(x.size, dtype=INT64).reshape(x.shape)
+    for axis, line in _lines(window, x):
+        peaks, numbers = _first_at_peak(peaks, numbers, axis, line)
+    found = numbers != _NO_CELL
+    if storage_order:
+        image, channel, *place = np.unravel_index(numbers[found], x.shape)
+        reversed_shape = x.shape[:2] + x.shape[:1:-1]
+        numbers[found] = np.ravel_multi_index((image, channel, *place[::-1]), reversed_shape)
+    return peaks.astype(x.dtype, copy=False), np.where(found, numbers, -1)
 
 
-def _first_at_peak(padded: Array, cells: Array, peaks: Array, window: Window) -> Array:
-    """The number of each window's first largest cell. Padding, numbered -1, never ties."""
-    values, numbers = (window.patches(array, peaks.shape[2:]) for array in (padded, cells))
-    found = np.full(peaks.shape, -1, INT64)
-    for tap in reversed(list(np.ndindex(window.kernel))):
-        value, number = values[:, :, *tap], numbers[:, :, *tap]
-        np.copyto(found, number, where=((value == peaks) | np.isnan(value)) & (number >= 0))
-    return found
+def _first_at_peak(x: Array, numbers: Array, axis: int, line: Line) -> tuple[Array, Array]:
+    """Each window's largest value, and the lowest number among the cells that have it."""
+    peaks = _pool_axis(np.maximum, _lowest(x), x, axis, line)
+
+    def candidates(windows: _Index, cells: _Index) -> Array:
+        return np.where((x[cells] == peaks[windows]) | np.isnan(x[cells]), numbers[cells], _NO_CELL)
+
+    return peaks, _pool_axis(np.minimum, _NO_CELL, numbers, axis, line, candidates)
 
 
 def cells_per_window(window: Window, shape: Ints, count_padding: bool) -> Array:
@@ -109,7 +136,7 @@ def cells_per_window(window: Window, shape: Ints, count_padding: bool) -> Array:
         first, stop = (
             np.clip(-((starts - end) // gap), 0, window.kernel[axis]) for end in (low, high)
         )
-        counts.append(stop - first)
+        counts.append((stop - first).astype(np.float64))  # Their product may be past int64.
     divisors: Array = reduce(np.multiply.outer, counts)
     return divisors
 
@@ -128,22 +155,33 @@ def average_pool(
     strides: Ints | None = None,
 ) -> Array:
     window = Window.of(kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    placement = window.place(x.shape[2:])
-    padded = window.pad(widen(x), placement)
-    sums = _pool(np.add, padded, window, placement.output)
-    if padded.shape == x.shape:
-        y = sums / math.prod(kernel_shape)
-    else:
-        y = sums / cells_per_window(window, x.shape[2:], bool(count_include_pad)).astype(sums.dtype)
-    return y.astype(x.dtype, copy=False)
+    sums = widen(x)
+    for axis, line in _lines(window, x):
+        long = min(line.kernel, line.size) > _SHORT_SUM
+        sums = _pool_axis(np.add, 0, sums, axis, line, dtype=np.dtype(np.float64) if long else None)
+    if sums.size:
+        sums = sums / cells_per_window(window, x.shape[2:], bool(count_include_pad)).astype(
+            sums.dtype
+        )
+    return sums.astype(x.dtype, copy=False)
 
 
-def _powers(x: Array, p: float) -> Array:
-    """In double precision, where the powers of ordinary floats neither overflow nor vanish."""
+def _norms(x: Array, p: float, lines: Iterable[tuple[int, Line]]) -> Array:
     if p <= 0:
         raise ValueError(f"p must be positive, got {p}")
-    powers: Array = np.abs(x.astype(np.float64)) ** p
-    return powers
+    norms: Array = np.abs(x.astype(np.float64))
+    for axis, line in lines:
+        norms = _norms_along(norms, p, axis, line)
+    return norms.astype(x.dtype)
+
+
+def _norms_along(x: Array, p: float, axis: int, line: Line) -> Array:
+    """Each window is divided by its largest cell, so that no power overflows and not all vanish."""
+    peaks = _pool_axis(np.maximum, 0, x, axis, line)
+    scales = np.where((peaks > 0) & (peaks < np.inf), peaks, 1)
+    sums = _pool_axis(np.add, 0, x, axis, line, lambda at, cells: (x[cells] / scales[at]) ** p)
+    norms: Array = scales * sums ** (1 / p)
+    return norms
 
 
 @op("LpPool", infer=_infer_pool, rows=leading(0))
@@ -160,9 +198,7 @@ def lp_pool(
     strides: Ints | None = None,
 ) -> Array:
     window = Window.of(kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    placement = window.place(x.shape[2:])
-    sums = _pool(np.add, window.pad(_powers(x, p), placement), window, placement.output)
-    return (sums ** (1 / p)).astype(x.dtype)
+    return _norms(x, p, _lines(window, x))
 
 
 def _infer_global_pool(call: Call) -> Spec:
@@ -170,9 +206,13 @@ def _infer_global_pool(call: Call) -> Spec:
     return Spec(call[0].dtype, None if shape is None else shape[:2] + (1,) * len(shape[2:]))
 
 
-def _pool_globally(combine: np.ufunc, x: Array, initial: float = 0) -> Array:
+def _require_channels(x: Array) -> None:
     if x.ndim < 2:
         raise ValueError(f"the input needs a batch axis and a channel axis, got rank {x.ndim}")
+
+
+def _pool_globally(combine: np.ufunc, x: Array, initial: float = 0) -> Array:
+    _require_channels(x)
     # NumPy sums pairwise, and so accurately, only along a contiguous axis.
     planes = np.ascontiguousarray(x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
     pooled: Array = combine.reduce(planes, axis=2, initial=initial)
@@ -191,7 +231,9 @@ def global_max_pool(x: Array, /) -> Array:
 
 @op("GlobalLpPool", infer=_infer_global_pool, rows=leading(0))
 def global_lp_pool(x: Array, /, *, p: float = 2) -> Array:
-    return (_pool_globally(np.add, _powers(x, p)) ** (1 / p)).astype(x.dtype)
+    _require_channels(x)
+    whole = [Line(size, 1, size, stride=1, dilation=1, before=0) for size in x.shape[2:]]
+    return _norms(x, p, enumerate(whole, start=2))
 
 
 def _infer_max_unpool(call: Call) -> Spec:

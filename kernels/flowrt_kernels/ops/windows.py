@@ -36,6 +36,35 @@ class Placement(NamedTuple):
     output: Ints
 
 
+class Line(NamedTuple):
+    """Windows along one axis of `size` cells. Its methods leave out the padding."""
+
+    size: int
+    windows: int
+    kernel: int
+    stride: int
+    dilation: int
+    before: int
+
+    def by_tap(self) -> Iterator[tuple[int, slice, slice]]:
+        """Each tap, the windows in which it finds a cell, and those cells."""
+        for tap in range(self.kernel):
+            windows, cells = self._inside(tap * self.dilation, self.stride, self.windows)
+            if windows.start < windows.stop:
+                yield tap, windows, cells
+
+    def cells(self, window: int) -> slice:
+        return self._inside(window * self.stride, self.dilation, self.kernel)[1]
+
+    def _inside(self, start: int, step: int, count: int) -> tuple[slice, slice]:
+        """Which of `count` evenly spaced places of the padded axis are cells, and those cells."""
+        start -= self.before
+        first, stop = max(-(start // step), 0), min(-((start - self.size) // step), count)
+        if first >= stop:
+            return slice(0, 0), slice(0, 0)
+        return slice(first, stop), slice(start + first * step, start + (stop - 1) * step + 1, step)
+
+
 @dataclass(frozen=True)
 class Window:
     """A node's window attributes, checked and with their defaults. Shapes here are spatial."""
@@ -143,11 +172,15 @@ class Window:
         axes = zip(counts, self.strides, self.spans, strict=True)
         return tuple(max((count - 1) * stride + span, 0) for count, stride, span in axes)
 
+    def padded_shape(self, shape: Ints, before: Ints, counts: Sequence[int]) -> Ints:
+        axes = zip(shape, before, self.reach(counts), strict=True)
+        return tuple(max(low + size, reach) for size, low, reach in axes)
+
     def pad(self, x: Array, placement: Placement, fill: float = 0) -> Array:
         """`x`, of shape [N, C, *spatial], with as much padding as the windows read."""
-        shape, reach = x.shape[2:], self.reach(placement.output)
+        shape = x.shape[2:]
         inside = [slice(b, b + size) for b, size in zip(placement.before, shape, strict=True)]
-        padded_shape = tuple(max(part.stop, r) for part, r in zip(inside, reach, strict=True))
+        padded_shape = self.padded_shape(shape, placement.before, placement.output)
         if padded_shape == shape:
             return x
         padded = np.full(x.shape[:2] + padded_shape, fill, x.dtype)
@@ -161,6 +194,32 @@ class Window:
         strides = [a * b for a, b in zip(steps, self.dilations + self.strides, strict=True)]
         shape = padded.shape[:lead] + self.kernel + counts
         return as_strided(padded, shape, (*padded.strides[:lead], *strides))
+
+    def unfold(self, x: Array, placement: Placement) -> Array:
+        """[N, C, *kernel, *counts], the windows over `x` with zeros around it."""
+        if not self.mostly_gaps(x.shape[2:], placement.before, placement.output):
+            return self.patches(self.pad(x, placement), placement.output)
+        patches = np.zeros(x.shape[:2] + self.kernel + placement.output, x.dtype)
+        for places, cells in self.taps(x.shape[2:], placement.before, placement.output):
+            patches[..., *places] = x[..., *cells]
+        return patches
+
+    def mostly_gaps(self, shape: Ints, before: Ints, counts: Sequence[int]) -> bool:
+        """Whether the padded image would be far larger than the image and all its patches."""
+        padded = math.prod(self.padded_shape(shape, before, counts))
+        return padded > 2 * (math.prod(shape) + math.prod(self.kernel) * math.prod(counts))
+
+    def taps(
+        self, shape: Sequence[int], before: Ints, counts: Sequence[int]
+    ) -> Iterator[tuple[tuple[int | slice, ...], tuple[slice, ...]]]:
+        """For each tap, an index into [*kernel, *counts] and the cells of the image found there."""
+        lines = self.lines(shape, before, counts)
+        for found in product(*(line.by_tap() for line in lines)):
+            taps, windows, cells = zip(*found, strict=True)
+            yield taps + windows, cells
+
+    def lines(self, shape: Sequence[int], before: Ints, counts: Sequence[int]) -> list[Line]:
+        return list(map(Line, shape, counts, self.kernel, self.strides, self.dilations, before))
 
     def add_patches(self, padded: Array, patches: Array) -> None:
         """The adjoint of `patches`: sum each into the cells that it covers."""
