@@ -17,7 +17,7 @@ from flowrt.graph.node import Node
 from flowrt_kernels import sizes
 from flowrt_kernels.registry import Call
 from flowrt_kernels.sizes import Dim, Size
-from flowrt_kernels.specs import MAX_CONTENT, Spec
+from flowrt_kernels.specs import MAX_CONTENT, MAX_RANK, Spec
 
 
 def infer_graph(graph: Graph, *, strict: bool = True) -> None:
@@ -87,9 +87,17 @@ def _output_specs(graph: Graph, node: Node, strict: bool) -> dict[str, Spec]:
             raise InvalidGraph(f"{node}: {error}; its inputs are {given or 'none'}") from error
         inferred = []
     specs = [inferred] if isinstance(inferred, Spec) else list(inferred)
-    specs = _with_content(node, inputs, specs[: len(node.outputs)])
+    specs = _with_content(node, inputs, list(map(_bounded, specs[: len(node.outputs)])))
     pairs = zip_longest(node.outputs, specs, fillvalue=None)
     return {value: spec or Spec() for value, spec in pairs if value}
+
+
+def _bounded(spec: Spec) -> Spec:
+    """Forget a shape that no array can have, since each node could double its rank or digits."""
+    shape = spec.shape or ()
+    if len(shape) > MAX_RANK or any(isinstance(d, int) and d > sizes.MAX_SIZE for d in shape):
+        return Spec(spec.dtype)
+    return spec
 
 
 def _with_content(node: Node, inputs: Sequence[Spec | None], specs: list[Spec]) -> list[Spec]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from flowrt.errors import Fail
 from flowrt.graph import Graph, Node
 from flowrt.graph.infer import refine_node
+from flowrt.passes.budget import ConstantBudget
 from flowrt.passes.edit import Change, Editor, prune
 from flowrt.passes.proposal import Declined, Propose, Replace, Rule
 
@@ -38,7 +39,7 @@ def rewrite(
     The first rule of a stage to propose something for a node wins. Dead nodes always go.
     """
     prune(graph)
-    driver = _Driver(graph)
+    driver = _Driver(graph, ConstantBudget(graph))
     for stage in stages:
         driver.run([rule for rule in stage if rule.name not in disabled])
     return driver.record
@@ -47,8 +48,9 @@ def rewrite(
 class _Driver:
     """Nodes are tracked by their first output, which outlives the renaming of their inputs."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, budget: ConstantBudget) -> None:
         self.record: list[Rewrite] = []
+        self._budget = budget
         self._graph = graph
         self._editor = Editor(graph)
         self._places = {node.writes[0]: index for index, node in enumerate(graph.ordered())}
@@ -69,7 +71,10 @@ class _Driver:
         owners = [node for node in self._graph if node.subgraphs]
         for node in owners:
             for body in node.subgraphs.values():
-                self.record += rewrite(body, rules)
+                prune(body)
+                inner = _Driver(body, self._budget)
+                inner.run(rules)
+                self.record += inner.record
         self._settle(owners)
 
     def _settle(self, nodes: Iterable[Node]) -> None:
@@ -98,13 +103,13 @@ class _Driver:
         for rule, propose in self._rules_for("" if node.operator.custom else node.op):
             proposal = propose(node)
             if isinstance(proposal, Replace):
-                objection = self._editor.objection(proposal)
-                if objection is None:
-                    self._apply(rule, proposal)
-                    self._enqueue([node] if node in self._graph else [])
-                    return
-                self._blocked.append(node)
-                proposal = Declined(objection)
+                if objection := self._editor.objection(proposal):
+                    self._blocked.append(node)
+                proposal = Declined(objection) if objection else self._budget.admit(proposal)
+            if isinstance(proposal, Replace):
+                self._apply(rule, proposal)
+                self._enqueue([node] if node in self._graph else [])
+                return
             if proposal is not None:
                 _log.debug("%s declined %s: %s", rule.name, node, proposal.reason)
 

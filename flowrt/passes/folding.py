@@ -15,6 +15,7 @@ from flowrt_kernels.dtypes import STRING, Array
 from flowrt_kernels.specs import Value
 
 # A folded result has at most this many elements, or else no more than its inputs together.
+# The driver's budget limits the sum of all results.
 MAX_GROWN_ELEMENTS = 2**20
 
 # Once their shapes are inferred these cannot fail, so they can wait until a back end reads them.
@@ -83,6 +84,8 @@ def _recipe(node: Node, output: int) -> str:
 def _too_costly(graph: Graph, node: Node) -> str | None:
     if is_op(node, *_BOUNDED):
         return None
+    if is_op(node, "StringConcat"):
+        return "its text may double, though it has no more elements"
     limit = max(MAX_GROWN_ELEMENTS, sum(graph.constants[v].size for v in set(node.reads)))
     for value in node.writes:
         size = graph.spec(value).size

@@ -24,6 +24,10 @@ Result = TypeVar("Result")
 
 # A longer expression becomes unknown, which bounds the work and recursion on deep graphs.
 _MAX_TEXT = 400
+# A single product may be longer, since names can be. It has at most this many factors.
+_MAX_FACTORS = 64
+# No axis is longer.
+MAX_SIZE = 2**63 - 1
 
 
 @dataclass(frozen=True)
@@ -291,7 +295,9 @@ def _polynomial(coefficients: Mapping[_Factors, int]) -> Dim:
         return sum(n for _, n in terms)
     terms.sort(key=lambda term: (-len(term[0]), [factor.text for factor in term[0]]))
     size = Size(tuple(terms))
-    return size if len(terms) == 1 or len(repr(size)) <= _MAX_TEXT else unknown()
+    (factors, coefficient), *others = terms
+    is_product = not others and len(factors) <= _MAX_FACTORS and abs(coefficient) <= MAX_SIZE
+    return size if is_product or len(repr(size)) <= _MAX_TEXT else unknown()
 
 
 def _alone(factor: Symbol | _Applied) -> Size:

@@ -18,6 +18,8 @@ Value: TypeAlias = Any
 
 # Enough for shapes, axes, pads and scales, and small enough to carry everywhere.
 MAX_CONTENT = 64
+# NumPy's limit.
+MAX_RANK = 64
 
 
 class TypedMap(dict[Any, Any]):

@@ -10,12 +10,9 @@ from flowrt_kernels.dtypes import STRING, Array, DType
 from flowrt_kernels.ops.shape_rules import normalize_axis, unknown_shape
 from flowrt_kernels.registry import Call
 from flowrt_kernels.sizes import Dim, Shape, Size
-from flowrt_kernels.specs import MAX_CONTENT, Spec, describe
+from flowrt_kernels.specs import MAX_CONTENT, MAX_RANK, Spec, describe
 
 Item = TypeVar("Item")
-
-# NumPy's limit.
-MAX_RANK = 64
 
 
 def integers(array: Array, name: str) -> list[int]:
