@@ -12,7 +12,9 @@ from flowrt_kernels.registry import Call, op
 from flowrt_kernels.specs import Spec
 
 # A box's size decides how many points RoiAlign samples, so a wild one could ask for any memory.
-MAX_SAMPLES_PER_BOX = 1 << 24
+MAX_SAMPLES_PER_SIDE = 1 << 22
+# With more samples than this across a bin, merging those that read the same cell saves time.
+_FEW_SAMPLES = 8
 
 
 def _infer_pooled_boxes(call: Call) -> Spec:
@@ -55,6 +57,29 @@ def _bin_taps(start: Array, bin_size: Array, bins: int, samples: int, size: int)
     return Taps(np.where(outside, -1, np.minimum(cells, size - 1)), weights)
 
 
+def _merged(taps: Taps, mode: str) -> Taps:
+    """The same result from taps [tap, bin, sample] that name each cell once, however many samples.
+
+    A sum needs only a cell's total weight, and a maximum only its least and greatest.
+    """
+    if taps.cells.shape[-1] <= _FEW_SAMPLES:
+        return taps
+    merges = [np.add] if mode == "avg" else [np.minimum, np.maximum]
+    bins = []
+    for cells, weights in zip(*(part.swapaxes(0, 1) for part in taps), strict=True):
+        order = np.argsort(cells, axis=None)
+        distinct, starts = np.unique(cells.take(order), return_index=True)
+        bins.append((distinct, [merge.reduceat(weights.take(order), starts) for merge in merges]))
+    shape = (len(merges), len(bins), max(len(distinct) for distinct, _ in bins))
+    merged = Taps(np.full(shape, -1), np.zeros(shape, taps.weights.dtype))
+    for index, (distinct, totals) in enumerate(bins):
+        # Spare places read zero for a sum, and repeat a cell for a maximum.
+        places = np.arange(len(distinct) if mode == "avg" else shape[2])
+        merged.cells[:, index, places] = distinct[places % len(distinct)]
+        merged.weights[:, index, places] = np.take(totals, places, axis=1, mode="wrap")
+    return merged
+
+
 @op("RoiAlign", since=16, infer=_infer_pooled_boxes)
 @widened
 def roi_align(
@@ -82,9 +107,9 @@ def roi_align(
         extents = np.maximum(extents, 1)
     bin_sizes = extents / np.array(bins, extents.dtype)
     samples = np.full(starts.shape, sampling_ratio) if sampling_ratio > 0 else np.ceil(bin_sizes)
-    most = (np.maximum(samples, 1.0) * bins).prod(axis=1).max(initial=0)
-    if most > MAX_SAMPLES_PER_BOX:
-        raise ValueError(f"a box may take {MAX_SAMPLES_PER_BOX} samples, got one of {most:.3g}")
+    most = (np.maximum(samples, 1.0) * bins).max(initial=0)
+    if most > MAX_SAMPLES_PER_SIDE:
+        raise ValueError(f"a box may take {MAX_SAMPLES_PER_SIDE} samples a side, got {most:.3g}")
     sampler = Sampler(x)
     # ONNX's own test fixes "max" as the largest weighted corner, not the largest blended sample.
     combine = np.add if mode == "avg" else np.maximum
@@ -96,6 +121,7 @@ def roi_align(
             _bin_taps(starts[box, i], bin_sizes[box, i], bins[i], int(samples[box, i]), size)
             for i, size in enumerate(x.shape[2:])
         )
+        rows, columns = _merged(rows, mode), _merged(columns, mode)
         rows = Taps(*(part[..., None, None] for part in rows))
         pooled = combine.reduce(sampler.blend(image, [rows, columns], combine), axis=(1, 3))
         y[box] = np.moveaxis(pooled / samples[box].prod() if mode == "avg" else pooled, -1, 0)

@@ -41,6 +41,7 @@ _EXACT_DENOMINATOR = 1024
 # Taps are remembered for axes up to this long, where making them costs more than using them.
 _REMEMBERED_LENGTH = 2048
 _BLENDING_ERROR = 2**-13
+_MAX_FILTERED_CELLS = 2**16
 
 
 class Axis(NamedTuple):
@@ -105,6 +106,12 @@ def _make_taps(axis: Axis, method: Method) -> Taps:
         cells, weights = rounding(positions).astype(INT64)[None], np.ones((1, axis.new))
     else:
         stretch = max(1, 1 / float(axis.scale)) if method.antialias else 1
+        # Only a crop far larger than the image can make the filter so wide.
+        if stretch > 1 and stretch * axis.new > max(_MAX_FILTERED_CELLS, 2 * axis.old):
+            raise ValueError(
+                f"antialiasing may span {_MAX_FILTERED_CELLS} cells of an axis of {axis.old}, "
+                f"got {stretch * axis.new:.3g}"
+            )
         cells, weights = filter_taps(positions, method.mode, method.cubic_a, stretch)
         if method.exclude_outside:
             weights[(cells < 0) | (cells >= axis.old)] = 0

@@ -79,3 +79,25 @@ def test_a_norm_that_fits_its_type_neither_overflows_nor_vanishes(name, size, p)
     x = np.full((1, 1, 2, 2), size)
     (y,) = compute(name, x, p=p, kernel_shape=None if "Global" in name else (2, 2))
     np.testing.assert_allclose(y, size * 4 ** (1 / p), 1e-6)
+
+
+@pytest.mark.parametrize("mode", ["avg", "max"])
+@pytest.mark.parametrize("sampling_ratio", [0, 20])
+def test_roi_align_merges_samples_that_read_one_cell(mode, sampling_ratio):
+    boxes = np.float32([[1, 2, 38, 29], [-30, -20, 70, 50], [3, 3, 5, 4]])
+    inputs = normal(2, 3, 30, 40) - 2, boxes, np.array([0, 1, 1])
+    bins = {"output_height": 2, "output_width": 3}
+    Node("RoiAlign", *inputs, opset=16, mode=mode, sampling_ratio=sampling_ratio, **bins).matches()
+
+
+def test_roi_align_with_ten_billion_samples():
+    inputs = np.ones_like(X), np.float32([[1, 1, 3, 3]]), np.array([0])
+    (y,) = compute("RoiAlign", *inputs, sampling_ratio=10**5)
+    np.testing.assert_allclose(y, np.ones((1, 3, 1, 1)), 1e-5)
+
+
+def test_a_filter_far_wider_than_the_image_is_refused():
+    inputs = normal(4), np.float32([0, 2**30]), np.float32([2**-30])
+    crop = {"coordinate_transformation_mode": "tf_crop_and_resize"}
+    with pytest.raises(ValueError, match="antialiasing may span"):
+        compute("Resize", *inputs, mode="linear", antialias=1, **crop)
