@@ -28,10 +28,9 @@ from flowrt_kernels.simd.memory import round_up
 from flowrt_kernels.simd.panel import (
     PANEL,
     TILE_ROWS,
-    Epilogue,
+    adding_to,
     multiply_panel,
     pack_panel,
-    plain,
 )
 from flowrt_kernels.simd.softmax import adjust_scores, exponentiate, scale_row
 from flowrt_kernels.simd.tape import Scratch, Tape, own
@@ -278,9 +277,7 @@ def _multiply(
         return
     for at in range(0, columns, PANEL):
         panel, width, target = panels + at * depth, min(PANEL, columns - at), c.start + at
-        ending = Epilogue(
-            Floats(0), target if adds else Floats(0), c.row_stride, plain().activation
-        )
+        ending = adding_to(target, c.row_stride, adds)
         multiply_panel(
             a.start,
             a.row_stride,

@@ -17,7 +17,7 @@ from flowrt_kernels.simd.language import (
     store,
     total,
 )
-from flowrt_kernels.simd.panel import PANEL, multiply_panel, pack_panel, plain
+from flowrt_kernels.simd.panel import LONGEST_SUM, PANEL, adding_to, multiply_panel, pack_panel
 from flowrt_kernels.simd.tape import Scratch, Tape, own
 from flowrt_kernels.simd.view import View, broadcast_shapes, merge_axes
 
@@ -44,12 +44,13 @@ def batched_matmul(tape: Tape, a: View, b: View) -> View:
     a, b = a.broadcast_to((*batch, rows, depth)), b.broadcast_to((*batch, depth, columns))
     loops = merge_axes(batch, a.strides[:-2], b.strides[:-2])
     count, blocks = math.prod(batch), row_blocks(rows, depth)
+    scratch = tape.scratch(min(depth, LONGEST_SUM) * PANEL if rows > FEW_ROWS else 0)
     tape.call(
         _batched,
         count * blocks * -(-columns // _STRIP),
         (a, a.strides[-2], b, _matrix_strides(b), result),
         (tape.table([number for loop in reversed(loops) for number in loop]), len(loops)),
-        (rows, depth, columns, blocks, tape.scratch(depth * PANEL if rows > FEW_ROWS else 0)),
+        (rows, depth, columns, blocks, scratch),
         work=count * product_work(rows, depth, columns),
     )
     return result
@@ -104,35 +105,45 @@ def _batched(
                 multiply_row(left + i * a_stride, strip, target + i * columns, depth, width)
             continue
         for at in range(0, width, PANEL):
-            part, source = min(PANEL, width - at), right + at * b.column_stride
-            pack_panel(source, b.row_stride, b.column_stride, depth, part, panel)
-            multiply_panel(
-                left, a_stride, panel, target + at, columns, height, depth, part, plain()
-            )
+            part, into = min(PANEL, width - at), target + at
+            for k in range(0, max(depth, 1), LONGEST_SUM):
+                source = right + at * b.column_stride + k * b.row_stride
+                terms, ending = min(LONGEST_SUM, depth - k), adding_to(into, columns, k > 0)
+                pack_panel(source, b.row_stride, b.column_stride, terms, part, panel)
+                multiply_panel(
+                    left + k, a_stride, panel, into, columns, height, terms, part, ending
+                )
 
 
 @outline
 def multiply_row(a: Floats, b: Matrix, c: Floats, depth: int, columns: int) -> None:
     """`c = a @ b` for one row, reading `b` where it lies. One of its strides must be 1."""
-    column = 0
-    if b.column_stride == 1:
-        while column + _STRIP <= columns:
-            _combine_rows(_ROW_SUMS, a, b.start + column, b.row_stride, depth, c + column, _STRIP)
-            column += _STRIP
-        for at in range(column, columns, PANEL):
-            _combine_rows(2, a, b.start + at, b.row_stride, depth, c + at, columns - at)
-    else:
-        stride = b.column_stride
-        while column + _ROW_SUMS <= columns:
-            _dot_columns(_ROW_SUMS, a, b.start + column * stride, stride, depth, c + column)
-            column += _ROW_SUMS
-        for at in range(column, columns):
-            _dot_columns(1, a, b.start + at * stride, stride, depth, c + at)
+    for k in range(0, max(depth, 1), LONGEST_SUM):
+        rows, terms = b.start + k * b.row_stride, min(LONGEST_SUM, depth - k)
+        left, column, adds = a + k, 0, k > 0
+        if b.column_stride == 1:
+            stride = b.row_stride
+            while column + _STRIP <= columns:
+                _combine_rows(
+                    _ROW_SUMS, left, rows + column, stride, terms, c + column, _STRIP, adds
+                )
+                column += _STRIP
+            for at in range(column, columns, PANEL):
+                _combine_rows(2, left, rows + at, stride, terms, c + at, columns - at, adds)
+        else:
+            stride = b.column_stride
+            while column + _ROW_SUMS <= columns:
+                _dot_columns(
+                    _ROW_SUMS, left, rows + column * stride, stride, terms, c + column, adds
+                )
+                column += _ROW_SUMS
+            for at in range(column, columns):
+                _dot_columns(1, left, rows + at * stride, stride, terms, c + at, adds)
 
 
 @inline
 def _combine_rows(
-    vectors: int, a: Floats, b: Floats, stride: int, depth: int, c: Floats, width: int
+    vectors: int, a: Floats, b: Floats, stride: int, depth: int, c: Floats, width: int, adds: bool
 ) -> None:
     sums = stack(_ROW_SUMS)
     for i in range(vectors):
@@ -141,11 +152,14 @@ def _combine_rows(
         for i in range(vectors):
             sums[i] = fma(a[k], load(b + k * stride + i * LANES, width - i * LANES), sums[i])
     for i in range(vectors):
-        store(c + i * LANES, sums[i], width - i * LANES)
+        at, count = c + i * LANES, width - i * LANES
+        store(at, sums[i] + load(at, count) if adds else sums[i], count)
 
 
 @inline
-def _dot_columns(columns: int, a: Floats, b: Floats, stride: int, depth: int, c: Floats) -> None:
+def _dot_columns(
+    columns: int, a: Floats, b: Floats, stride: int, depth: int, c: Floats, adds: bool
+) -> None:
     sums = stack(_ROW_SUMS)
     whole = depth - depth % LANES
     for i in range(columns):
@@ -158,4 +172,4 @@ def _dot_columns(columns: int, a: Floats, b: Floats, stride: int, depth: int, c:
         for i in range(columns):
             sums[i] = fma(tail, load(b + i * stride + whole, depth - whole), sums[i])
     for i in range(columns):
-        c[i] = total(sums[i])
+        c[i] = total(sums[i]) + c[i] if adds else total(sums[i])

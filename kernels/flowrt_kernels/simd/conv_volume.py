@@ -13,7 +13,7 @@ from flowrt_kernels.simd.copy import copy, reshape
 from flowrt_kernels.simd.gather import select
 from flowrt_kernels.simd.tape import Tape
 from flowrt_kernels.simd.view import Shape, View
-from flowrt_kernels.simd.winograd import tile_side
+from flowrt_kernels.simd.winograd import suits, tile_side
 
 _CHANNELS_LAST, _CHANNELS_FIRST = (0, 2, 3, 4, 1), (0, 4, 1, 2, 3)
 _ZERO = np.zeros((), FLOAT32)
@@ -36,7 +36,7 @@ def pack_volume(w: Array, window: Window, winograd: bool, output: Shape | None) 
         dilations=window.dilations[1:],
         pads=window.pads[1:3] + window.pads[4:],
     )
-    side = tile_side(stacked.shape, flat, output and output[1:]) if winograd else 0
+    side = tile_side(stacked.shape, flat, output and output[1:]) if winograd and suits(w) else 0
     return VolumeFilters(w.shape, window, pack_filters(stacked, flat, 1, side))
 
 

@@ -12,8 +12,11 @@ ALIGNMENT = 64
 
 _BYTE = np.dtype(np.uint8)
 
-# One for each run that was ever under way at the same moment, shared by all recordings.
-_idle_arenas: list[Array] = []
+# Idle arenas by the bit length of their size, shared by all recordings. A run takes none of over
+# eight times its need, so that small runs leave a large arena for the next large run.
+_idle_arenas: list[list[Array]] = [[] for _ in range(72)]
+_SIZE_CLASSES_LENT = 3
+_LEAST_ARENA = 2**20
 
 
 def round_up(count: int, multiple: int) -> int:
@@ -29,23 +32,34 @@ def aligned(count: int, dtype: DType = FLOAT32) -> Array:
 
 
 def borrow_arena(size: int) -> Array:
-    try:
-        arena = _idle_arenas.pop()
-    except IndexError:
-        return aligned(size, _BYTE)
-    if len(arena) >= size:
-        return arena
-    del arena  # Never hold the outgrown one and its successor together.
+    size = max(size, _LEAST_ARENA)
+    own = size.bit_length()
+    for idle in _idle_arenas[own : own + _SIZE_CLASSES_LENT]:
+        if (arena := _pop(idle)) is not None and len(arena) >= size:
+            return arena
+    # The new arena can do the work of one that is a little smaller. Never hold both together.
+    arena = None
+    for idle in _idle_arenas[own - _SIZE_CLASSES_LENT + 1 : own]:
+        if _pop(idle) is not None:
+            break
     return aligned(size + size // 8, _BYTE)
 
 
+def _pop(idle: list[Array]) -> Array | None:
+    try:
+        return idle.pop() if idle else None
+    except IndexError:  # Another thread was quicker.
+        return None
+
+
 def return_arena(arena: Array) -> None:
-    _idle_arenas.append(arena)
+    _idle_arenas[len(arena).bit_length()].append(arena)
 
 
 def release_arenas() -> None:
     """Give back the working memory of finished runs. The next run allocates it again."""
-    _idle_arenas.clear()
+    for idle in _idle_arenas:
+        idle.clear()
 
 
 def place(lifetimes: Iterable[tuple[int, int, int]]) -> tuple[list[int], int]:

@@ -3,13 +3,19 @@
 import math
 
 from flowrt_kernels.simd.copy import as_rows, contiguous, reshape
-from flowrt_kernels.simd.kernel import inline, kernel
-from flowrt_kernels.simd.language import LANES, Floats, load, splat, stack, store, total
+from flowrt_kernels.simd.kernel import inline, kernel, outline
+from flowrt_kernels.simd.language import LANES, Floats, load, single, splat, stack, store, total
 from flowrt_kernels.simd.tape import Tape
 from flowrt_kernels.simd.view import Shape, View
 
 # Independent partial sums hide the latency of addition, and lose less to rounding.
-_PARTS = 4
+_CHAINS = 4
+# Each lane sums 64 terms at most before its total joins a float64, so long rows do not drift.
+_BLOCK = 64 * _CHAINS * LANES
+
+# Outside these bounds, the squares may have overflowed or underflowed in float32.
+_LEAST_VARIANCE, _MOST_VARIANCE = 1e-30, 1e38
+_FLOAT32_MAX = 3.4e38
 
 
 def layer_norm(
@@ -63,27 +69,63 @@ def _normalize(
 ) -> None:
     for row in range(lo, hi):
         source, target = x + row * stride, y + row * width
-        # Two passes, since the mean of squares less the squared mean cancels badly.
-        mean = moment(source, width, 0.0, 1) if centered else 0.0
-        inverse = 1.0 / math.sqrt(moment(source, width, mean, 2) + epsilon)
+        # Two passes, since the mean of squares less the squared mean cancels badly. The second
+        # also finds the rounding error of the first, without which a constant row would not be 0.
+        mean = _moments(source, width, 0.0)[0] if centered else single(0)
+        error, squares = _moments(source, width, mean)
+        error = error if centered else single(0)
+        variance = max(squares - error * error, 0.0) + epsilon
+        inverse = single(1.0 / math.sqrt(variance))
+        if not fits_float32(variance):
+            mean, inverse = float64_statistics(source, 1, 0, width, epsilon, centered)
+            error = single(0)
         for at in range(0, width, LANES):
             count = width - at
-            value = (load(source + at, count) - mean) * inverse * load(scale + at, count)
+            value = (load(source + at, count) - mean - error) * inverse * load(scale + at, count)
             store(target + at, value + load(bias + at, count) if bias else value, count)
 
 
 @inline
-def moment(x: Floats, count: int, center: float, power: int) -> float:
-    """The mean of `(x - center) ** power`, for a power of 1 or 2."""
-    sums = stack(_PARTS)
-    for part in range(_PARTS):
-        sums[part] = splat(0.0)
-    whole = count - count % (_PARTS * LANES)
-    for at in range(0, whole, _PARTS * LANES):
-        for part in range(_PARTS):
-            deviation = load(x + at + part * LANES) - center
-            sums[part] += deviation if power == 1 else deviation * deviation
-    for at in range(whole, count, LANES):
-        deviation = load(x + at, count - at, center) - center
-        sums[0] += deviation if power == 1 else deviation * deviation
-    return total((sums[0] + sums[1]) + (sums[2] + sums[3])) / count
+def _moments(x: Floats, count: int, center: float) -> tuple[float, float]:
+    """The means of `x - center` and of its square."""
+    sums, squares = stack(_CHAINS), stack(_CHAINS)
+    first = second = 0.0
+    for start in range(0, count, _BLOCK):
+        for i in range(_CHAINS):
+            sums[i] = squares[i] = splat(0.0)
+        end = min(start + _BLOCK, count)
+        whole = end - end % (_CHAINS * LANES)
+        for at in range(start, whole, _CHAINS * LANES):
+            for i in range(_CHAINS):
+                deviation = load(x + at + i * LANES) - center
+                sums[i] += deviation
+                squares[i] += deviation * deviation
+        for at in range(whole, end, LANES):
+            deviation = load(x + at, end - at, center) - center
+            sums[0] += deviation
+            squares[0] += deviation * deviation
+        first += total((sums[0] + sums[1]) + (sums[2] + sums[3]))
+        second += total((squares[0] + squares[1]) + (squares[2] + squares[3]))
+    return single(first / count), single(second / count)
+
+
+@inline
+def fits_float32(variance: float) -> bool:
+    return _LEAST_VARIANCE < variance < _MOST_VARIANCE
+
+
+@outline
+def float64_statistics(
+    x: Floats, rows: int, stride: int, width: int, epsilon: float, centered: bool
+) -> tuple[float, float]:
+    """The mean and the inverse deviation of some rows, slowly, for values of any size."""
+    mean = squares = 0.0
+    for row in range(rows if centered else 0):
+        for at in range(row * stride, row * stride + width):
+            mean += x[at]
+    mean /= rows * width
+    for row in range(rows):
+        for at in range(row * stride, row * stride + width):
+            squares += (x[at] - mean) * (x[at] - mean)
+    variance = squares / (rows * width) + epsilon
+    return single(mean), single(min(1.0 / math.sqrt(variance), _FLOAT32_MAX))

@@ -41,6 +41,9 @@ _LEAD = 8 * PANEL
 # A lone row is bound by memory, which a core reads a third faster in four streams than in one.
 STREAMS = 4
 
+LONGEST_SUM = 2048
+"""A float32 total drifts once it dwarfs its terms, so longer sums are taken in parts this long."""
+
 
 class Epilogue(NamedTuple):
     """Makes `activation(sum + bias + residual)` of each sum. Either pointer may be null.
@@ -58,6 +61,12 @@ class Epilogue(NamedTuple):
 def plain() -> Epilogue:
     """The epilogue that leaves sums as they are."""
     return Epilogue(Floats(0), Floats(0), 0, Activation(0, single(0), single(0)))
+
+
+@inline
+def adding_to(c: Floats, stride: int, adds: bool) -> Epilogue:
+    """The epilogue that adds sums to what C holds, if `adds`."""
+    return Epilogue(Floats(0), c if adds else Floats(0), stride, plain().activation)
 
 
 @inline
@@ -231,13 +240,18 @@ def multiply_panels(
     a: Floats, panels: Floats, c: Floats, depth: int, width: int, epilogue: Epilogue
 ) -> None:
     """One row of A times up to `STREAMS` panels side by side, which have `width` columns in all."""
-    sums = stack(_SUMS)
+    sums, part = stack(_SUMS), stack(_SUMS)
     last = (width - 1) // PANEL
     for i in range(2 * STREAMS):
         sums[i] = splat(0.0)
-    for k in range(depth):
-        for i in range(STREAMS):  # Streams past the last panel repeat it.
-            add_products(1, a + k, 0, panels + (min(i, last) * depth + k) * PANEL, sums + 2 * i)
+    for start in range(0, depth, LONGEST_SUM):
+        for i in range(2 * STREAMS):
+            part[i] = splat(0.0)
+        for k in range(start, min(start + LONGEST_SUM, depth)):
+            for i in range(STREAMS):  # Streams past the last panel repeat it.
+                add_products(1, a + k, 0, panels + (min(i, last) * depth + k) * PANEL, part + 2 * i)
+        for i in range(2 * STREAMS):
+            sums[i] += part[i]
     for i in range(STREAMS):
         if i <= last:
             at = i * PANEL

@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection
 
 from flowrt_kernels.simd.copy import contiguous
-from flowrt_kernels.simd.kernel import inline, kernel
+from flowrt_kernels.simd.kernel import inline, kernel, outline
 from flowrt_kernels.simd.language import (
     LANES,
     Floats,
@@ -17,10 +17,12 @@ from flowrt_kernels.simd.language import (
     load,
     maximum,
     minimum,
+    select,
     splat,
     stack,
     store,
     swap_lanes,
+    total,
 )
 from flowrt_kernels.simd.tape import Tape
 from flowrt_kernels.simd.view import Shape, View
@@ -31,8 +33,15 @@ _WIDE = _CHAINS * LANES
 # A sum takes this many terms, and then the sums are summed: rounding error grows slowly.
 _TERMS = 128
 
-SUM, SQUARES, LARGEST, SMALLEST = range(4)
-"""The kinds of reduction. `SQUARES` sums squared distances from a centre. NaN comes through all."""
+SUM, MEAN, SQUARES, LARGEST, SMALLEST = range(5)
+"""The kinds of reduction. NaN comes through all.
+
+`MEAN` is a sum whose quotient is exact if all its terms are equal, since models subtract it from
+them and divide by what is left. `SUM` and `SQUARES` take distances from a centre, if given one.
+"""
+
+# A mean this near to its first term, relatively, may be that of equal terms with rounding error.
+_NEAR = 2e-5
 
 Extent = tuple[int, int, int]
 
@@ -40,7 +49,7 @@ Extent = tuple[int, int, int]
 def mean(tape: Tape, x: View, axes: Collection[int], least_count: int = 1) -> View:
     """The reduced axes stay, with size 1. The mean of nothing is `0 / least_count`."""
     count = math.prod([x.shape[axis] for axis in {x.axis(axis) for axis in axes}])
-    return reduce(tape, x, axes, SUM, max(count, least_count))
+    return reduce(tape, x, axes, MEAN, max(count, least_count))
 
 
 def reduce(tape: Tape, x: View, axes: Collection[int], kind: int, divisor: int = 1) -> View:
@@ -86,17 +95,20 @@ def reduce_middle(
 ) -> None:
     """Fill the [outer, inner] `y` with the results over `divisor`. `centres` is shaped like it."""
     outer, count, inner = extent
-    parts = max(-(-count // (_TERMS * _WIDE if inner == 1 else _TERMS)), 1)
-    partial = y if parts == 1 else tape.empty((outer, parts, inner))
-    tape.call(
-        _reduce,
-        outer * parts * -(-inner // _WIDE),
-        (kind, x, extent, parts, centres, divisor if parts == 1 else 1.0, partial),
-        work=outer * count * inner // 2,
-    )
-    if parts > 1:
-        merging = SUM if kind == SQUARES else kind
-        reduce_middle(tape, merging, partial, (outer, parts, inner), None, divisor, y)
+    terms = (x if kind == MEAN and count else None), count
+    while True:
+        parts = max(-(-count // (_TERMS * _WIDE if inner == 1 else _TERMS)), 1)
+        partial = y if parts == 1 else tape.empty((outer, parts, inner))
+        tape.call(
+            _reduce,
+            outer * parts * -(-inner // _WIDE),
+            (kind, x, (outer, count, inner), parts, centres, partial),
+            (divisor, terms) if parts == 1 else (1.0, None, 0),
+            work=outer * count * inner // 2,
+        )
+        if parts == 1:
+            return
+        kind, x, count, centres = SUM if kind == SQUARES else kind, partial, parts, None
 
 
 @kernel
@@ -109,10 +121,15 @@ def _reduce(
     extent: Extent,
     parts: int,
     centres: Floats,
-    divisor: float,
     y: Floats,
+    divisor: float,
+    terms: Floats,
+    term_count: int,
 ) -> None:
-    """A job is one of the `parts` of the middle axis, for `_WIDE` columns."""
+    """A job is one of the `parts` of the middle axis, for `_WIDE` columns.
+
+    `terms` is the tensor whose mean this call completes, or null.
+    """
     _, count, inner = extent
     across, length = -(-inner // _WIDE), -(-count // parts)
     for job in range(lo, hi):
@@ -125,6 +142,36 @@ def _reduce(
             target[0] = _along(kind, source, rows, centre) / divisor
         else:
             _down(kind, source, inner, rows, inner - column, centre, divisor, target)
+        if terms:
+            start = terms + outer * term_count * inner + column
+            _correct_means(start, inner, term_count, min(_WIDE, inner - column), target)
+
+
+@inline
+def _correct_means(x: Floats, stride: int, count: int, width: int, means: Floats) -> None:
+    """Add the mean distance from each mean that is near to its first term but not equal."""
+    for at in range(0, width, LANES):
+        first, found = load(x + at, width - at), load(means + at, width - at)
+        gap = abs(found - first)
+        suspect = (gap > 0.0) & (gap < abs(first) * _NEAR)
+        if total(select(suspect, 1.0, 0.0)) > 0:
+            error = _mean_distance(x + at, stride, count, width - at, means + at)
+            store(means + at, select(suspect, found + error, found), width - at)
+
+
+@outline
+def _mean_distance(x: Floats, stride: int, count: int, width: int, centres: Floats) -> Vector:
+    result, centre = splat(0.0), load(centres, width)
+    step = _TERMS * _WIDE if stride == 1 else _TERMS
+    for first in range(0, count, step):
+        part, end = splat(0.0), min(first + step, count)
+        if stride == 1:
+            part = splat(_along(SUM, x + first, end - first, centres))
+        else:
+            for row in range(first, end):
+                part += load(x + row * stride, width) - centre
+        result += part
+    return result / count
 
 
 @inline
@@ -141,18 +188,19 @@ def _merge(kind: int, a: Vector, b: Vector) -> Vector:
 
 @inline
 def _term(kind: int, x: Vector, centre: Vector) -> Vector:
-    return (x - centre) * (x - centre) if kind == SQUARES else x
+    return (x - centre) * (x - centre) if kind == SQUARES else x - centre
 
 
 @inline
 def _along(kind: int, x: Floats, count: int, centre: Floats) -> float:
     chains, fill = stack(_CHAINS), centre[0] if centre else _neutral(kind)
+    middle = splat(centre[0] if centre else 0.0)
     for i in range(_CHAINS):
         chains[i] = splat(_neutral(kind))
     for at in range(0, count, _WIDE):
         for i in range(_CHAINS):
             value = load(x + at + i * LANES, count - at - i * LANES, fill)
-            chains[i] = _merge(kind, chains[i], _term(kind, value, splat(fill)))
+            chains[i] = _merge(kind, chains[i], _term(kind, value, middle))
     merged = _merge(kind, _merge(kind, chains[0], chains[1]), _merge(kind, chains[2], chains[3]))
     bit = LANES // 2
     while bit:

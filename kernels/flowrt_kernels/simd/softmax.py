@@ -21,6 +21,8 @@ from flowrt_kernels.simd.tape import Tape
 from flowrt_kernels.simd.view import View
 
 _PAIR = 2 * LANES
+# A lane sums this many items of a row at most, so that its total does not drift.
+_PART = 256 * _PAIR
 
 
 def softmax(tape: Tape, x: View, axis: int = -1) -> View:
@@ -67,13 +69,15 @@ def _adjust(x: Floats, scale: float, bias: Floats, y: Floats, at: int, count: in
 @inline
 def exponentiate(x: Floats, width: int, peak: float) -> float:
     """`x = exp(x - peak)`. Returns the sum, which is NaN if any item is or `peak` is infinite."""
+    whole, result = width - width % _PAIR, 0.0  # A float64, which takes the sums of parts.
     sums = pair(splat(0.0), splat(0.0))
-    whole = width - width % _PAIR
     for at in range(0, whole, _PAIR):
         sums += _exponentiate(x + at, peak, _PAIR)
+        if at % _PART == _PART - _PAIR:
+            result, sums = result + total(sums), pair(splat(0.0), splat(0.0))
     if whole < width:
         sums += _exponentiate(x + whole, peak, width - whole)
-    return total(sums)
+    return result + total(sums)
 
 
 @inline

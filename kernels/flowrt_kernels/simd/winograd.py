@@ -3,9 +3,15 @@
 The image is cut into tiles of `side` by `side` results, where `side` is 2 or 4. Each tile's input
 is *spread* into `(side + 2) ** 2` planes. Each plane is multiplied by a matrix of its own, and
 the products are *gathered* into results. One NaN, infinity or huge value spoils its whole tile.
+
+Each result carries rounding error from the other cells of its tile. Models that divide by a result
+or compare it would magnify that, so a window of zeros is given exactly 0, and filters that count
+or average cells are left to direct convolution.
 """
 
 from typing import NamedTuple
+
+import numpy as np
 
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.windows import Placement, Window
@@ -25,6 +31,7 @@ from flowrt_kernels.simd.language import (
     splat,
     stack,
     store,
+    total,
 )
 from flowrt_kernels.simd.panel import PANEL, TILE_ROWS, Epilogue, multiply_panel, plain
 from flowrt_kernels.simd.tape import Argument, Scratch, Tape, own
@@ -47,6 +54,11 @@ _SHARED_FLOATS = 2**21
 _LEAST_SHARED_TILES = 8 * TILE_ROWS
 
 _CELLS = 36
+
+# A trained filter has about as many magnitudes as weights. One with this few was designed.
+_FEW_MAGNITUDES = 8
+# Training leaves dead filters this small, with most of their weights zero.
+_DEAD = 1e-20
 
 
 class Planes(NamedTuple):
@@ -82,6 +94,25 @@ def tile_side(shape: Shape, window: Window, output: Shape | None) -> int:
         if cells * pairs <= _MOST_WEIGHTS:
             costs[side] = cells * max(tiles, _TILES_PER_READ)
     return min(costs, key=costs.__getitem__)
+
+
+def suits(w: Array) -> bool:
+    """False if a filter's weights are whole numbers, of one sign, or a few values repeated.
+
+    False also if one is infinite or NaN, which times a window of zeros must give NaN.
+    """
+
+    def are_regular(rows: Array) -> Array:
+        magnitudes = 1 + np.count_nonzero(np.diff(np.sort(abs(rows))), axis=1)
+        one_sign = (rows >= 0).all(axis=1) | (rows <= 0).all(axis=1)
+        regular: Array = one_sign | (rows == np.rint(rows)).all(axis=1)
+        return regular | (magnitudes <= _FEW_MAGNITUDES)
+
+    with np.errstate(invalid="ignore"):
+        # The first few channels clear nearly all filters, at little cost.
+        suspects = w[are_regular(w[:, :4].reshape(len(w), -1))].reshape(-1, w[0].size)
+        designed = are_regular(suspects) & (abs(suspects) > _DEAD).any(axis=1)
+    return not designed.any() and bool(np.isfinite(w).all())
 
 
 def pack_winograd(w: Array, side: int) -> Packed:
@@ -305,9 +336,54 @@ def _gather(layer: Layer, first: int, lo: int, hi: int, planes: Planes) -> None:
                 _gather_tile(4, layer, products, pixel, channel, height, width, LANES)
             else:
                 _gather_tile(side, layer, products, pixel, channel, height, width, count)
+        if _may_have_zero_window(layer, image, top, left):
+            _redo_zero_windows(layer, image, top, left, height, width)
         for i in range(height):
             line = layer.y + (pixel + i * across) * layer.y_stride
             activate_late(line, layer.y_stride, width, filters, epilogue.activation)
+
+
+@inline
+def _is_zero(layer: Layer, image: int, row: int, column: int) -> bool:
+    """Whether all channels of a cell of the padded input are zero."""
+    x, _, image_step, rows, columns = layer.sweep
+    row, column = row - rows.before, column - columns.before
+    if 0 <= row < rows.size and 0 <= column < columns.size:
+        cell = x + image * image_step + row * rows.step + column * columns.step
+        for channel in range(0, layer.channels, LANES):
+            if total(abs(load(cell + channel, layer.channels - channel))) != 0:
+                return False
+    return True
+
+
+@inline
+def _may_have_zero_window(layer: Layer, image: int, top: int, left: int) -> bool:
+    """Every window of a tile holds one of these cells."""
+    for i in range(2, 2 + layer.side // 2):
+        for j in range(2, 2 + layer.side // 2):
+            if _is_zero(layer, image, top + i, left + j):
+                return True
+    return False
+
+
+@outline
+def _redo_zero_windows(
+    layer: Layer, image: int, top: int, left: int, height: int, width: int
+) -> None:
+    bias, residual, residual_stride, activation = layer.epilogue
+    for row in range(top, top + height):
+        for column in range(left, left + width):
+            tap = 0
+            while tap < 9 and _is_zero(layer, image, row + tap // 3, column + tap % 3):
+                tap += 1
+            pixel = (image * layer.sweep.rows.windows + row) * layer.sweep.columns.windows + column
+            for channel in range(0, layer.filters if tap == 9 else 0, LANES):
+                count = layer.filters - channel
+                value = load(bias + channel, count) if bias else splat(0.0)
+                if residual:
+                    value += load(residual + pixel * residual_stride + channel, count)
+                target = layer.y + pixel * layer.y_stride + channel
+                store(target, activate_early(value, activation), count)
 
 
 @inline

@@ -12,7 +12,7 @@ from flowrt_kernels.ops.convolution import spatial_part
 from flowrt_kernels.ops.resize import CROP, Method, passes, plan_axes
 from flowrt_kernels.ops.windows import Window
 from flowrt_kernels.simd import pool, winograd
-from flowrt_kernels.simd.conv import convolve, pack_filters
+from flowrt_kernels.simd.conv import Filters, convolve, pack_filters
 from flowrt_kernels.simd.conv_transpose import convolve_transposed, pack_transposed
 from flowrt_kernels.simd.conv_volume import convolve_volume, pack_volume
 from flowrt_kernels.simd.grid_sample import grid_sample
@@ -60,9 +60,11 @@ def convolution(site: Site) -> Lowered | None:
     side = 0
     if groups == 1 and not site.settings.strict_math:
         side = winograd.tile_side(weight.shape, window, _output_size(site))
-    filters = site.packed(
-        weight, ("filters", window, groups, side), lambda w: pack_filters(w, window, groups, side)
-    )
+
+    def pack(w: Array) -> Filters:
+        return pack_filters(w, window, groups, side if side and winograd.suits(w) else 0)
+
+    filters = site.packed(weight, ("filters", window, groups, side), pack)
     slot = slot_of(site.graph, site.node.outputs[0])
     return _with_epilogue(site, partial(convolve, filters=filters, slot=slot))
 
