@@ -1,16 +1,19 @@
 """Turn a partition into a flat list of steps."""
 
+import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
+from functools import partial
 
 from flowrt.backends.cpu import fusions
 from flowrt.backends.cpu import lowerings as lowerings
 from flowrt.backends.cpu.decoding import growing_nodes, opening_nodes, outline
 from flowrt.backends.cpu.division import divide
+from flowrt.backends.cpu.fallback import warn_no_native_code
 from flowrt.backends.cpu.lowering import Lowered, Site, lower
 from flowrt.backends.cpu.numpy_steps import ControlFlowStep, NumpyStep
 from flowrt.backends.cpu.program import CpuProgram, Step
-from flowrt.backends.cpu.segment import Recordings, Segment
+from flowrt.backends.cpu.segment import RecordingCache, Recordings, Segment
 from flowrt.graph import Graph, Node
 from flowrt.graph.regions import extract
 from flowrt.graph.weights import WeightStore
@@ -18,16 +21,24 @@ from flowrt.partition.backend import Partition
 from flowrt.partition.settings import Settings
 from flowrt.partition.work import node_work
 from flowrt.passes import rewrite
+from flowrt_kernels.simd.kernel import NativeCodeError
+from flowrt_kernels.simd.memory import release_arenas
 
 # One core of a recent x86 server. Only the ratios matter when balancing stages.
 _FLOPS_PER_SECOND = 80e9
 _BYTES_PER_SECOND = 20e9
 _SECONDS_PER_STEP = 1e-6
 
+# For all of a session's recordings. One takes some kilobytes, unless it has tables as Resize does.
+_RECORDING_BYTES = 48 * 2**20
+
 
 class CpuBackend:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._recordings = RecordingCache(_RECORDING_BYTES)
+        # Segments hold the cache, so it goes when the session is closed and its last run ends.
+        weakref.finalize(self._recordings, release_arenas)
 
     def refuses(self, graph: Graph, node: Node) -> str | None:
         return None
@@ -45,23 +56,36 @@ class CpuBackend:
         return self._program(graph, weights)
 
     def _program(self, graph: Graph, weights: WeightStore) -> CpuProgram:
-        lowered: dict[Node, Lowered] = {}
-        for node in graph.ordered() if self._settings.optimize else ():
-            if offer := lower(Site(graph, node, weights, self._settings)):
-                lowered[node] = offer
+        lowered = self._lowered(graph, weights) if self._settings.optimize else {}
         steps: list[Step] = []
         if growing := growing_nodes(graph):
             for node in growing & opening_nodes(graph, lowered):
                 lowered.pop(node, None)
-        shared: defaultdict[Hashable, Recordings] = defaultdict(dict)
+        owners: defaultdict[Hashable, object] = defaultdict(object)
+        in_numpy = partial(self._numpy_program, weights=weights)
         for nodes, launches in divide(graph, lowered, growing):
             if launches:
                 region = extract(graph, nodes, graph.name)
                 grows = not growing.isdisjoint(launches)
-                kept = shared[outline(region, nodes, launches)] if grows else {}
-                steps.append(Segment(region, nodes, launches, weights, kept))
+                owner = owners[outline(region, nodes, launches)] if grows else object()
+                kept = Recordings(self._recordings, owner)
+                steps.append(Segment(region, nodes, launches, weights, kept, in_numpy))
             else:
                 steps += [self._numpy_step(graph, node, weights) for node in nodes]
+        return CpuProgram(graph, steps, weights)
+
+    def _lowered(self, graph: Graph, weights: WeightStore) -> dict[Node, Lowered]:
+        lowered = {}
+        for node in graph.ordered():
+            try:
+                if offer := lower(Site(graph, node, weights, self._settings)):
+                    lowered[node] = offer
+            except NativeCodeError as error:  # Weights are packed by kernels.
+                warn_no_native_code(error)
+        return lowered
+
+    def _numpy_program(self, graph: Graph, weights: WeightStore) -> CpuProgram:
+        steps = [self._numpy_step(graph, node, weights) for node in graph.ordered()]
         return CpuProgram(graph, steps, weights)
 
     def _numpy_step(self, graph: Graph, node: Node, weights: WeightStore) -> Step:

@@ -3,20 +3,22 @@
 Recording works from the actual inputs, so a wrong inferred shape can never misplace a pointer.
 """
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from flowrt.backends.cpu.fallback import warn_no_native_code
 from flowrt.backends.cpu.lowering import Lowered
+from flowrt.backends.cpu.program import CpuProgram
 from flowrt.backends.cpu.stand_ins import stand_in
-from flowrt.errors import Fail
 from flowrt.graph import Graph, Node
 from flowrt.graph.evaluate import bind_node, failure
 from flowrt.graph.weights import WeightStore
 from flowrt.partition.backend import RunContext
+from flowrt_kernels.caches import BoundedCache
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.locks import cached_property
+from flowrt_kernels.simd.kernel import NativeCodeError
 from flowrt_kernels.simd.recording import KernelError, Recording
 from flowrt_kernels.simd.repeats import RepeatingTape
 from flowrt_kernels.simd.tape import Tape
@@ -25,11 +27,20 @@ from flowrt_kernels.specs import Spec, Value, read_only
 
 SHAPE_READERS = frozenset({"Shape", "Size", "flowrt.Sizes"})
 
-# Recordings hold no buffers, so each costs some kilobytes.
-_RECORDINGS_KEPT = 256
+_BYTES_PER_DESCRIBED_STEP = 1024
 
-Recordings = dict[tuple[object, ...], "_Bound"]
-"""By the inputs' shapes. Segments that differ only in their names can share them."""
+_StepSpecs = tuple[list[Spec], list[Spec]]
+
+
+RecordingCache = BoundedCache["_Bound"]
+
+
+@dataclass(frozen=True)
+class Recordings:
+    """Where a segment keeps its recordings. Segments that differ only in names have one `owner`."""
+
+    cache: RecordingCache
+    owner: object
 
 
 class Segment:
@@ -45,6 +56,7 @@ class Segment:
         lowered: Mapping[Node, Lowered],
         weights: WeightStore,
         recordings: Recordings,
+        in_numpy: Callable[[Graph], CpuProgram],
     ) -> None:
         self.inputs: Sequence[str] = region.inputs
         self.outputs: Sequence[str] = region.outputs
@@ -67,23 +79,32 @@ class Segment:
             if name in as_views
         }
         self._decisive = [index for index, name in enumerate(self.inputs) if name in as_arrays]
-        self._bound = recordings
+        self._cache, self._owner = recordings.cache, recordings.owner
+        self._in_numpy = in_numpy
+        self._fallback: CpuProgram | None = None
 
     def run(self, inputs: list[Value], context: RunContext) -> Sequence[Value]:
-        key = (
-            *[(array.shape, array.strides) for array in inputs],
-            *[inputs[index].tobytes() for index in self._decisive],
-        )
-        bound = self._bound.get(key)
-        if bound is None:
-            bound = self._record(inputs)
-            if len(self._bound) >= _RECORDINGS_KEPT:
-                for old in list(self._bound.copy())[: _RECORDINGS_KEPT // 2]:
-                    self._bound.pop(old, None)
-            self._bound[key] = bound
-        return bound.run(self._nodes, inputs, context)
+        if self._fallback is None:
+            try:
+                return self._play(self._recording_for(inputs, context), inputs, context)
+            except NativeCodeError as error:
+                warn_no_native_code(error)
+                self._fallback = self._in_numpy(self._region)
+        return self._fallback.run(inputs, context)
 
-    def _record(self, inputs: Sequence[Array]) -> "_Bound":
+    def _recording_for(self, inputs: Sequence[Array], context: RunContext) -> "_Bound":
+        contents = [inputs[index].tobytes() for index in self._decisive]
+        key = self._owner, *[(array.shape, array.strides) for array in inputs], *contents
+        bound, traced = self._cache.get(key), context.recorder is not None
+        if bound is None or (traced and bound.specs is None):
+            scope = self._record(inputs)
+            bound = scope.finish(self.outputs)
+            if traced:
+                bound.specs = [*map(scope.specs, self._nodes)]
+            self._cache.put(key, bound, bound.nbytes + sum(map(len, contents)))
+        return bound
+
+    def _record(self, inputs: Sequence[Array]) -> "_Scope":
         tape, constants = RepeatingTape(self._lowered), (self._constants, self._constant_views)
         scope = _Scope(tape, self._region, *constants, inputs, self._decisive)
         with np.errstate(all="ignore"):
@@ -94,60 +115,48 @@ class Segment:
                     read = scope.hollow if node.op in SHAPE_READERS else scope.array
                     results = self._kernels[node]([read(name) for name in node.inputs])
                     scope.arrays.update(zip(node.outputs, map(read_only, results), strict=True))
-        return scope.finish(self.outputs)
+        return scope
 
-
-@dataclass
-class _Launched:
-    """The label of a step on the tape. Its specs are only worked out for a trace or an error."""
-
-    index: int
-    """Among the segment's nodes. In a segment that shares the recording, the names are others."""
-    node: Node
-    region: Graph
-    views: Mapping[str, View]
-
-    def _spec(self, name: str) -> Spec:
-        view = self.views.get(name)
-        return self.region.spec(name) if view is None else Spec(view.dtype, view.shape)
-
-    @cached_property
-    def specs(self) -> tuple[list[Spec], list[Spec]]:
-        return [*map(self._spec, self.node.inputs)], [*map(self._spec, self.node.outputs)]
-
-    def failure(self, node: Node, error: Exception) -> Exception:
-        return failure(node, error, [repr(self._spec(name)) for name in self.node.reads])
+    def _play(self, bound: "_Bound", inputs: Sequence[Array], context: RunContext) -> list[Array]:
+        arrays = [
+            inputs[i] if order is None else inputs[i].transpose(order) for i, order in bound.sources
+        ]
+        check = context.stopped and context.check_stopped
+        try:
+            if context.recorder is None or bound.specs is None:
+                outputs = bound.recording.run(arrays, context.threads, check)
+            else:
+                outputs, spans = bound.recording.profile(arrays, context.threads, check)
+                for index, start, end in spans:
+                    context.recorder.step(self._nodes[index], start, end, *bound.specs[index])
+        except KernelError as error:
+            raise self._record(inputs).failure(
+                self._nodes[error.step], IndexError(error)
+            ) from error
+        except MemoryError as error:
+            scope = self._record(inputs)
+            largest = max(self._lowered, key=scope.result_bytes)
+            raise scope.failure(largest, error) from error
+        for index, array in bound.fixed_outputs:
+            outputs.insert(index, array)
+        return outputs
 
 
 @dataclass(slots=True)
 class _Bound:
+    """It keeps no views, since thousands of small objects would make garbage collection slow."""
+
     recording: Recording
     sources: Sequence[tuple[int, Sequence[int] | None]]
     """For each array that the recording takes: which input, and its axes in memory order."""
     fixed_outputs: Sequence[tuple[int, Array]]
+    specs: Sequence[_StepSpecs] | None = None
+    """Each node's inputs and outputs, if a trace has asked for them."""
 
-    def run(
-        self, nodes: Sequence[Node], inputs: Sequence[Array], context: RunContext
-    ) -> list[Array]:
-        arrays = [
-            inputs[i] if order is None else inputs[i].transpose(order) for i, order in self.sources
-        ]
-        check = context.stopped and context.check_stopped
-        try:
-            if context.recorder is None:
-                outputs = self.recording.run(arrays, context.threads, check)
-            else:
-                outputs, spans = self.recording.profile(arrays, context.threads, check)
-                for step, start, end in spans:
-                    context.recorder.step(nodes[step.index], start, end, *step.specs)
-        except KernelError as error:
-            raise error.step.failure(nodes[error.step.index], IndexError(error)) from error
-        except MemoryError as error:
-            last = nodes[-1]
-            raise Fail(f"the steps up to {last} do not fit in memory: {error}") from error
-        for index, array in self.fixed_outputs:
-            outputs.insert(index, array)
-        return outputs
+    @property
+    def nbytes(self) -> int:
+        fixed = sum(array.nbytes for _, array in self.fixed_outputs)
+        return self.recording.nbytes + fixed + _BYTES_PER_DESCRIBED_STEP * len(self.specs or ())
 
 
 class _Scope:
@@ -182,7 +191,9 @@ class _Scope:
     def view(self, name: str) -> View | None:
         if name and name not in self._views:
             known = self.arrays.get(name)
-            self._views[name] = self._input(name) if known is None else self._tape.constant(known)
+            self._views[name] = (
+                self._input(name) if known is None else self._tape.own_constant(known)
+            )
         return self._views[name] if name else None
 
     def _input(self, name: str) -> View:
@@ -198,19 +209,31 @@ class _Scope:
 
     def launch(self, index: int, node: Node, lowered: Lowered) -> None:
         views = [self.view(name) for name in lowered.tensors]
-        step = _Launched(index, node, self._region, self._views)
-        self._tape.mark(step)
+        self._tape.mark(index)
         try:
             if lowered.kind is None:
                 result = lowered.launch(self._tape, *views, *map(self.array, lowered.parameters))
             else:
                 result = self._tape.launch(lowered.launch, views, lowered.kind, lowered.held)
-        except (ValueError, IndexError) as error:
-            raise step.failure(node, error) from error
+        except (ValueError, IndexError, OverflowError, MemoryError) as error:
+            raise self.failure(node, error) from error
         results = [result] if isinstance(result, View) else result
         self._views.update(zip(node.outputs, results, strict=False))
 
     def finish(self, outputs: Sequence[str]) -> _Bound:
         fixed = [(i, self.arrays[name]) for i, name in enumerate(outputs) if name in self.arrays]
         computed = [self._views[name] for name in outputs if name not in self.arrays]
-        return _Bound(self._tape.finish(computed), self._sources, fixed)
+        return _Bound(self._tape.finish(computed), tuple(self._sources), tuple(fixed))
+
+    def _spec(self, name: str) -> Spec:
+        view = self._views.get(name)
+        return self._region.spec(name) if view is None else Spec(view.dtype, view.shape)
+
+    def specs(self, node: Node) -> _StepSpecs:
+        return [*map(self._spec, node.inputs)], [*map(self._spec, node.outputs)]
+
+    def result_bytes(self, node: Node) -> int:
+        return sum(self._views[name].buffer.size for name in node.writes if name in self._views)
+
+    def failure(self, node: Node, error: Exception) -> Exception:
+        return failure(node, error, [repr(self._spec(name)) for name in node.reads])

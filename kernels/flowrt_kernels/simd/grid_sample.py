@@ -38,7 +38,7 @@ def grid_sample(tape: Tape, x: View, grid: View, *, align_corners: bool, border:
     tape.call(
         _sample,
         x.shape[0] * area,
-        (x, tape.constant(np.zeros(channels, FLOAT32)), x.strides[0], rows, columns),
+        (x, tape.own_constant(np.zeros(channels, FLOAT32)), x.strides[0], rows, columns),
         (contiguous(tape, grid), y, area, channels),
         work=x.shape[0] * area * (channels + 32),
     )

@@ -36,6 +36,8 @@ HEADER_WORDS, CALL_WORDS = 3, 5
 # A run's arrays are its arena, then its inputs, then its outputs.
 ARENA = 0
 
+_BYTES_PER_ITEM = 128  # Of a small Python object, with what it refers to.
+
 # Reading addresses out of the objects saves a microsecond for each array. Both layouts are ABI.
 _TUPLE_ITEMS = tuple.__basicsize__ // 8
 _ARRAY_DATA = object.__basicsize__ // 8
@@ -99,23 +101,33 @@ def _play(
 
 @dataclass(slots=True)
 class Recording:
-    """Kernel calls bound to shapes. Made by `Tape.finish`."""
+    """Kernel calls bound to shapes. Made by `Tape.finish`.
+
+    It holds tuples of plain values, which the garbage collector need not visit.
+    """
 
     script: array[int]
     calls: int
-    inputs: list[tuple[Shape, DType]]
-    allocations: list[tuple[Shape, DType]]
-    outputs: list[int | View]  # One of the run's arrays as it is, or a view.
-    constants: list[Array]  # The script holds their addresses.
+    inputs: Sequence[tuple[Shape, DType]]
+    allocations: Sequence[tuple[Shape, DType]]
+    outputs: Sequence[int | View]  # One of the run's arrays as it is, or a view.
+    constants: Sequence[Array]  # The script holds their addresses.
+    own_constant_bytes: int
     arena_bytes: int
     scratch_bytes: int  # For each thread, after the arena.
     most_threads: int
-    marks: list[tuple[object, int]]  # A label and the number of its first call.
+    marks: Sequence[tuple[object, int]]  # A label and the number of its first call.
     problems: dict[int, str]
-    pauses: list[int]  # The calls before which a run can be stopped.
+    pauses: Sequence[int]  # The calls before which a run can be stopped.
 
     def __post_init__(self) -> None:
         _play.load()
+
+    @property
+    def nbytes(self) -> int:
+        """About how much memory it keeps for itself."""
+        items = len(self.marks) + len(self.inputs) + len(self.outputs) + len(self.constants)
+        return 8 * len(self.script) + self.own_constant_bytes + _BYTES_PER_ITEM * (items + 8)
 
     def run(
         self,

@@ -36,7 +36,7 @@ def resample(tape: Tape, x: View, axis: int, taps: Taps) -> View:
         _resample,
         -(-rows // length),
         (x, y, old, new, inner, rows, length),
-        (tape.constant(cells), None if copies else tape.constant(weights), count),
+        (tape.own_constant(cells), None if copies else tape.own_constant(weights), count),
         work=y.size * count,
     )
     return y

@@ -66,6 +66,7 @@ class Tape:
         self._links: list[tuple[int, Buffer, int]] = []  # A word, its buffer and its call.
         self._inputs: list[tuple[Shape, DType]] = []
         self._constants: list[Array] = []
+        self._own_bytes = 0  # Of the constants that were made for this tape.
         self._temporaries: list[Buffer] = []  # In order of first use.
         self._records = Buffer(0, ARENA)
         self._scratch = Buffer(0, ARENA)
@@ -84,8 +85,13 @@ class Tape:
         self._inputs.append((shape, dtype))
         return View(buffer, 0, shape, dense_strides(shape), dtype)
 
+    def own_constant(self, values: Array) -> View:
+        """A constant that was made for these shapes, and so counts in the recording's size."""
+        self._own_bytes += values.nbytes
+        return self.constant(values)
+
     def constant(self, values: Array) -> View:
-        """An array that the recording keeps. It is copied only if its memory has gaps."""
+        """An array that recordings share, such as weights. It is copied only if it has gaps."""
         shape, dtype = values.shape, values.dtype
         order = None
         if not values.flags.c_contiguous:
@@ -184,14 +190,15 @@ class Tape:
         return Recording(
             script=array("q", words + calls + links),
             calls=len(calls) // CALL_WORDS,
-            inputs=self._inputs,
-            allocations=allocations,
-            outputs=results,
-            constants=self._constants,
+            inputs=tuple(self._inputs),
+            allocations=tuple(allocations),
+            outputs=tuple(results),
+            constants=tuple(self._constants),
+            own_constant_bytes=self._own_bytes,
             arena_bytes=arena_bytes,
             scratch_bytes=self._scratch.size,
             most_threads=max(calls[CALL_WORDS - 1 :: CALL_WORDS], default=1),
-            marks=self._marks,
+            marks=tuple(self._marks),
             problems=self._problems,
             pauses=_pauses(map(operator.mul, self._works, calls[CALL_WORDS - 2 :: CALL_WORDS])),
         )
@@ -264,14 +271,14 @@ class Tape:
         return start + extent
 
 
-def _pauses(works: Iterable[int]) -> list[int]:
+def _pauses(works: Iterable[int]) -> tuple[int, ...]:
     pauses, since = [], 0
     for number, work in enumerate(works, 1):
         since += work
         if since > _WORK_PER_PAUSE:
             pauses.append(number)
             since = 0
-    return pauses
+    return tuple(pauses)
 
 
 @cache

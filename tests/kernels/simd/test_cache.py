@@ -1,6 +1,7 @@
 """The compile cache is never stale and never fatal."""
 
 import logging
+import os
 import subprocess
 import sys
 import types
@@ -110,3 +111,23 @@ def test_after_warming_no_kernel_needs_numba():
     count = warm()
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.split() == [str(count), "False"], done.stderr
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it reads permission bits")
+def test_others_can_read_it_but_not_write_it(answer):
+    before = os.umask(0)
+    try:
+        answer()
+    finally:
+        os.umask(before)
+    [file] = cache.directory().iterdir()
+    assert [path.stat().st_mode & 0o777 for path in (file.parent, file)] == [0o755, 0o644]
+
+
+def test_a_cache_that_cannot_be_written_is_reported_once(answer, caplog):
+    cache._warn_once.cache_clear()
+    cache.directory().write_text("not a folder")
+    answer()
+    assert "set FLOWRT_CACHE" in caplog.text
+    answer()
+    assert "set FLOWRT_CACHE" not in caplog.text

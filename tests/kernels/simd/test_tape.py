@@ -121,9 +121,16 @@ def test_outputs_are_new_arrays_or_views_of_what_they_are():
 
 def test_recordings_share_one_arena():
     memory.release_arenas()
-    for size in (100, 5000, 300):
+    for size in (100_000, 200_000, 100_000):
         halvings(size, 3).run([np.zeros(size, INT64)])
-    assert [len(arena) // 80_000 for arena in memory._idle_arenas] == [1]
+    assert [len(arena) // 3_200_000 for idle in memory._idle_arenas for arena in idle] == [1]
+
+
+def test_small_runs_leave_a_large_arena_for_the_next_large_run():
+    memory.release_arenas()
+    memory.return_arena(large := memory.borrow_arena(2**27))
+    assert all(len(memory.borrow_arena(2**20)) < 2**23 for _ in range(8))
+    assert memory.borrow_arena(2**27) is large
 
 
 @pytest.mark.parametrize("threads", [1, 3])

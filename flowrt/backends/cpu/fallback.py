@@ -1,0 +1,15 @@
+"""Where machine code cannot be made or loaded, models run on NumPy, and the user is told once."""
+
+import warnings
+
+from flowrt_kernels.simd.kernel import NativeCodeError
+
+_warned = False
+
+
+def warn_no_native_code(error: NativeCodeError) -> None:
+    global _warned
+    if not _warned:
+        _warned = True
+        message = f"flowrt is running on NumPy, which is several times slower: {error}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
