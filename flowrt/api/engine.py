@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from flowrt.api.feeds import USUAL, FeedChecker
-from flowrt.errors import FlowrtError, InvalidArgument
+from flowrt.errors import Fail, FlowrtError, InvalidArgument
 from flowrt.graph.model import Model
 from flowrt.graph.weights import WeightStore
 from flowrt.partition.backend import Backends
@@ -69,7 +69,7 @@ class Engine:
         except FlowrtError as error:
             self._blame_sizes(variant, values, error)
             raise
-        return owned(results if picks is None else [results[index] for index in picks])
+        return self._owned(variant, results, picks)
 
     def run_each(
         self,
@@ -86,7 +86,7 @@ class Engine:
         except FlowrtError as error:
             self._blame_sizes(variant, checked[0][0], error)
             raise
-        return [owned(part if picks is None else [part[i] for i in picks]) for part in parts]
+        return [self._owned(variant, part, picks) for part in parts]
 
     def select(
         self, names: Iterable[str], variant: Variant, pruned: bool
@@ -99,6 +99,17 @@ class Engine:
         if pruned or picks is None:
             return replace(variant, outputs=tuple(wanted)), None
         return variant, picks
+
+    def _owned(
+        self, variant: Variant, results: list[Value], picks: list[int] | None
+    ) -> list[Value]:
+        try:
+            return owned(results if picks is None else [results[index] for index in picks])
+        except MemoryError as error:  # Expand gives a view, which takes no memory until now.
+            index = max(picks or range(len(results)), key=lambda i: getattr(results[i], "size", 0))
+            name = (variant.outputs or [*self.model.outputs])[index]
+            source = self.model.graph.producer(name) or "the model"
+            raise Fail(f"output {name!r} of {source} does not fit in memory: {error}") from error
 
     def _blame_sizes(self, variant: Variant, values: Values, error: FlowrtError) -> None:
         if variant.untied:

@@ -52,7 +52,12 @@ class CpuBackend:
         graph = partition.graph.copy()
         if self._settings.optimize:
             inexact = fusions.NOT_STRICT if self._settings.strict_math else frozenset()
-            rewrite(graph, *fusions.STAGES, disabled=self._settings.disabled_rewrites | inexact)
+            disabled = self._settings.disabled_rewrites | inexact
+            try:
+                rewrite(graph, *fusions.STAGES, disabled=disabled)
+            except NativeCodeError as error:  # A rule has used a kernel to look at weights.
+                warn_no_native_code(error)
+                return self._numpy_program(partition.graph, weights)
         return self._program(graph, weights)
 
     def _program(self, graph: Graph, weights: WeightStore) -> CpuProgram:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
+from flowrt_kernels.ops.slicing import joined_shape
 from flowrt_kernels.simd.conv_windows import empty_images
 from flowrt_kernels.simd.copy import copy, copy_floats
 from flowrt_kernels.simd.kernel import kernel
@@ -42,14 +43,12 @@ def images_in(tape: Tape, shape: Shape, slot: Slot | None) -> View:
 
 def concatenate(tape: Tape, parts: Sequence[View], axis: int, joint: Joint | None = None) -> View:
     """The result is laid out like the largest part, so channels-last stays channels-last."""
-    first = parts[0]
-    axis = first.axis(axis)
-    before, after = first.shape[:axis], first.shape[axis + 1 :]
-    for part in parts:
-        if (part.ndim, part.shape[:axis], part.shape[axis + 1 :]) != (first.ndim, before, after):
-            raise ValueError(f"all inputs must have the same shape apart from axis {axis}")
+    shape = joined_shape([part.shape for part in parts], axis)
+    first, axis = parts[0], parts[0].axis(axis)
+    if 0 in shape:
+        return tape.empty(shape, first.dtype)
+    parts = [part for part in parts if part.size]
     lengths = [part.shape[axis] for part in parts]
-    shape = (*before, sum(lengths), *after)
     _interleave.load()
     result = tape.reserved.get((joint, shape))
     if result and joint and (axis, tuple(lengths)) == (1, joint.channels):

@@ -104,12 +104,6 @@ def test_subnormal_weights_count_as_zero_only_beside_ordinary_ones(other, strict
     np.testing.assert_array_equal(y, w * np.float32([kept, 1]))
 
 
-def test_a_run_too_large_for_memory_names_a_node():
-    model = parse("g (float[1] x) => (float[?] y) { c = Expand(x, s)\n y = Exp(c) }", s=[2**45])
-    with pytest.raises(flowrt.errors.Fail, match=r"Exp.* do not fit in memory"):
-        run(model, {"x": normal(1)})
-
-
 def test_a_subnormal_bias_counts_as_zero_unless_math_is_strict():
     bias, feeds = np.float32([1e-40, 1]), {"x": np.zeros((1, 1), np.float32)}
     model = parse("g (float[1,1] x) => (y) { y = Gemm(x, w, b) }", w=normal(1, 2), b=bias)

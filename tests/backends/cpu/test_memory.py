@@ -63,6 +63,7 @@ def test_closing_frees_the_arenas():
     [
         '[huge] y = Resize(x, "", "", n)',
         "[huge] y = Expand(x, n)",
+        "e = Expand(x, n)  [huge] y = Exp(e)",
         "[huge] y = Tile(x, n)",
         "[huge] y = ConstantOfShape(n)",
         "e = Expand(x, n)  [huge] s = Softmax(e)  y = ReduceMax(s)",
