@@ -67,7 +67,7 @@ def _reads(node: NodeProto) -> Iterator[str]:
     """The node's inputs, and the outer values that its subgraphs read."""
     yield from node.input
     for graph in subgraphs(node.attribute):
-        own = {value.name for value in [*graph.input, *graph.initializer]}
+        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
         own.update(name for inner in graph.node for name in inner.output)
         read = [name for inner in graph.node for name in _reads(inner)]
         read += [value.name for value in graph.output]

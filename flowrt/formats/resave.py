@@ -117,13 +117,16 @@ def _write(proto: ModelProto, parsed: ParsedOnnx, path: Path, data: DataFile) ->
             # The source goes on reading this file, so its bytes must keep their offsets.
             shutil.copyfile(data_path, new_data)
         with new_data.open("a+b") as file:
+            kept = file.tell()
+            places: dict[str, tuple[int, int]] = {}  # equal weights are stored once
             for tensor, weight in tensors:
-                content = raw_data(weight.read())
                 if id(tensor) in moved:
-                    _store_external(tensor, content, file, name)
+                    if weight.key not in places:
+                        places[weight.key] = _place(tensor, raw_data(weight.read()), file, kept)
+                    _refer(tensor, name, *places[weight.key])
                 else:
                     _clear_data(tensor)
-                    tensor.raw_data = bytes(content)
+                    tensor.raw_data = bytes(raw_data(weight.read()))
         new_model.write_bytes(_serialized(proto))
         if data_path:
             new_data.replace(data_path)
@@ -150,17 +153,21 @@ def _data_path(name: str, path: Path, parsed: ParsedOnnx) -> Path:
     return data_path
 
 
-def _store_external(tensor: TensorProto, content: memoryview, file: BinaryIO, name: str) -> None:
-    """Append the content to the file, unless it is already where the tensor says."""
-    stated = {entry.key: entry.value for entry in tensor.external_data}.get("offset", "")
-    offset = file.seek(int(stated) if stated.isdecimal() else 0)
-    if not tensor.external_data or file.read(len(content)) != bytes(content):
-        file.write(bytes(-file.seek(0, os.SEEK_END) % _ALIGNMENT))
-        offset = file.tell()
-        file.write(content)
+def _place(tensor: TensorProto, content: memoryview, file: BinaryIO, kept: int) -> tuple[int, int]:
+    """Append the content, unless the first `kept` bytes have it. Gives its offset and length."""
+    stated = {entry.key: entry.value for entry in tensor.external_data}.get("offset") or "0"
+    if tensor.external_data and stated.isdecimal() and int(stated) + len(content) <= kept:
+        file.seek(int(stated))
+        if file.read(len(content)) == bytes(content):
+            return int(stated), len(content)
+    file.write(bytes(-file.seek(0, os.SEEK_END) % _ALIGNMENT))
+    return file.tell(), file.write(content)
+
+
+def _refer(tensor: TensorProto, name: str, offset: int, length: int) -> None:
     _clear_data(tensor)
     tensor.data_location = TensorProto.EXTERNAL
-    for key, value in {"location": name, "offset": offset, "length": len(content)}.items():
+    for key, value in {"location": name, "offset": offset, "length": length}.items():
         tensor.external_data.add(key=key, value=str(value))
 
 

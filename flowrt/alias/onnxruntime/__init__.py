@@ -10,7 +10,7 @@ from flowrt import *  # noqa: F403
 # The import that is under way may not have gone through the finder.
 _flowrt_finder.install()
 _flowrt_finder.relocate(__spec__, None)
-__file__, __path__ = __spec__.origin, __spec__.submodule_search_locations
+__file__, __path__ = str(__spec__.origin), list(__spec__.submodule_search_locations or ())
 
 from . import capi as capi
 from ._providers import *  # noqa: F403
