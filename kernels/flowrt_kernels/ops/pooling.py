@@ -18,7 +18,6 @@ from flowrt_kernels.specs import Spec
 
 # A sum of more terms along one axis is taken in double precision, so that it does not drift.
 _SHORT_SUM = 64
-_NO_CELL = np.iinfo(INT64).max
 
 _Index = tuple[slice, ...]
 
@@ -105,25 +104,31 @@ def max_pool(
         return peaks.astype(x.dtype, copy=False)
     if storage_order not in (0, 1):
         raise ValueError(f"storage_order must be 0 or 1, got {storage_order}")
-    numbers = np.arange(x.size, dtype=INT64).reshape(x.shape)
+    numbers = np.arange(x.size, dtype=np.min_scalar_type(x.size)).reshape(x.shape)
     for axis, line in _lines(window, x):
         peaks, numbers = _first_at_peak(peaks, numbers, axis, line)
-    found = numbers != _NO_CELL
+    found = numbers != np.iinfo(numbers.dtype).max
     if storage_order:
         image, channel, *place = np.unravel_index(numbers[found], x.shape)
         reversed_shape = x.shape[:2] + x.shape[:1:-1]
         numbers[found] = np.ravel_multi_index((image, channel, *place[::-1]), reversed_shape)
-    return peaks.astype(x.dtype, copy=False), np.where(found, numbers, -1)
+    return peaks.astype(x.dtype, copy=False), np.where(found, numbers.astype(INT64), -1)
 
 
 def _first_at_peak(x: Array, numbers: Array, axis: int, line: Line) -> tuple[Array, Array]:
-    """Each window's largest value, and the lowest number among the cells that have it."""
+    """Each window's largest value, and the lowest number among the cells that have it.
+
+    Numbers are unsigned, and one with all its bits set means no cell.
+    """
     peaks = _pool_axis(np.maximum, _lowest(x), x, axis, line)
+    no_cell = ~numbers.dtype.type(0)
 
     def candidates(windows: _Index, cells: _Index) -> Array:
-        return np.where((x[cells] == peaks[windows]) | np.isnan(x[cells]), numbers[cells], _NO_CELL)
+        below = (x[cells] != peaks[windows]) & ~np.isnan(x[cells])
+        masked: Array = numbers[cells] | below * no_cell  # several times faster than np.where
+        return masked
 
-    return peaks, _pool_axis(np.minimum, _NO_CELL, numbers, axis, line, candidates)
+    return peaks, _pool_axis(np.minimum, no_cell, numbers, axis, line, candidates)
 
 
 def cells_per_window(window: Window, shape: Ints, count_padding: bool) -> Array:
