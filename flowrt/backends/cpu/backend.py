@@ -40,6 +40,10 @@ class CpuBackend:
         # Segments hold the cache, so it goes when the session is closed and its last run ends.
         weakref.finalize(self._recordings, release_arenas)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Recordings hold this process's addresses, so they stay behind."""
+        return CpuBackend, (self._settings,)
+
     def refuses(self, graph: Graph, node: Node) -> str | None:
         return None
 

@@ -105,8 +105,8 @@ def suits(w: Array) -> bool:
     def are_regular(rows: Array) -> Array:
         magnitudes = 1 + np.count_nonzero(np.diff(np.sort(abs(rows))), axis=1)
         one_sign = (rows >= 0).all(axis=1) | (rows <= 0).all(axis=1)
-        regular: Array = one_sign | (rows == np.rint(rows)).all(axis=1)
-        return regular | (magnitudes <= _FEW_MAGNITUDES)
+        whole = (rows == np.rint(rows)).all(axis=1)
+        return np.asarray(one_sign | whole | (magnitudes <= _FEW_MAGNITUDES))
 
     with np.errstate(invalid="ignore"):
         # The first few channels clear nearly all filters, at little cost.
