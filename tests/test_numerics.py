@@ -15,7 +15,7 @@ from tests.passes.support import evaluate, inferred
 from tests.support import parse, run
 
 LONG = 1_000_000
-TYPES = {"float16": "float16", "float32": "float", "float64": "double"}
+TYPES = {"float16": "float16", "float32": "float", "float64": "double", "int64": "int64"}
 
 
 class Case(NamedTuple):
@@ -36,6 +36,8 @@ class Case(NamedTuple):
         return parse(self.text, opset=23, **self.weights)
 
     def check(self, outputs):
+        if self.x.dtype.kind == "i":
+            assert outputs[0].tolist() == self.expected.tolist()
         rtol = {2: 1e-3, 4: 2e-5, 8: 1e-9}[self.x.itemsize]
         (y,) = outputs
         np.testing.assert_allclose(y, self.expected, rtol, self.atol, equal_nan=False)
@@ -150,6 +152,13 @@ for each in (np.float32, np.float64):
 for each in (np.float16, np.float32):
     add_long_sums(each)
 add("huge-LRN", "y = LRN<size=1, alpha=1.0, beta=0.5>(x)", np.float32([[[1e30]]]), [[[1]]])
+add(
+    "huge-mean",
+    "y = ReduceMean(x, a)",
+    np.int64([[2**63 - 1, 2**63 - 2], [-(2**63), 1 - 2**63], [4, -1], [-4, 1]]),
+    [[2**63 - 2], [1 - 2**63], [1], [-1]],
+    a=np.array([1]),
+)
 
 
 def on(device):

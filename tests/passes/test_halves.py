@@ -57,18 +57,19 @@ OBSERVERS = {
     "IsInf": "y = IsInf(p)",
     "IsInf of a cast": "f = Cast<to=1>(p); y = IsInf(f)",
     "IsInf after the overflow is undone": "q = Div(p, w); t = Transpose(q); y = IsInf(t)",
-    "IsInf behind a product": "t = Transpose(small); m = MatMul(p, t); y = IsInf(m)",
+    "IsInf behind a product": "t = Transpose(small); a = Abs(p); m = MatMul(a, t); y = IsInf(m)",
     "IsNaN of a difference": "d = Sub(p, p); y = IsNaN(d)",
     "IsNaN of a softmax": "s = Softmax(p); y = IsNaN(s)",
     "Equal": "y = Equal(p, one)",
     "Less": "a = Abs(p); y = Less(a, infinity)",
-    "Greater, in float32": "f = Cast<to=1>(p); z = Cast<to=1>(one); y = Greater(f, z)",
+    "Greater, in float32": "f = Cast<to=1>(p); z = Cast<to=1>(one); y = Greater(z, f)",
     "a difference": "d = Sub(p, one); y = Cast<to=9>(d)",
-    "Cast to an integer": "a = Min(p, one); b = Abs(a); m = Min(b, one); y = Cast<to=6>(m)",
+    "Cast to an integer": "s = Sub(p, one); a = Abs(s); b = Mul(a, large); m = Min(b, large)"
+    "; y = Cast<to=6>(m)",
     "NonZero": "y = NonZero(p)",
     "ArgMax": "y = ArgMax<axis=1, select_last_index=1>(p)",
-    "TopK": "n = Neg(p); v, y = TopK(n, k)",
-    "Hardmax": "n = Neg(p); y = Hardmax(n)",
+    "TopK": "n = Mul(p, rising); v, y = TopK(n, k)",
+    "Hardmax": "n = Mul(p, rising); y = Hardmax(n)",
     "Floor": "y = Floor(p)",
     "Sign": "y = Sign(p)",
     "Clip": "y = Clip(p, one)",
@@ -84,7 +85,8 @@ OBSERVERS = {
 
 @pytest.mark.parametrize("body", OBSERVERS.values(), ids=OBSERVERS)
 def test_a_node_that_can_tell_sees_float16(body):
-    constants = {"one": 1, "infinity": np.inf, "small": [[1e-3, 0, 0, 0]]}
+    constants = {"one": 1, "large": 1e4, "infinity": np.inf, "small": [[1e-3, 1e-3, 0, 0]]}
+    constants["rising"] = [1, -2, 1, 1]
     model = parse(
         f"g (float16[2,4] x, float16[2,4] w, bool c) => (y) {lines('p = Mul(x, w); ' + body)}",
         opset=21,

@@ -9,7 +9,7 @@ from flowrt.cgen.elements import FLOAT64, highest, lowest, wide
 from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.lowering import Op, lowers
 from flowrt.cgen.ops.pointwise import binary_formula
-from flowrt.cgen.ops.statistics import mean, rescaled, term_count
+from flowrt.cgen.ops.statistics import long_integer_mean, mean, rescaled, term_count
 from flowrt.cgen.tensor import Picked, Tensor, positions
 from flowrt_kernels.dtypes import INT64, DType
 from flowrt_kernels.ops.operands import scalar
@@ -83,6 +83,8 @@ def _reduced(emit: Emitter, name: str, x: Tensor, axes: Sequence[int]) -> Tensor
         return emit.sum(axes, "exp(x - shift)", x.dtype, "log(total) + shift", x=x, shift=shift)
     if name == "ReduceMean" and is_float(x.dtype):
         return mean(emit, x, axes, x.dtype)
+    if name == "ReduceMean" and x.dtype.itemsize == 8:
+        return long_integer_mean(emit, x, axes)
     if name in _RESCALED_SUMS:
         term, finish = _RESCALED_SUMS[name]
         x, unit = rescaled(emit, x, axes)

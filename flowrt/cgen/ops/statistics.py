@@ -41,3 +41,14 @@ def mean(emit: Emitter, x: Tensor, axes: Sequence[int], dtype: DType) -> Tensor:
     finish = "(fabs(total / count) <= fabs(rough) * drift ? rough + total / count : rough) * unit"
     given: dict[str, Operand] = {"count": count, "drift": count * math.ulp(1), "unit": unit}
     return emit.sum_in_double(axes, "x - rough", dtype, finish, x=x, rough=rough, **given)
+
+
+def long_integer_mean(emit: Emitter, x: Tensor, axes: Sequence[int]) -> Tensor:
+    """Rounded towards zero. Quotients and remainders are summed apart, so neither overflows."""
+    given: dict[str, Operand] = {"x": x, "count": x.dtype.type(max(term_count(x, axes), 1))}
+    rest = emit.sum(axes, "x % count", x.dtype, **given)
+    near = emit.sum(axes, "x / count", x.dtype, "total + rest / count", **given, rest=rest)
+    if x.dtype.kind == "u":
+        return near
+    formula = "near - (near > 0 && rest % count < 0) + (near < 0 && rest % count > 0)"
+    return emit.map(formula, x.dtype, near=near, rest=rest, count=given["count"])

@@ -151,6 +151,9 @@ def _mean(x: Array, axes: _Axes) -> Any:
         return _sum(x, axes)
     if x.dtype.kind == "f":
         return summation.mean(x, axes)
+    if max(int(x.max(initial=0)), -int(x.min(initial=0))) * count >= 2**63:
+        total = _sum(x.astype(object), axes)
+        return np.sign(total) * (abs(total) // count)
     total = _sum(x, axes)
     return divide(total, np.asarray(count, total.dtype))
 

@@ -36,7 +36,16 @@ def plain_sum(x: Array, axes: Axes) -> Any:
     count = term_count(x, axes)
     if x.dtype != FLOAT32 or count <= LONGEST_RUN or _is_pairwise(x, axes, count):
         return np.add.reduce(x, axes, keepdims=True)
-    return np.add.reduce(x, axes, np.float64, keepdims=True).astype(FLOAT32)
+    runs = _run_sums(x, max((axis % x.ndim for axis in axes), key=x.shape.__getitem__))
+    return np.add.reduce(runs, axes, np.float64, keepdims=True).astype(FLOAT32)
+
+
+def _run_sums(x: Array, axis: int) -> Array:
+    """Short runs along the axis added up in float32, which is faster than converting each term."""
+    count = x.shape[axis] // LONGEST_RUN
+    whole, rest = np.split(x, [count * LONGEST_RUN], axis)
+    runs = whole.reshape(*x.shape[:axis], count, LONGEST_RUN, *x.shape[axis + 1 :])
+    return np.concatenate([runs.sum(axis + 1), rest.sum(axis, keepdims=True)], axis)
 
 
 def _is_pairwise(x: Array, axes: Axes, count: int) -> bool:
@@ -136,14 +145,19 @@ def standardize(x: Array, axes: Axes, epsilon: float, centre: bool = True) -> St
 
 def _moments(x: Array, axes: Axes, centre: bool) -> tuple[Any, Any, Any]:
     """Deviations, mean and variance. A variance taken as a difference of squares would cancel."""
-    if centre:
-        average, remainder = _split_mean(x, axes)
-        x = np.asarray(x - average)
-        x -= remainder
-    variance = plain_sum(np.square(x), axes) / term_count(x, axes)
+    count = term_count(x, axes)
     if not centre:
+        variance = plain_sum(np.square(x), axes) / count
         return x, np.zeros_like(variance), variance
-    return x, np.where(np.isfinite(remainder), average + remainder, average), variance
+    average, remainder = _split_mean(x, axes)
+    deviations = np.asarray(x - average)
+    variance = plain_sum(np.square(deviations), axes) / count
+    # The mean's rounding shows only in a row whose spread is small beside its mean.
+    if (rows := np.abs(remainder) > 4 * np.finfo(x.dtype).eps * np.sqrt(variance)).any():
+        remainder = np.where(rows, remainder, 0)
+        deviations -= remainder
+        average, variance = average + remainder, plain_sum(np.square(deviations), axes) / count
+    return deviations, average, variance
 
 
 def long_product(a: Array, b: Array) -> Array:
