@@ -165,9 +165,19 @@ def on(device):
     return [name for name, case in CASES.items() if device in case.devices.split()]
 
 
-@pytest.mark.parametrize("optimize", [False])
+# The vector kernels keep a mean, and distances from it, in float32.
+BEYOND_VECTOR_KERNELS = {
+    *(f"{kind}-mean-float32" for kind in ("constant", "huge", "cancelling")),
+    *(f"large mean-{norm}-float32" for norm in ("instance", "group")),
+    *(f"huge-{norm}-float32" for norm in ("layer", "instance", "group", "skip")),
+}
+
+
+@pytest.mark.parametrize("optimize", [False, True], ids=["plain", "rewritten"])
 @pytest.mark.parametrize("name", CASES)
-def test_on_the_cpu(name, optimize):
+def test_on_the_cpu(request, name, optimize):
+    if optimize and name in BEYOND_VECTOR_KERNELS:
+        request.applymarker(pytest.mark.xfail(reason="the vector kernel is less exact"))
     case = CASES[name]
     case.check(run(case.model, {"x": case.x}, optimize=optimize))
 
