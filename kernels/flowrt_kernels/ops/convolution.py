@@ -190,24 +190,25 @@ class _Canvas:
     ) -> None:
         self._window, self._placement = window, placement
         before, _, output = placement
-        kept = [slice(b, b + size) for b, size in zip(before, output, strict=True)]
+        kept: tuple[slice, ...] = (slice(None),) * len(lead)
+        kept += tuple(slice(b, b + size) for b, size in zip(before, output, strict=True))
         shape = window.padded_shape(output, before, counts)
         # Room for every window makes adding quick, unless nearly all of it would be cropped.
         gaps = window.mostly_gaps(output, before, counts)
         self._full = None if gaps else np.zeros(lead + shape, dtype)
-        self.kept = np.zeros(lead + output, dtype) if self._full is None else self._full[..., *kept]
+        self.kept = np.zeros(lead + output, dtype) if self._full is None else self._full[kept]
 
     def add(self, patches: Array, lead: tuple[slice, ...] = (), first_row: int = 0) -> None:
         """`patches` are the windows from `first_row` on, of the images that `lead` picks."""
         window, (before, _, output) = self._window, self._placement
         skipped = first_row * window.strides[0]
         if self._full is not None:
-            rest = (slice(None),) * (window.rank - 1)
-            window.add_patches(self._full[*lead, ..., skipped:, *rest], patches)
+            rows = (slice(skipped, None),) + (slice(None),) * (window.rank - 1)
+            window.add_patches(self._full[lead][(..., *rows)], patches)
             return
         counts = patches.shape[-window.rank :]
         for places, cells in window.taps(output, (before[0] - skipped, *before[1:]), counts):
-            self.kept[*lead, ..., *cells] += patches[..., *places]
+            self.kept[lead][cells] += patches[places]
 
 
 def _infer_col2im(call: Call) -> Spec:

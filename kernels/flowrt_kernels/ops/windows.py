@@ -201,7 +201,7 @@ class Window:
             return self.patches(self.pad(x, placement), placement.output)
         patches = np.zeros(x.shape[:2] + self.kernel + placement.output, x.dtype)
         for places, cells in self.taps(x.shape[2:], placement.before, placement.output):
-            patches[..., *places] = x[..., *cells]
+            patches[places] = x[cells]
         return patches
 
     def mostly_gaps(self, shape: Ints, before: Ints, counts: Sequence[int]) -> bool:
@@ -211,12 +211,12 @@ class Window:
 
     def taps(
         self, shape: Sequence[int], before: Ints, counts: Sequence[int]
-    ) -> Iterator[tuple[tuple[int | slice, ...], tuple[slice, ...]]]:
-        """For each tap, an index into [*kernel, *counts] and the cells of the image found there."""
+    ) -> Iterator[tuple[Any, Any]]:
+        """For each tap, its index into [..., *kernel, *counts], and that of its cells in the image."""
         lines = self.lines(shape, before, counts)
         for found in product(*(line.by_tap() for line in lines)):
             taps, windows, cells = zip(*found, strict=True)
-            yield taps + windows, cells
+            yield (..., *taps, *windows), (..., *cells)
 
     def lines(self, shape: Sequence[int], before: Ints, counts: Sequence[int]) -> list[Line]:
         return list(map(Line, shape, counts, self.kernel, self.strides, self.dilations, before))
