@@ -212,7 +212,7 @@ class Window:
     def taps(
         self, shape: Sequence[int], before: Ints, counts: Sequence[int]
     ) -> Iterator[tuple[Any, Any]]:
-        """For each tap, its index into [..., *kernel, *counts], and that of its cells in the image."""
+        """For each tap, its index into [..., *kernel, *counts] and its cells in the image."""
         lines = self.lines(shape, before, counts)
         for found in product(*(line.by_tap() for line in lines)):
             taps, windows, cells = zip(*found, strict=True)
