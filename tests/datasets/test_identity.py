@@ -94,12 +94,14 @@ LAST_DIFFERS = X + (X == 7)
 def test_what_lies_behind_links_counts(job, kind):
     view(kind, "first")
     job("view", stop=True)
+    shutil.copytree("view", "copy")
     store(kind, "first", LAST_DIFFERS)
     assert_refused(job("view"), "input")
-    store(kind, "first", X)
     view(kind, "second", LAST_DIFFERS)
     assert_refused(job("view"), "input")
-    view(kind, "third")
+    # A copy, because Zarr may lay out a shard differently each time that it writes one.
+    for path in Path("copy").iterdir():
+        link(f"view/{path.name}", path)
     assert_resumed(job("view"))
 
 
