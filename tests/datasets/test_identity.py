@@ -75,7 +75,8 @@ def store(kind, folder, values):
         options = {"chunks": (2,), "overwrite": True, "shards": (4,) if "shards" in kind else None}
         if kind == "zarr 2":
             options |= {"zarr_format": 2}
-        zarr.create_array(folder, data=values, **options)
+        # Given as `data`, some values of a sharded array are lost by Zarr 3.0.
+        zarr.create_array(folder, shape=values.shape, dtype=values.dtype, **options)[:] = values
         return {path.name: path for path in Path(folder).iterdir()}
     table(f"{folder}/part.parquet", x=values)
     return {"day": folder} if kind == "folder" else {"a.parquet": f"{folder}/part.parquet"}
@@ -99,7 +100,6 @@ def test_what_lies_behind_links_counts(job, kind):
     assert_refused(job("view"), "input")
     view(kind, "second", LAST_DIFFERS)
     assert_refused(job("view"), "input")
-    # A copy, because Zarr may lay out a shard differently each time that it writes one.
     for path in Path("copy").iterdir():
         link(f"view/{path.name}", path)
     assert_resumed(job("view"))
