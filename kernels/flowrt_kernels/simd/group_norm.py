@@ -1,19 +1,22 @@
 """Instance and group normalization, with the channels either first or last in memory."""
 
 import math
+from typing import NamedTuple
 
 from flowrt_kernels.ops.normalization import check_groups
 from flowrt_kernels.simd.conv import per_channel
 from flowrt_kernels.simd.copy import contiguous, reshape
-from flowrt_kernels.simd.kernel import kernel
-from flowrt_kernels.simd.language import LANES, Floats, load, single, splat, store
-from flowrt_kernels.simd.norm import fits_float32, float64_statistics
+from flowrt_kernels.simd.kernel import inline, kernel
+from flowrt_kernels.simd.language import LANES, Floats, load, splat, store
+from flowrt_kernels.simd.norm import fits_float32, standardize_in_float64
 from flowrt_kernels.simd.reduction import MEAN, SQUARES, Extent, mean, pixel_axes, reduce_middle
 from flowrt_kernels.simd.tape import Tape
 from flowrt_kernels.simd.view import View
 
 # A job's results take half of the 32 KiB first-level cache.
 _BLOCK_FLOATS = 4096
+# The rounding of a float32 mean that is this many standard deviations from 0 would show.
+_MOST_DEVIATIONS = 500
 
 
 def group_norm(
@@ -33,51 +36,80 @@ def group_norm(
     area = math.prod(x.shape[2:])
     extent = (batch, area, channels) if order[-1] == 1 else (batch * channels, area, 1)
 
-    members = 1 if groups is None else channels // groups
+    members = 1 if groups is None else max(channels // groups, 1)
     means, variances, gains = (tape.empty((batch, channels)) for _ in range(3))
     reduce_middle(tape, MEAN, x, extent, None, area, means)
     if members > 1:
         grouped = reshape(tape, means, (batch, channels // members, members))
         means = contiguous(tape, mean(tape, grouped, [2]).broadcast_to(grouped.shape))
     reduce_middle(tape, SQUARES, x, extent, means, area, variances)
-    jobs, statistics = batch * channels // max(members, 1), (means, variances, gains)
-    tape.call(_gains, jobs, x, extent, channels, members, statistics, scales, epsilon, work=jobs)
-    rows = -(-_BLOCK_FLOATS // max(extent[2], 1))
-    jobs = extent[0] * -(-area // rows)
+    sets, rows = batch * channels // members, -(-_BLOCK_FLOATS // max(extent[2], 1))
+    grouping, jobs = (channels, members, means, variances, epsilon), extent[0] * -(-area // rows)
+    tape.call(_gains, sets, grouping, scales, gains, work=sets)
     tape.call(_normalize, jobs, x, y, extent, rows, means, gains, biases, channels, work=y.size)
+    tape.call(
+        _redo_in_float64, sets if area else 0, x, y, extent, grouping, scales, biases, work=sets
+    )
     return y
 
 
+class _Groups(NamedTuple):
+    """Sets of `members` channels. Each channel has its group's mean, and its own variance."""
+
+    channels: int
+    members: int
+    means: Floats
+    variances: Floats
+    epsilon: float
+
+
+@inline
+def _variance(groups: _Groups, first: int) -> float:
+    variance = 0.0
+    for own in range(first, first + groups.members):
+        variance += groups.variances[own]
+    return variance / groups.members
+
+
 @kernel
-def _gains(
+def _gains(lo: int, hi: int, thread: int, groups: _Groups, scale: Floats, gains: Floats) -> None:
+    """A job is one sample's group."""
+    for first in range(lo * groups.members, hi * groups.members, groups.members):
+        inverse = 1.0 / math.sqrt(_variance(groups, first) + groups.epsilon)
+        for own in range(first, first + groups.members):
+            gains[own] = scale[own % groups.channels] * inverse
+
+
+@kernel
+def _redo_in_float64(
     lo: int,
     hi: int,
     thread: int,
     x: Floats,
+    y: Floats,
     extent: Extent,
-    channels: int,
-    members: int,
-    means: Floats,
-    variances: Floats,
-    gains: Floats,
+    groups: _Groups,
     scale: Floats,
-    epsilon: float,
+    bias: Floats,
 ) -> None:
-    """A job is one sample's group of `members` channels, whose variances it pools."""
-    _, area, inner = extent
+    """A job is one sample's group. Nearly always, float32 was enough and nothing is done."""
+    (_, area, inner), members = extent, groups.members
     for first in range(lo * members, hi * members, members):
-        variance = 0.0
-        for own in range(first, first + members):
-            variance += variances[own]
-        variance = variance / members + epsilon
-        middle, inverse = means[first], single(1.0 / math.sqrt(variance))
-        if not fits_float32(variance):
-            start, rows, width = first * area, 1, members * area
-            if inner > 1:
-                start, rows, width = first // inner * area * inner + first % inner, area, members
-            middle, inverse = float64_statistics(x + start, rows, inner, width, epsilon, True)
-        for own in range(first, first + members):
-            means[own], gains[own] = middle, scale[own % channels] * inverse
+        variance, centre = _variance(groups, first), groups.means[first]
+        coarse = variance > 0 and abs(centre) > _MOST_DEVIATIONS * math.sqrt(
+            variance + groups.epsilon
+        )
+        if fits_float32(variance + groups.epsilon) and not coarse:
+            continue
+        start, rows, width = first * area, 1, members * area
+        if inner > 1:
+            start, rows, width = first // inner * area * inner + first % inner, area, members
+        standardize_in_float64(x + start, y + start, rows, inner, width, groups.epsilon, True)
+        for member in range(members):
+            channel = (first + member) % groups.channels
+            cells = y + start + member * (1 if inner > 1 else area)
+            for at in range(0, area * inner, inner):
+                cells[at] = cells[at] * scale[channel] + bias[channel]
 
 
 @kernel

@@ -15,7 +15,6 @@ _BLOCK = 64 * _CHAINS * LANES
 
 # Outside these bounds, the squares may have overflowed or underflowed in float32.
 _LEAST_VARIANCE, _MOST_VARIANCE = 1e-30, 1e38
-_FLOAT32_MAX = 3.4e38
 
 
 def layer_norm(
@@ -77,8 +76,8 @@ def _normalize(
         variance = max(squares - error * error, 0.0) + epsilon
         inverse = single(1.0 / math.sqrt(variance))
         if not fits_float32(variance):
-            mean, inverse = float64_statistics(source, 1, 0, width, epsilon, centered)
-            error = single(0)
+            standardize_in_float64(source, target, 1, 0, width, epsilon, centered)
+            source, mean, error, inverse = target, single(0), single(0), single(1)
         for at in range(0, width, LANES):
             count = width - at
             value = (load(source + at, count) - mean - error) * inverse * load(scale + at, count)
@@ -115,10 +114,10 @@ def fits_float32(variance: float) -> bool:
 
 
 @outline
-def float64_statistics(
-    x: Floats, rows: int, stride: int, width: int, epsilon: float, centered: bool
-) -> tuple[float, float]:
-    """The mean and the inverse deviation of some rows, slowly, for values of any size."""
+def standardize_in_float64(
+    x: Floats, y: Floats, rows: int, stride: int, width: int, epsilon: float, centered: bool
+) -> None:
+    """Give some rows, taken together, mean 0 and variance 1. It is slow, but suits any values."""
     mean = squares = 0.0
     for row in range(rows if centered else 0):
         for at in range(row * stride, row * stride + width):
@@ -128,4 +127,7 @@ def float64_statistics(
         for at in range(row * stride, row * stride + width):
             squares += (x[at] - mean) * (x[at] - mean)
     variance = squares / (rows * width) + epsilon
-    return single(mean), single(min(1.0 / math.sqrt(variance), _FLOAT32_MAX))
+    inverse = 0.0 if variance == 0 else 1.0 / math.sqrt(variance)
+    for row in range(rows):
+        for at in range(row * stride, row * stride + width):
+            y[at] = (x[at] - mean) * inverse

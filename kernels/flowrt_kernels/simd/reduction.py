@@ -149,7 +149,10 @@ def _reduce(
 
 @inline
 def _correct_means(x: Floats, stride: int, count: int, width: int, means: Floats) -> None:
-    """Add the mean distance from each mean that is near to its first term but not equal."""
+    """Add the mean distance from each mean that is near to its first term but not equal.
+
+    One that is not finite is worked out again, since only its sum may have overflowed.
+    """
     for at in range(0, width, LANES):
         first, found = load(x + at, width - at), load(means + at, width - at)
         gap = abs(found - first)
@@ -157,6 +160,18 @@ def _correct_means(x: Floats, stride: int, count: int, width: int, means: Floats
         if total(select(suspect, 1.0, 0.0)) > 0:
             error = _mean_distance(x + at, stride, count, width - at, means + at)
             store(means + at, select(suspect, found + error, found), width - at)
+        if total(found * 0.0) != 0:
+            for column in range(at, min(at + LANES, width)):
+                if not math.isfinite(means[column]):
+                    means[column] = _float64_mean(x + column, stride, count)
+
+
+@outline
+def _float64_mean(x: Floats, stride: int, count: int) -> float:
+    result = 0.0
+    for row in range(count):
+        result += x[row * stride]
+    return result / count
 
 
 @outline
