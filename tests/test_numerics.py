@@ -165,12 +165,8 @@ def on(device):
     return [name for name, case in CASES.items() if device in case.devices.split()]
 
 
-# The vector kernels keep a mean, and distances from it, in float32.
-BEYOND_VECTOR_KERNELS = {
-    *(f"{kind}-mean-float32" for kind in ("constant", "huge", "cancelling")),
-    *(f"large mean-{norm}-float32" for norm in ("instance", "group")),
-    *(f"huge-{norm}-float32" for norm in ("layer", "instance", "group", "skip")),
-}
+# A float32 sum of terms that cancel depends on their order, here as in ONNX Runtime.
+BEYOND_VECTOR_KERNELS = {"cancelling-mean-float32"}
 
 
 @pytest.mark.parametrize("optimize", [False, True], ids=["plain", "rewritten"])

@@ -4,11 +4,11 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from flowrt_kernels.caches import BoundedCache
 from flowrt_kernels.dtypes import INT64, Array
 from flowrt_kernels.ops.interpolation import Taps, blendable, filter_taps, saturate
 from flowrt_kernels.ops.operands import distinct_axes, given_dims, require_choice, require_sizes
@@ -38,8 +38,6 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 # A scale such as 2.5 or 1/8 is stored exactly. One with a longer fraction stands for a number
 # like 0.7, and is used in float32, where 10 * 0.7 is 7 and not a little less.
 _EXACT_DENOMINATOR = 1024
-# Taps are remembered for axes up to this long, where making them costs more than using them.
-_REMEMBERED_LENGTH = 2048
 _BLENDING_ERROR = 2**-13
 _MAX_FILTERED_CELLS = 2**16
 
@@ -119,7 +117,16 @@ def _make_taps(axis: Axis, method: Method) -> Taps:
     return Taps(np.clip(cells, 0, axis.old - 1), weights)
 
 
-_remembered_taps = lru_cache(maxsize=128)(_make_taps)
+# For a small image, making the taps costs more than using them.
+_recent_taps = BoundedCache[Taps](2**22)
+
+
+def _taps(axis: Axis, method: Method) -> Taps:
+    if (taps := _recent_taps.get((axis, method))) is None:
+        taps = _make_taps(axis, method)
+        if (size := 1024 + taps.cells.nbytes + taps.weights.nbytes) < 2**18:
+            _recent_taps.put((axis, method), taps, size)
+    return taps
 
 
 def _blend(x: Array, number: int, taps: Taps) -> Array:
@@ -143,8 +150,7 @@ def passes(old: Ints, axes: dict[int, Axis], method: Method) -> list[tuple[int, 
         raise ValueError(f"an empty tensor cannot be resized to {new}")
     # Reading along an inner axis is the slow kind, so do it when the tensor is smallest.
     changed.sort(key=lambda n: (1, -n) if axes[n].new >= axes[n].old else (0, n))
-    short = {n: max(axes[n][:2]) <= _REMEMBERED_LENGTH for n in changed}
-    return [(n, (_remembered_taps if short[n] else _make_taps)(axes[n], method)) for n in changed]
+    return [(n, _taps(axes[n], method)) for n in changed]
 
 
 def _resample(x: Array, axes: dict[int, Axis], method: Method) -> Array:

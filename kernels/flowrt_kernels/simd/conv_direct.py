@@ -87,7 +87,11 @@ def convolve_directly(
     _direct.load()
     channels, filters = x.shape[1], y.shape[1]
     groups, pixels = filters // weights.columns, y.size // filters
-    if groups == 1 and channels < _FEW_CHANNELS and window.spans[-1] == window.kernel[-1] > 1:
+    # Joining copies padded rows, whose length would follow a huge stride and not the data.
+    joinable = (
+        window.spans[-1] == window.kernel[-1] > 1 and window.strides[-1] <= 2 * window.kernel[-1]
+    )
+    if groups == 1 and channels < _FEW_CHANNELS and joinable:
         x, image_step, rows, columns = _join_taps(tape, x, *axes_of(x, window, placement))
     else:
         x = channels_last(tape, x)

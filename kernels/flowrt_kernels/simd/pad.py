@@ -38,11 +38,13 @@ def _extend(
         source = fill if mode == "constant" else x.slice(axis, start - 1, start)
         copy(tape, source, x.slice(axis, start, start + count))
         return
-    period = size - 1 if mode == "reflect" else size
-    for at in range(start, start + count, period):
-        length = min(period, start + count - at)
-        if mode == "reflect":
-            source = x.slice(axis, at - 1 - length, at - 1).slice(axis, None, None, -1)
-        else:
-            source = x.slice(axis, at - period, at - period + length)
-        copy(tape, source, x.slice(axis, at, at + length))
+    at, end, period = start, start + count, size
+    if mode == "reflect":
+        length, period = min(size - 1, count), 2 * (size - 1)
+        mirrored = x.slice(axis, at - 1 - length, at - 1).slice(axis, None, None, -1)
+        copy(tape, mirrored, x.slice(axis, at, at + length))
+        at += length
+    while at < end:  # The rest repeats, and each copy doubles what can be copied next.
+        length = min(period, end - at)
+        copy(tape, x.slice(axis, at - period, at - period + length), x.slice(axis, at, at + length))
+        at, period = at + length, 2 * period

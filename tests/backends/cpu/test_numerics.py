@@ -124,3 +124,10 @@ def test_a_pool_visits_only_the_cells_that_exist(op, reduce):
     text = f"""g (float[1,5,7,7] x) => (y) {{
         y = {op}<kernel_shape={side}, strides={side}, ceil_mode=1>(x) }}"""
     assert_match(run(parse(text), {"x": x}), [reduce(x, axis=(2, 3), keepdims=True)])
+
+
+def test_a_convolution_s_memory_does_not_follow_its_strides():
+    text = f"""g (float[1,3,5,5] x) => (y) {{
+        y = Conv<pads={[2**40] * 4}, strides={[2**40] * 2}>(x, w) }}"""
+    model, feeds = parse(text, w=normal(4, 3, 3, 3)), {"x": normal(1, 3, 5, 5)}
+    assert_match(run(model, feeds), run(model, feeds, optimize=False))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from flowrt_kernels.simd.pad import pad
+from flowrt_kernels.simd.tape import Tape
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])
@@ -20,3 +21,12 @@ def test_an_empty_tensor_takes_only_a_constant(run):
     assert run(pad, x, [(1, 0), (0, 1)], "constant", fill).tolist() == [[7, 7, 7]]
     with pytest.raises(ValueError, match="empty axis"):
         run(pad, x, [(1, 0), (0, 1)], "edge", fill)
+
+
+@pytest.mark.parametrize("mode", ["wrap", "reflect"])
+def test_a_wide_border_takes_few_copies(mode):
+    tape, x = Tape(), np.float32([1, 2, 3])
+    y = pad(tape, tape.constant(x), [(7, 10**5)], mode, tape.constant(np.float32(0)[...]))
+    recording = tape.finish([y])
+    assert recording.calls < 30
+    np.testing.assert_array_equal(recording.run([])[0], np.pad(x, (7, 10**5), mode))
