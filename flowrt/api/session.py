@@ -36,6 +36,7 @@ from flowrt.observe.plan import Plan
 from flowrt.observe.profiler import Profiler
 from flowrt.observe.trace import Trace
 from flowrt.partition.backend import RunContext
+from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import Run
 from flowrt.schedule.threads import default_thread_count, review_budget
 from flowrt.schedule.timeline import Timeline
@@ -206,6 +207,7 @@ class InferenceSession:
 
     def delayed(self, feeds: Feeds) -> dict[str, Delayed]:
         """Each output as a Dask Delayed, by name. Feeds may be Delayed too."""
+        import_dask("flowrt.api.lazy")
         from flowrt.api.lazy import delayed_outputs
 
         return delayed_outputs(self._handle(), feeds)
@@ -238,6 +240,7 @@ class InferenceSession:
         self, feeds: Feeds, output_names: Sequence[str] | None = None
     ) -> dict[str, DaskArray]:
         """Each output as a Dask array, by name. Each block of the inputs' rows is one batch."""
+        import_dask("flowrt.api.blocks")
         from flowrt.api.blocks import map_blocks
 
         return map_blocks(self._handle(), feeds, self._checked_names(output_names))

@@ -6,12 +6,14 @@ from flowrt.backends.cpu import CpuBackend, fusions
 from flowrt.partition.backend import Backend, register_backend
 from flowrt.partition.settings import Settings
 from flowrt.passes import rule_names
+from flowrt_kernels.interrupts import import_whole
 
 WAFERS = {"wse": "wse2", "wse2": "wse2", "wse3": "wse3"}
 """The wafer devices, each with the name of its profile."""
 
 
 def _wafer(profile: str, settings: Settings) -> Backend:
+    import_whole("flowrt.backends.wse.backend")
     from flowrt.backends.wse.backend import WaferBackend
 
     return WaferBackend(profile, settings)

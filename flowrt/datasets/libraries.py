@@ -1,9 +1,9 @@
 """What the readers and the writers of data sets share."""
 
-import importlib
 from types import ModuleType
 
 from flowrt.errors import Fail
+from flowrt_kernels.interrupts import import_whole
 
 BLOCK_BYTES = 4 * 2**20
 """About how much of an array is read or written at once."""
@@ -11,7 +11,7 @@ BLOCK_BYTES = 4 * 2**20
 
 def require(module: str, data_format: str) -> ModuleType:
     try:
-        return importlib.import_module(module)
+        return import_whole(module)
     except ModuleNotFoundError as error:
         raise Fail(f"{data_format} needs {module}: install it, or flowrt's `data` extra") from error
 

@@ -29,6 +29,7 @@ from flowrt.formats.versions import NEWEST_IR_VERSION
 from flowrt.formats.wire import Outliner, WireError
 from flowrt.graph import Weight
 from flowrt.graph.model import Model, ModelMetadata
+from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.sizes import Size
 from flowrt_kernels.specs import Spec
 
@@ -148,6 +149,7 @@ def _parse_file(file: _ModelFile) -> ParsedOnnx | Model:
 def _parse_content(file: _ModelFile, folder: Path | None) -> ParsedOnnx | Model:
     match file.format:
         case "pfm":
+            import_whole("flowrt.formats.pfm")
             from flowrt.formats.pfm import read_pfm
 
             return read_pfm(file.content, file.label)
@@ -158,6 +160,7 @@ def _parse_content(file: _ModelFile, folder: Path | None) -> ParsedOnnx | Model:
 
 
 def _read_network(file: _ModelFile, weights: Path | None, manifest: Path | None) -> Network:
+    import_whole("flowrt.formats.webnn.read")
     from flowrt.formats.webnn.read import read_webnn
     from flowrt.formats.webnn.weights import Sidecar
 

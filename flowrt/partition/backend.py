@@ -10,6 +10,7 @@ from flowrt.errors import EPFail, Fail, InvalidArgument
 from flowrt.graph import Graph, Node
 from flowrt.graph.weights import WeightStore
 from flowrt.partition.settings import Settings
+from flowrt_kernels.interrupts import uninterrupted
 from flowrt_kernels.specs import Spec, Value
 
 Specs = Sequence[Spec]
@@ -104,7 +105,7 @@ class Backends:
     def __getitem__(self, device: str) -> Backend:
         kind = device_kind(device)
         if kind not in self._made:
-            factory = _factories.get(kind) or _installed_factory(device)
+            factory = _factories.get(kind) or uninterrupted(_installed_factory, device)
             self._made[kind] = factory(self._settings)
         return self._made[kind]
 

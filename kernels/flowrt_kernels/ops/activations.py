@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.ops.elementwise import (
     check_stretches,
     common_type,
@@ -135,9 +136,7 @@ def gelu(x: Array, /, *, approximate: str = "none") -> Any:
         return x * sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x))
     if approximate != "none":
         raise ValueError(f"approximate must be none or tanh, got {approximate!r}")
-    from scipy import special
-
-    return x * special.ndtr(x)
+    return x * import_whole("scipy.special").ndtr(x)
 
 
 def _gated(gate: Array, value: Array) -> Any:

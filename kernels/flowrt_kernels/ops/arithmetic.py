@@ -16,6 +16,7 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.ops.elementwise import (
     Element,
     carrying,
@@ -179,9 +180,7 @@ def _limits(x: Array) -> Any:
 @op("Erf", since=9, infer=like_input, rows=elementwise)
 @widened
 def erf(x: Array, /) -> Any:
-    from scipy import special
-
-    return special.erf(x)
+    return import_whole("scipy.special").erf(x)
 
 
 declare_unary("Neg", np.negative, carrying(operator.neg))

@@ -6,6 +6,7 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.ops.operands import require_choice
 from flowrt_kernels.registry import Call, op
 from flowrt_kernels.specs import Spec, describe
@@ -29,7 +30,7 @@ def _infer(call: Call) -> Spec:
 def image_decoder(encoded: Array, /, *, pixel_format: str = "RGB") -> Array:
     """As ONNX specifies, a stream that cannot be decoded gives an empty image."""
     try:
-        from PIL import Image
+        Image = import_whole("PIL.Image")
     except ImportError:
         raise ImportError("decoding images needs Pillow: pip install pillow") from None
     channels = _channels(pixel_format)

@@ -13,6 +13,7 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import BOOL, Array, DType, from_code
+from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.ops.elementwise import require_float
 from flowrt_kernels.ops.operands import require_sizes, scalar
 from flowrt_kernels.ops.precision import narrow, widen
@@ -36,6 +37,7 @@ def _generator(seed: float | None) -> np.random.RandomState:
     """NumPy keeps this class's streams the same in every release, unlike `Generator`'s."""
     if seed is None and _default_seeds is not None:
         seed = int(_default_seeds.randint(2**31))
+    import_whole("numpy.random")
     return np.random.RandomState(None if seed is None else int(seed) % 2**32)
 
 

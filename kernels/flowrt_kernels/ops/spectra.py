@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
+import numpy.fft  # Now, since NumPy would import it in the middle of a run.
 from numpy.lib.stride_tricks import sliding_window_view
 
 from flowrt_kernels import sizes

@@ -7,6 +7,7 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import BOOL, INT64, STRING, Array
+from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.ops.operands import require_choice
 from flowrt_kernels.ops.row_rules import elementwise
 from flowrt_kernels.ops.shape_rules import broadcasting, like_input_as
@@ -99,8 +100,7 @@ def regex_full_match(constant: Array | None, /, *, pattern: str) -> Callable[[Ar
 
 def compile_pattern(pattern: str, longest: bool = False) -> Any:
     """ONNX specifies RE2. Python's `re` reads some patterns otherwise, and can take for ever."""
-    import re2
-
+    re2 = import_whole("re2")
     options = re2.Options()
     options.log_errors = False
     options.longest_match = longest

@@ -9,6 +9,7 @@ from flowrt.backends.wse.placer.problem import Block, DoesNotFit, Objective, Pla
 from flowrt.backends.wse.placer.rows import fitting_prefix, lay_out, packings
 from flowrt.backends.wse.placer.task import MAX_BLOCKS, Task
 from flowrt.errors import InvalidArgument
+from flowrt_kernels.interrupts import import_whole
 
 _EVEN = Objective()
 
@@ -36,6 +37,7 @@ def place(
     limits = Limits(task)
     best = _best_in_rows(task, limits)
     if effort and len(blocks) > 1:
+        import_whole("flowrt.backends.wse.placer.race")
         from flowrt.backends.wse.placer.race import race
 
         best = race(task, limits, best, effort)

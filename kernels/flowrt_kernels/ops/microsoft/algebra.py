@@ -3,6 +3,7 @@
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.ops.elementwise import like_float_input
 from flowrt_kernels.ops.microsoft.domain import microsoft_op
 from flowrt_kernels.ops.operands import require_choice
@@ -20,10 +21,8 @@ def _infer_distances(call: Call) -> Spec:
 @microsoft_op("CDist", infer=_infer_distances, rows=leading(0))
 def distances(a: Array, b: Array, /, *, metric: str = "sqeuclidean") -> Array:
     """From each row of A to each row of B."""
-    from scipy.spatial.distance import cdist
-
     require_choice("metric", metric, ("sqeuclidean", "euclidean"))
-    squares = cdist(a, b, "sqeuclidean")
+    squares = import_whole("scipy.spatial.distance").cdist(a, b, "sqeuclidean")
     return np.asarray(np.sqrt(squares) if metric == "euclidean" else squares, a.dtype)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array, DType
+from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.ops.ml.domain import require_choice
 from flowrt_kernels.sizes import Dim
 from flowrt_kernels.specs import Spec
@@ -31,9 +32,7 @@ def _softmax_of_nonzero(scores: Array) -> Array:
 
 
 def _probit(scores: Array) -> Array:
-    from scipy.special import ndtri
-
-    return np.asarray(ndtri(scores))
+    return np.asarray(import_whole("scipy.special").ndtri(scores))
 
 
 # In the order in which TreeEnsemble numbers them.
