@@ -13,6 +13,7 @@ WAFERS = {"wse": "wse2", "wse2": "wse2", "wse3": "wse3"}
 
 
 def _wafer(profile: str, settings: Settings) -> Backend:
+    import_whole("numpy.ma")  # `np.unique` would import it later.
     import_whole("flowrt.backends.wse.backend")
     from flowrt.backends.wse.backend import WaferBackend
 

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from urllib.parse import unquote
 
 from flowrt.errors import Fail, InvalidArgument, NoSuchFile
+from flowrt_kernels.interrupts import import_whole
 
 SCHEME = "hf://"
 _ADDRESS = re.compile(
@@ -49,6 +50,7 @@ class HubFile:
         return replace(self, revision=commit, path=self.path.parent / name)
 
     def download(self) -> Path:
+        import_whole("huggingface_hub.file_download")
         from huggingface_hub import errors, hf_hub_download
 
         failed = f"cannot fetch {str(self)!r}"

@@ -1,12 +1,13 @@
 """ImageDecoder, through Pillow."""
 
 import io
+from functools import cache
 
 import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.interrupts import import_whole
+from flowrt_kernels.interrupts import import_whole, uninterrupted
 from flowrt_kernels.ops.operands import require_choice
 from flowrt_kernels.registry import Call, op
 from flowrt_kernels.specs import Spec, describe
@@ -26,13 +27,21 @@ def _infer(call: Call) -> Spec:
     return Spec(np.dtype(np.uint8), (sizes.unknown(), sizes.unknown(), channels))
 
 
+@cache
+def _import_pillow() -> None:
+    """With its decoders, which it would import when it opens an image."""
+    uninterrupted(import_whole("PIL.Image").init)
+
+
 @op("ImageDecoder", since=20, infer=_infer)
 def image_decoder(encoded: Array, /, *, pixel_format: str = "RGB") -> Array:
     """As ONNX specifies, a stream that cannot be decoded gives an empty image."""
     try:
-        Image = import_whole("PIL.Image")
+        _import_pillow()
     except ImportError:
         raise ImportError("decoding images needs Pillow: pip install pillow") from None
+    from PIL import Image
+
     channels = _channels(pixel_format)
     if encoded.ndim != 1 or encoded.dtype != np.uint8:
         raise ValueError(f"the stream must be a list of bytes, got {describe(encoded)}")

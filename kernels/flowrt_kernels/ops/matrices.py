@@ -162,7 +162,7 @@ def grouped_matmul(
     _grouped_shape(x.shape, _swapped(weights.shape, transB), groups.shape, bias_shape)
     weights = weights.mT if transB else weights
     result = np.empty((*groups.shape, weights.shape[2]), x.dtype)
-    for group in np.unique(groups).tolist():
+    for group in sorted(set(groups.ravel().tolist())):
         if not 0 <= group < len(weights):
             raise IndexError(f"group {group} is out of range for {len(weights)} groups")
         rows, selections = np.nonzero(groups == group)

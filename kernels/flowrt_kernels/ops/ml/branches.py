@@ -92,7 +92,7 @@ def _without_sets(splits: Splits, members: Array) -> Splits:
         return feature, LT, values[half], False, len(rows) - 2, len(rows) - 1
 
     for number, values in zip(tests.tolist(), sets, strict=False):
-        rows[number] = search(rows[number], np.unique(values[~np.isnan(values)]).tolist())
+        rows[number] = search(rows[number], sorted(set(values[~np.isnan(values)].tolist())))
     columns = zip(zip(*rows, strict=True), splits, strict=True)
     return Splits(*(np.array(column, old.dtype) for column, old in columns))
 

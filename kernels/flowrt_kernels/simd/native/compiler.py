@@ -21,6 +21,7 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 from numba.core.types.containers import BaseTuple
 from numba.extending import typeof_impl
+from numba.np import linalg
 
 from flowrt_kernels.simd.native import host, integers, lowering, powers  # noqa: F401 (register)
 from flowrt_kernels.simd.native.types import (
@@ -31,6 +32,14 @@ from flowrt_kernels.simd.native.types import (
     is_pointer,
     numba_type,
 )
+
+# Numba imports `scipy.linalg` here only to learn that SciPy is installed, which flowrt requires.
+# That would slow the first compile, and start a second BLAS with threads of its own.
+_ensure_blas, linalg.ensure_blas = linalg.ensure_blas, lambda: None
+try:
+    import numba.np.arraymath  # noqa: F401
+finally:
+    linalg.ensure_blas = _ensure_blas
 
 
 def object_code(function: FunctionType, direct: int | None) -> bytes:
