@@ -4,42 +4,46 @@ What this module exports, with `flowrt.errors`, `flowrt.extend`, `flowrt.backend
 `flowrt.testing` and `flowrt.webnn`, is the public API. Other modules may change.
 """
 
-from flowrt import errors
-from flowrt.api.alias import install_as_onnxruntime
-from flowrt.api.assignment import OrtEpAssignedNode, OrtEpAssignedSubgraph
-from flowrt.api.custom_ops import register_op
-from flowrt.api.devices import (
-    OrtAllocatorType,
-    OrtDevice,
-    OrtDeviceMemoryType,
-    OrtDeviceVendorId,
-    OrtMemoryInfo,
-    OrtMemoryInfoDeviceType,
-    OrtMemType,
-)
-from flowrt.api.io_binding import IOBinding
-from flowrt.api.node_arg import NodeArg
-from flowrt.api.options import (
-    ExecutionMode,
-    ExecutionOrder,
-    GraphOptimizationLevel,
-    RunOptions,
-    SessionOptions,
-)
-from flowrt.api.ort_value import OrtValue
-from flowrt.api.ort_value_vector import OrtValueVector
-from flowrt.api.providers import get_all_providers, get_available_providers, get_device
-from flowrt.api.pyflamert import OptLevel
-from flowrt.api.runtime import (
-    disable_telemetry_events,
-    enable_telemetry_events,
-    set_default_logger_severity,
-    set_default_logger_verbosity,
-)
-from flowrt.api.session import InferenceSession
-from flowrt.graph.model import ModelMetadata
-from flowrt.partition.backend import register_backend
-from flowrt.version import __version__
+from flowrt_kernels.interrupts import signals_deferred as _signals_deferred
+
+# NumPy and others cannot be imported again once Ctrl-C has cut their import short.
+with _signals_deferred():
+    from flowrt import errors
+    from flowrt.api.alias import install_as_onnxruntime
+    from flowrt.api.assignment import OrtEpAssignedNode, OrtEpAssignedSubgraph
+    from flowrt.api.custom_ops import register_op
+    from flowrt.api.devices import (
+        OrtAllocatorType,
+        OrtDevice,
+        OrtDeviceMemoryType,
+        OrtDeviceVendorId,
+        OrtMemoryInfo,
+        OrtMemoryInfoDeviceType,
+        OrtMemType,
+    )
+    from flowrt.api.io_binding import IOBinding
+    from flowrt.api.node_arg import NodeArg
+    from flowrt.api.options import (
+        ExecutionMode,
+        ExecutionOrder,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+    )
+    from flowrt.api.ort_value import OrtValue
+    from flowrt.api.ort_value_vector import OrtValueVector
+    from flowrt.api.providers import get_all_providers, get_available_providers, get_device
+    from flowrt.api.pyflamert import OptLevel
+    from flowrt.api.runtime import (
+        disable_telemetry_events,
+        enable_telemetry_events,
+        set_default_logger_severity,
+        set_default_logger_verbosity,
+    )
+    from flowrt.api.session import InferenceSession
+    from flowrt.graph.model import ModelMetadata
+    from flowrt.partition.backend import register_backend
+    from flowrt.version import __version__
 
 # PyFlameRT's names.
 create_session = InferenceSession

@@ -1,6 +1,7 @@
 """Run one node's NumPy kernel, and put the node's name on whatever goes wrong."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import zip_longest
 
@@ -9,6 +10,7 @@ import numpy as np
 from flowrt.errors import Fail, FlowrtError, InvalidArgument, InvalidGraph, NodeFailure
 from flowrt.graph.node import Node
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.locks import kernel_lock
 from flowrt_kernels.registry import Body
 from flowrt_kernels.specs import Spec, Value, describe
 
@@ -34,10 +36,13 @@ def bind_node(
         raise
     except Exception as error:
         raise InvalidGraph(f"{node}: {error}") from error
+    # A loop or a user's kernel may never end, so `fork` must not wait for it.
+    guard = nullcontext if node.subgraphs or node.operator.custom else kernel_lock
 
     def run(inputs: Sequence[Value]) -> list[Value]:
         try:
-            result = kernel(*inputs)
+            with guard():
+                result = kernel(*inputs)
         except FlowrtError:
             raise
         except Exception as error:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
+from functools import partial
 from typing import TypeVar
 
 from flowrt.schedule.pool import Pool
@@ -28,7 +29,8 @@ def overlapped(
     pending: deque[Future[Result]] = deque()
     try:
         for job in _errors_as_jobs(jobs):
-            pending.append(pool.submit(job, run))
+            pending.append(Future())
+            pool.submit(partial(_fulfil, pending[-1], job, run))
             while pending and (pending[0].done() or len(pending) >= min(width(), MAX_WIDTH)):
                 yield pending.popleft().result()
         while pending:
@@ -36,6 +38,13 @@ def overlapped(
     finally:
         ended = True
         pool.close()
+
+
+def _fulfil(future: Future[Result], job: Callable[[Run], Result], run: Run) -> None:
+    try:
+        future.set_result(job(run))
+    except BaseException as error:
+        future.set_exception(error)
 
 
 def _errors_as_jobs(jobs: Iterable[Callable[[Run], Result]]) -> Iterator[Callable[[Run], Result]]:

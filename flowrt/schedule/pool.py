@@ -5,12 +5,7 @@
 
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from queue import SimpleQueue
-from typing import Any, TypeVar
-
-Result = TypeVar("Result")
-_Job = tuple[Future[Any], Callable[..., Any], tuple[Any, ...]]
 
 
 class Pool:
@@ -23,18 +18,17 @@ class Pool:
 
     def reset(self) -> None:
         """Begin with no threads, as a forked child must."""
-        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._idle: list[None] = []  # An item for each thread that waits for a job.
         self._threads = 0
 
-    def submit(self, function: Callable[..., Result], *arguments: Any) -> Future[Result]:
-        future: Future[Result] = Future()
+    def submit(self, job: Callable[[], None]) -> None:
+        """The job must catch its own errors."""
         # The thread comes first, so that an interrupt cannot leave a job without one.
         if self._find_thread():
-            self._jobs.put((future, function, arguments))
+            self._jobs.put(job)
         else:
-            _run(future, function, arguments)
-        return future
+            job()
 
     def close(self) -> None:
         """Let the threads end after the jobs submitted so far."""
@@ -57,15 +51,7 @@ class Pool:
     def _serve(self) -> None:
         jobs, idle = self._jobs, self._idle
         while job := jobs.get():
-            _run(*job)
+            job()
             del job  # An idle thread must not keep a session or its results alive.
             idle.append(None)
         jobs.put(None)
-
-
-def _run(future: Future[Result], function: Callable[..., Result], arguments: Any) -> None:
-    try:
-        future.set_result(function(*arguments))
-    except BaseException as error:
-        future.set_exception(error)
-        del future  # The error's traceback holds this frame, which would make a cycle.

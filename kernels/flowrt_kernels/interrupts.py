@@ -14,16 +14,13 @@ from functools import cache
 from types import FrameType, ModuleType
 from typing import ParamSpec, TypeVar
 
-from flowrt_kernels.locks import hold_across_fork
+from flowrt_kernels.locks import import_lock
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _Handler = Callable[[int, FrameType | None], object]
 
 _SIGNALS = sorted(signal.valid_signals())
-
-_lock = threading.RLock()
-hold_across_fork(_lock)
 
 
 class signals_deferred:
@@ -73,7 +70,7 @@ def uninterrupted(
     work: Callable[_Arguments, _Result], *args: _Arguments.args, **kwargs: _Arguments.kwargs
 ) -> _Result:
     """Call `work`, on one thread at a time, while signals and forks wait."""
-    with _lock, signals_deferred():
+    with import_lock, signals_deferred():
         return work(*args, **kwargs)
 
 

@@ -3,9 +3,10 @@
 Every fork hook of both packages is registered here.
 """
 
-import logging  # noqa: F401  # See `hold_across_fork`.
+import logging  # noqa: F401  # Its fork hook must be registered before ours.
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -19,16 +20,57 @@ def after_fork(reset: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=reset)
 
 
-def hold_across_fork(lock: "threading.RLock") -> None:
-    """Make `fork` wait for this lock, which guards work that a child could not take over.
+import_lock = threading.RLock()
+"""Held by imports and compiles, which a child could not finish. `fork` waits for it."""
 
-    Later hooks run first, so `fork` waits here before it takes the lock of `logging`, which the
-    holder may need.
+_this_thread = threading.local()
+_kernel_locks: "weakref.WeakSet[threading.RLock]" = weakref.WeakSet()
+_forking = threading.RLock()
+_held_for_fork: "list[threading.RLock]" = []
+
+
+def kernel_lock() -> "threading.RLock":
+    """This thread's lock to hold while it may call BLAS. `fork` waits for those of all threads.
+
+    OpenBLAS stops its threads before a fork, and hangs if they are busy with a product.
     """
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-        )
+    if _held_for_fork:
+        time.sleep(0.001)  # Locks are not fair, so a busy thread must let the fork take its turn.
+    try:
+        lock: threading.RLock = _this_thread.kernel_lock
+    except AttributeError:
+        with _forking:
+            lock = _this_thread.kernel_lock = threading.RLock()
+            _kernel_locks.add(lock)
+    return lock
+
+
+def _before_fork() -> None:
+    _hold(_forking)
+    # A kernel may need an import, so the kernels come first.
+    for lock in [*_kernel_locks, import_lock]:
+        _hold(lock)
+
+
+def _hold(lock: "threading.RLock") -> None:
+    lock.acquire()
+    _held_for_fork.append(lock)
+
+
+def _release_after_fork() -> None:
+    # Emptied first, since another fork may begin as soon as `_forking` is free.
+    held, _held_for_fork[:] = _held_for_fork[::-1], []
+    for lock in held:
+        lock.release()
+
+
+# Later hooks run first. So this one waits before `logging` takes its lock, which a compile needs.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_before_fork,
+        after_in_parent=_release_after_fork,
+        after_in_child=_release_after_fork,
+    )
 
 
 class ForkSafeLock:

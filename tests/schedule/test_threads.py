@@ -3,11 +3,14 @@ import threading
 from types import SimpleNamespace
 
 import pytest
+import threadpoolctl
 
 import flowrt
 from flowrt.backends.cpu import CpuBackend
+from flowrt.backends.cpu.blas import with_blas_threads
 from flowrt.partition import backend
 from flowrt.schedule import cores, threads
+from tests.schedule.processes import printed
 from tests.support import normal, options, parse
 
 V1 = {"cpu/job/cpu.cfs_quota_us": "250000\n", "cpu/job/cpu.cfs_period_us": "100000\n"}
@@ -64,6 +67,24 @@ def test_what_a_local_cluster_leaves_set_is_not_the_users_wish(monkeypatch):
     assert threads.default_thread_count() == 8
 
 
+@pytest.mark.parametrize(
+    ("in_shell", "in_program", "wish"),
+    [("", "", "None"), ("1", "", "1"), ("", "1", "1"), ("3", "", "3")],
+)
+def test_a_local_cluster_made_before_the_import_changes_no_wish(in_shell, in_program, wish):
+    program = f"""
+    if {in_program!r}:
+        os.environ["OMP_NUM_THREADS"] = {in_program!r}
+    import dask, distributed
+    for name, value in dask.config.get("distributed.nanny.pre-spawn-environ").items():
+        os.environ.setdefault(name, str(value))  # What a nanny does before it starts its worker.
+    from flowrt.schedule.cores import requested_threads
+    print(requested_threads())
+    """
+    shell = {"MALLOC_TRIM_THRESHOLD_": in_shell, "OMP_NUM_THREADS": in_shell}
+    assert printed(program, **shell) == [wish]
+
+
 def test_a_dask_workers_own_count_stands(monkeypatch):
     from distributed.utils import thread_state
 
@@ -71,6 +92,19 @@ def test_a_dask_workers_own_count_stands(monkeypatch):
     worker = SimpleNamespace(state=SimpleNamespace(nthreads=3))
     monkeypatch.setattr(thread_state, "execution_state", {"worker": worker}, raising=False)
     assert threads.default_thread_count() == 3
+
+
+def test_blas_gets_its_threads_back_when_another_threads_run_ends_last():
+    blas = threadpoolctl.ThreadpoolController().select(user_api="blas")
+    inside, leave = threading.Event(), threading.Event()
+    other = threading.Thread(
+        target=with_blas_threads, args=(1, lambda: (inside.set(), leave.wait(60)))
+    )
+    with blas.limit(limits=2):
+        with_blas_threads(1, lambda: (other.start(), inside.wait(60)))
+        leave.set()
+        other.join()
+        assert {library["num_threads"] for library in blas.info()} == {2}
 
 
 def test_sessions_share_one_budget(monkeypatch):

@@ -16,7 +16,7 @@ _users_counts: list[tuple[Any, int]] = []
 
 
 def with_blas_threads(threads: int, work: Callable[..., Result], *arguments: Any) -> Result:
-    """The setting is one for the whole process, so concurrent runs get one thread each.
+    """The setting is usually one for the process, so concurrent runs get one thread each.
 
     This is no context manager, because Ctrl-C can arrive before the first line of an `__exit__`.
     """
@@ -27,7 +27,7 @@ def with_blas_threads(threads: int, work: Callable[..., Result], *arguments: Any
             if not _users_counts:
                 _users_counts[:] = [(library, library.num_threads) for library in libraries]
             for library, count in _users_counts:
-                library.set_num_threads(min(threads, count) if len(_runs) == 1 else 1)
+                _set_threads(library, min(threads, count) if len(_runs) == 1 else 1)
         return work(*arguments)
     finally:
         try:
@@ -40,10 +40,24 @@ def with_blas_threads(threads: int, work: Callable[..., Result], *arguments: Any
 def _leave(run: object) -> None:
     with _lock:
         _runs.discard(run)
+        for library, count in _users_counts:
+            if not _runs or _is_per_thread(library):
+                _set_threads(library, count)
         if not _runs:
-            for library, count in _users_counts:
-                library.set_num_threads(count)
             _users_counts.clear()
+
+
+def _set_threads(library: Any, count: int) -> None:
+    """In threadpoolctl 3.8, OpenBLAS's public setter obeys only the first thread that calls it.
+
+    One shard would set the limit and another fail to lift it, and the user's calls would be lost.
+    """
+    getattr(library, "_real_set_num_threads", library.set_num_threads)(count)
+
+
+def _is_per_thread(library: Any) -> bool:
+    """Whether each thread may have a setting of its own, which no other can restore."""
+    return library.internal_api == "mkl" or getattr(library, "threading_layer", "") == "openmp"
 
 
 @cache

@@ -7,6 +7,7 @@ import numpy as np
 
 from flowrt.backends.wse.layout import Grid, along
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.locks import kernel_lock
 from flowrt_kernels.ops.summation import plain_sum
 
 
@@ -25,7 +26,8 @@ def multiply(a: Array, b: Array) -> Array:
     right = b.transpose(*both, *only_a, rows, *only_b, columns).reshape(stacks, depth, -1)
     from_a, from_b = [*both, *only_a, rows], [*only_b, columns]
     shape = [a.shape[axis] for axis in from_a] + [b.shape[axis] for axis in from_b]
-    product: Array = (left @ right).reshape(shape).transpose(np.argsort(from_a + from_b))
+    with kernel_lock():
+        product: Array = (left @ right).reshape(shape).transpose(np.argsort(from_a + from_b))
     return product
 
 
