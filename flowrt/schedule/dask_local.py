@@ -35,12 +35,10 @@ class TaskGroup:
     ) -> Sequence[Sequence[Any]]:
         """At most `threads` tasks run at a time."""
         local = import_dask("dask.local")
-        results: Sequence[Sequence[Any]]
         try:
             if scheduler == "synchronous":
-                results = local.get_sync(graph, keys)
-            else:
-                results = local.get_async(self._submit, threads, graph, keys, chunksize=1)
+                return list(local.get_sync(graph, keys))
+            return list(local.get_async(self._submit, threads, graph, keys, chunksize=1))
         except BaseException:
             self.stopped = True
             for lock in self._running:
@@ -48,7 +46,6 @@ class TaskGroup:
                     pass
             del self._outcomes  # The siblings' errors refer back to this group.
             raise
-        return results
 
     def _submit(self, task: Callable[..., Any], *arguments: Any) -> "_Outcomes":
         running = threading.Lock()
