@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, DType, display_name
-from flowrt_kernels.ops.precision import NARROW_FLOATS, is_float
+from flowrt_kernels.ops.common.precision import NARROW_FLOATS, is_float
 
 FLOAT64: DType = np.dtype(np.float64)
 INT32: DType = np.dtype(np.int32)

@@ -15,9 +15,9 @@ from flowrt.cgen.program import Program
 from flowrt.cgen.step import RESULT, Operand, Step, common_shape, tensors_of
 from flowrt.cgen.tensor import Picked, Shape, Tensor, constant
 from flowrt_kernels.dtypes import BOOL, FLOAT32, DType
-from flowrt_kernels.ops.precision import is_float
-from flowrt_kernels.ops.slicing import joined_shape
-from flowrt_kernels.ops.summation import LONGEST_RUN
+from flowrt_kernels.ops.common.precision import is_float
+from flowrt_kernels.ops.common.summation import LONGEST_RUN
+from flowrt_kernels.ops.tensor.slicing import joined_shape
 
 
 class Emitter:

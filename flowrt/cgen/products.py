@@ -13,7 +13,7 @@ from flowrt.cgen.elements import FLOAT64, element
 from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.step import RESULT, Loop, Operand, Step
 from flowrt.cgen.tensor import Tensor, constant
-from flowrt_kernels.ops.summation import LONGEST_PRODUCT
+from flowrt_kernels.ops.common.summation import LONGEST_PRODUCT
 
 # 4 x 16 sums fill half of AVX2's registers or of NEON's, and leave the rest for the operands.
 _ROWS, _COLUMNS = 4, 16

@@ -15,7 +15,7 @@ from flowrt.cgen.interface import Port
 from flowrt.errors import FlowrtError, InvalidArgument
 from flowrt.observe.compare import MATCH_TOLERANCE, largest_error
 from flowrt_kernels.dtypes import Array, DType
-from flowrt_kernels.ops.precision import is_float
+from flowrt_kernels.ops.common.precision import is_float
 from flowrt_kernels.specs import Value
 
 # Where a narrow float rounds the other way, later nodes carry that difference on.

@@ -7,7 +7,7 @@ from flowrt.graph import Graph, Node
 from flowrt.passes.matching import integers, is_op, producer
 from flowrt.passes.proposal import Builder, Proposal, Propose, Replace, bypass, indexed_rule, rule
 from flowrt_kernels.dtypes import BOOL
-from flowrt_kernels.ops.operands import replaced
+from flowrt_kernels.ops.common.operands import replaced
 
 # For each operator: the element that changes nothing, and the inputs at which it may stand.
 _NEUTRAL = {

@@ -18,8 +18,8 @@ from flowrt.passes.driver import rewrite
 from flowrt.passes.matching import is_op, producer, sole_consumer
 from flowrt.passes.proposal import Builder, Proposal, Propose, Replace, bypass, indexed_rule
 from flowrt_kernels.dtypes import FLOAT32, DType, to_code
-from flowrt_kernels.ops import row_rules
-from flowrt_kernels.ops.precision import is_float
+from flowrt_kernels.ops.common import row_rules
+from flowrt_kernels.ops.common.precision import is_float
 
 _FLOAT16 = np.dtype(np.float16)
 _LARGEST = float(np.finfo(np.float16).max)

@@ -8,7 +8,7 @@ from onnx import helper
 from flowrt import errors
 from flowrt.formats import load_model
 from flowrt_kernels import registry, sizes
-from flowrt_kernels.ops.shape_rules import like_input
+from flowrt_kernels.ops.common.shape_rules import like_input
 from tests.support import parse, run
 
 BRANCHES = """g (bool c, float[2] x) => (float[2] y) {

@@ -27,7 +27,7 @@ SessionIOBinding = flowrt.IOBinding
 
 def set_seed(seed: int) -> None:
     """Make the random operators that have no seed repeatable, in later sessions."""
-    from flowrt_kernels.ops.sampling import set_default_seed
+    from flowrt_kernels.ops.other.random_numbers import set_default_seed
 
     set_default_seed(seed)
 

@@ -22,7 +22,7 @@ from flowrt.graph import Graph, Node, Weight
 from flowrt.passes import Builder, Proposal, Replace, rule
 from flowrt.passes.matching import producer
 from flowrt_kernels.dtypes import FLOAT32
-from flowrt_kernels.ops.fused import Term
+from flowrt_kernels.ops.internal.fused import Term
 from flowrt_kernels.sizes import Dim
 
 LINEAR, FUSED_CONV = "flowrt.Linear", "flowrt.FusedConv"

@@ -9,7 +9,7 @@ import numpy as np
 from flowrt.backends.cpu.lowering import all_float32
 from flowrt.graph import Graph, Node
 from flowrt_kernels.dtypes import FLOAT32
-from flowrt_kernels.ops.fused import Term
+from flowrt_kernels.ops.internal.fused import Term
 from flowrt_kernels.simd import formula
 from flowrt_kernels.simd.activation import Activation
 

@@ -8,7 +8,7 @@ import numpy as np
 from flowrt.backends.wse.layout import Grid, along
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.locks import kernel_lock
-from flowrt_kernels.ops.summation import plain_sum
+from flowrt_kernels.ops.common.summation import plain_sum
 
 
 def multiply(a: Array, b: Array) -> Array:

@@ -15,7 +15,7 @@ from flowrt.backends.wse.layout import Ints
 from flowrt.errors import InvalidArgument
 from flowrt.graph import Graph, Node
 from flowrt_kernels.dtypes import BOOL
-from flowrt_kernels.ops.windows import Window
+from flowrt_kernels.ops.spatial.windows import Window
 from flowrt_kernels.specs import Spec
 
 # These take no cores: they change which cell a route delivers where.

@@ -13,7 +13,7 @@ from flowrt.cgen.products import matmul
 from flowrt.cgen.step import Operand
 from flowrt.cgen.tensor import Picked, Tensor, pick, positions
 from flowrt_kernels.dtypes import BOOL, DType
-from flowrt_kernels.ops.precision import is_float
+from flowrt_kernels.ops.common.precision import is_float
 
 # Heads lie side by side in memory, so that joining them again moves nothing.
 _BY_TOKEN = (0, 2, 1, 3)

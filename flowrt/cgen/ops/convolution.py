@@ -8,9 +8,9 @@ from flowrt.cgen.ops.windows import channels_last, patches, scattered, slide
 from flowrt.cgen.products import contract
 from flowrt.cgen.step import Operand
 from flowrt.cgen.tensor import Tensor, constant
-from flowrt_kernels.ops.convolution import check_filters, spatial_part
-from flowrt_kernels.ops.operands import require_choice
-from flowrt_kernels.ops.windows import Window
+from flowrt_kernels.ops.common.operands import require_choice
+from flowrt_kernels.ops.spatial.convolution import check_filters, spatial_part
+from flowrt_kernels.ops.spatial.windows import Window
 
 
 def per_channel(values: Tensor, rank: int) -> Tensor:

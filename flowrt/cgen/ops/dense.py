@@ -9,8 +9,8 @@ from flowrt.cgen.ops.formulas import epilogue
 from flowrt.cgen.products import contract, matmul
 from flowrt.cgen.step import Operand
 from flowrt.cgen.tensor import Tensor
-from flowrt_kernels.ops.einsum import parse_equation
-from flowrt_kernels.ops.precision import is_float
+from flowrt_kernels.ops.common.precision import is_float
+from flowrt_kernels.ops.linalg.einsum import parse_equation
 
 
 def multiply(

@@ -9,9 +9,9 @@ from flowrt.cgen.ops.pointwise import binary_formula
 from flowrt.cgen.step import RESULT, Loop, Step, common_shape
 from flowrt.cgen.tensor import Picked, Tensor, constant, pick, positions
 from flowrt_kernels.dtypes import INT64
-from flowrt_kernels.ops.operands import require_choice, require_indices
-from flowrt_kernels.ops.precision import is_float
-from flowrt_kernels.ops.shape_rules import normalize_axis
+from flowrt_kernels.ops.common.operands import require_choice, require_indices
+from flowrt_kernels.ops.common.precision import is_float
+from flowrt_kernels.ops.common.shape_rules import normalize_axis
 
 _REDUCTIONS = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 

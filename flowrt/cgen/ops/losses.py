@@ -6,7 +6,7 @@ from flowrt.cgen.lowering import Op, lowers
 from flowrt.cgen.ops.reductions import log_softmax
 from flowrt.cgen.step import Operand
 from flowrt.cgen.tensor import Tensor, pick
-from flowrt_kernels.ops.operands import require_choice
+from flowrt_kernels.ops.common.operands import require_choice
 
 
 @lowers("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")

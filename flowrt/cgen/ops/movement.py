@@ -9,8 +9,8 @@ from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.lowering import Op, lowers
 from flowrt.cgen.tensor import Picked, Shape, Tensor, constant, pick, positions
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.operands import distinct_axes
-from flowrt_kernels.ops.precision import is_float
+from flowrt_kernels.ops.common.operands import distinct_axes
+from flowrt_kernels.ops.common.precision import is_float
 
 
 def take(x: Tensor, cells: Mapping[int, Array]) -> Picked:

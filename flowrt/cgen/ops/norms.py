@@ -12,8 +12,8 @@ from flowrt.cgen.ops.windows import patches
 from flowrt.cgen.step import Operand
 from flowrt.cgen.tensor import Tensor
 from flowrt_kernels.dtypes import DType, from_code
-from flowrt_kernels.ops.shape_rules import normalize_axis
-from flowrt_kernels.ops.windows import Window
+from flowrt_kernels.ops.common.shape_rules import normalize_axis
+from flowrt_kernels.ops.spatial.windows import Window
 
 _INVERSE = "1 / sqrt(total / count + epsilon / unit / unit)"
 # A constant row gives 0, even where epsilon is 0 and the inverse is infinite.

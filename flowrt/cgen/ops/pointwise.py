@@ -12,8 +12,8 @@ from flowrt.cgen.ops import formulas
 from flowrt.cgen.step import RESULT, Step
 from flowrt.cgen.tensor import Tensor, constant
 from flowrt_kernels.dtypes import BOOL, DType
-from flowrt_kernels.ops.operands import require_choice
-from flowrt_kernels.ops.precision import is_float
+from flowrt_kernels.ops.common.operands import require_choice
+from flowrt_kernels.ops.common.precision import is_float
 
 _VARIANTS = ("fmod", "LEFT", "RIGHT")
 _GELUS = {"none": "gelu", "tanh": "fast_gelu"}

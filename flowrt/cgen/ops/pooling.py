@@ -13,9 +13,9 @@ from flowrt.cgen.ops.reductions import extreme
 from flowrt.cgen.ops.windows import pool_patches
 from flowrt.cgen.tensor import Picked, Tensor, constant, pick, positions
 from flowrt_kernels.dtypes import FLOAT32, INT64
-from flowrt_kernels.ops.pooling import cells_per_window
-from flowrt_kernels.ops.precision import is_float
-from flowrt_kernels.ops.windows import Window
+from flowrt_kernels.ops.common.precision import is_float
+from flowrt_kernels.ops.spatial.pooling import cells_per_window
+from flowrt_kernels.ops.spatial.windows import Window
 
 
 def _windows(

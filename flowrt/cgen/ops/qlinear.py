@@ -9,7 +9,7 @@ from flowrt.cgen.ops.reductions import flattened_from, softmax
 from flowrt.cgen.step import Operand
 from flowrt.cgen.tensor import Tensor
 from flowrt_kernels.dtypes import FLOAT32
-from flowrt_kernels.ops.shape_rules import normalize_axis
+from flowrt_kernels.ops.common.shape_rules import normalize_axis
 
 _FUNCTIONS = {
     "QLinearAdd": "a + b",

@@ -12,9 +12,9 @@ from flowrt.cgen.ops.movement import take
 from flowrt.cgen.step import Operand
 from flowrt.cgen.tensor import Picked, Shape, Tensor, constant
 from flowrt_kernels.dtypes import FLOAT32, DType, from_code
-from flowrt_kernels.ops.precision import NARROW_FLOATS, is_float
-from flowrt_kernels.ops.quantize import UINT8, spread
-from flowrt_kernels.ops.shape_rules import normalize_axis
+from flowrt_kernels.ops.common.precision import NARROW_FLOATS, is_float
+from flowrt_kernels.ops.common.shape_rules import normalize_axis
+from flowrt_kernels.ops.quantization.quantize import UINT8, spread
 
 _INT16: DType = np.dtype(np.int16)
 RESCALED = "quantize((float)(int32_t)({}) * factor, zero, low, high)"

@@ -11,7 +11,7 @@ from flowrt.cgen.products import matmul
 from flowrt.cgen.step import Operand
 from flowrt.cgen.tensor import Tensor, constant, positions
 from flowrt_kernels.dtypes import BOOL, DType
-from flowrt_kernels.ops.recurrence import Recurrence
+from flowrt_kernels.ops.recurrent.layers import Recurrence
 
 # The formula of each activation, and the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {

@@ -12,10 +12,10 @@ from flowrt.cgen.ops.pointwise import binary_formula
 from flowrt.cgen.ops.statistics import long_integer_mean, mean, rescaled, term_count
 from flowrt.cgen.tensor import Picked, Tensor, positions
 from flowrt_kernels.dtypes import INT64, DType
-from flowrt_kernels.ops.operands import scalar
-from flowrt_kernels.ops.precision import is_float
-from flowrt_kernels.ops.shape_rules import normalize_axis
-from flowrt_kernels.ops.summation import LONGEST_RUN
+from flowrt_kernels.ops.common.operands import scalar
+from flowrt_kernels.ops.common.precision import is_float
+from flowrt_kernels.ops.common.shape_rules import normalize_axis
+from flowrt_kernels.ops.common.summation import LONGEST_RUN
 
 # The term and what becomes of the total.
 _FLOAT_SUMS = {

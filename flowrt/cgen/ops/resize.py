@@ -10,9 +10,9 @@ from flowrt.cgen.lowering import Op, lowers
 from flowrt.cgen.ops.movement import take
 from flowrt.cgen.tensor import Tensor, constant, pick
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.interpolation import Taps
-from flowrt_kernels.ops.precision import is_float
-from flowrt_kernels.ops.resize import CROP, Axis, Method, passes, plan_axes
+from flowrt_kernels.ops.common.precision import is_float
+from flowrt_kernels.ops.spatial.interpolation import Taps
+from flowrt_kernels.ops.spatial.resize import CROP, Axis, Method, passes, plan_axes
 
 
 def _plan(op: Op, x: Tensor, given: list[Any]) -> tuple[dict[int, Axis], Method]:

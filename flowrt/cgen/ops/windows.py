@@ -10,7 +10,7 @@ from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.step import Operand
 from flowrt.cgen.tensor import Picked, Shape, Tensor, constant, pick
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.windows import Line, Window
+from flowrt_kernels.ops.spatial.windows import Line, Window
 
 
 def channels_last(rank: int) -> list[int]:

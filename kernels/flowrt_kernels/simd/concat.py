@@ -4,7 +4,7 @@ import math
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from flowrt_kernels.ops.slicing import joined_shape
+from flowrt_kernels.ops.tensor.slicing import joined_shape
 from flowrt_kernels.simd.conv_windows import empty_images
 from flowrt_kernels.simd.copy import copy, copy_floats
 from flowrt_kernels.simd.kernel import kernel

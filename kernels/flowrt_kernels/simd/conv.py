@@ -13,8 +13,8 @@ from functools import partial
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
-from flowrt_kernels.ops.convolution import check_filters
-from flowrt_kernels.ops.windows import Placement, Window
+from flowrt_kernels.ops.spatial.convolution import check_filters
+from flowrt_kernels.ops.spatial.windows import Placement, Window
 from flowrt_kernels.simd.activation import NONE, Activation
 from flowrt_kernels.simd.concat import Slot, images_in
 from flowrt_kernels.simd.conv_direct import convolve_directly, pack_direct

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.windows import Placement, Window
+from flowrt_kernels.ops.spatial.windows import Placement, Window
 from flowrt_kernels.simd import memory
 from flowrt_kernels.simd.activation import activate_late
 from flowrt_kernels.simd.conv_windows import (

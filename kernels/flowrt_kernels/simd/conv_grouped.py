@@ -7,7 +7,7 @@ filter `c ^ turn`, as a depthwise convolution would. At the end, the sums are sw
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.windows import Placement, Window
+from flowrt_kernels.ops.spatial.windows import Placement, Window
 from flowrt_kernels.simd.activation import activate_late
 from flowrt_kernels.simd.conv_windows import (
     Sweep,

@@ -12,8 +12,8 @@ from itertools import chain
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.convolution import check_filters
-from flowrt_kernels.ops.windows import Window
+from flowrt_kernels.ops.spatial.convolution import check_filters
+from flowrt_kernels.ops.spatial.windows import Window
 from flowrt_kernels.simd.conv import Filters, check_weights, convolve, pack_filters, per_channel
 from flowrt_kernels.simd.conv_windows import Axis, axes_of, empty_images
 from flowrt_kernels.simd.kernel import inline, kernel

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
-from flowrt_kernels.ops.convolution import check_filters
-from flowrt_kernels.ops.windows import Placement, Window
+from flowrt_kernels.ops.spatial.convolution import check_filters
+from flowrt_kernels.ops.spatial.windows import Placement, Window
 from flowrt_kernels.simd.activation import NONE, Activation
 from flowrt_kernels.simd.conv import Filters, convolve, pack_filters, place_windows
 from flowrt_kernels.simd.copy import copy, reshape

@@ -7,7 +7,7 @@ the loops that follow know nothing of borders, strides or dilations.
 
 from typing import NamedTuple
 
-from flowrt_kernels.ops.windows import Placement, Window
+from flowrt_kernels.ops.spatial.windows import Placement, Window
 from flowrt_kernels.simd.copy import contiguous
 from flowrt_kernels.simd.gemm import spaced_rows
 from flowrt_kernels.simd.kernel import inline, outline

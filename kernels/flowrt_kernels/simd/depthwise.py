@@ -1,7 +1,7 @@
 """Convolution in which each channel has one filter of its own, so that lanes are channels."""
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.windows import Placement, Window
+from flowrt_kernels.ops.spatial.windows import Placement, Window
 from flowrt_kernels.simd.activation import activate_late
 from flowrt_kernels.simd.conv_windows import (
     Sweep,

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array, DType
-from flowrt_kernels.ops.fused import Term, result_type
+from flowrt_kernels.ops.internal.fused import Term, result_type
 from flowrt_kernels.simd import activation as activations
 from flowrt_kernels.simd.activation import Activation, activate
 from flowrt_kernels.simd.functions import (

@@ -2,7 +2,7 @@
 
 import math
 
-from flowrt_kernels.ops.gather import check_element_indices
+from flowrt_kernels.ops.tensor.gather import check_element_indices
 from flowrt_kernels.simd.copy import Loop, contiguous, offsets_at
 from flowrt_kernels.simd.kernel import inline, kernel
 from flowrt_kernels.simd.language import Bytes, Ints, copy_bytes

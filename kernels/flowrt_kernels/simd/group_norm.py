@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from flowrt_kernels.ops.normalization import check_groups
+from flowrt_kernels.ops.statistics.normalization import check_groups
 from flowrt_kernels.simd.conv import per_channel
 from flowrt_kernels.simd.copy import contiguous, reshape
 from flowrt_kernels.simd.kernel import inline, kernel

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array, DType
-from flowrt_kernels.ops.quantized_products import INT32
+from flowrt_kernels.ops.quantization.products import INT32
 from flowrt_kernels.simd import memory
 from flowrt_kernels.simd.activation import NONE, Activation, activate_late
 from flowrt_kernels.simd.copy import as_rows

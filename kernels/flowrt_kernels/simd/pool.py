@@ -6,7 +6,7 @@ Only the cells that exist are visited, so a window may be far larger than its im
 import math
 from typing import NamedTuple
 
-from flowrt_kernels.ops.windows import Window
+from flowrt_kernels.ops.spatial.windows import Window
 from flowrt_kernels.simd.conv_windows import Axis, axes_of, channels_last, empty_images
 from flowrt_kernels.simd.kernel import inline, kernel
 from flowrt_kernels.simd.language import LANES, Floats, Vectors, load, maximum, splat, stack, store

@@ -2,7 +2,7 @@
 
 import math
 
-from flowrt_kernels.ops.quantize import UINT8
+from flowrt_kernels.ops.quantization.quantize import UINT8
 from flowrt_kernels.simd.copy import contiguous
 from flowrt_kernels.simd.formula import narrow
 from flowrt_kernels.simd.kernel import inline, kernel

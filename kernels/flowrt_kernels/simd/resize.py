@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, INT64
-from flowrt_kernels.ops.interpolation import Taps
+from flowrt_kernels.ops.spatial.interpolation import Taps
 from flowrt_kernels.simd.copy import contiguous
 from flowrt_kernels.simd.kernel import inline, kernel
 from flowrt_kernels.simd.language import LANES, Floats, Ints, lane, load, splat, store

@@ -7,7 +7,7 @@ import pytest
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import FLOAT32, INT64
-from flowrt_kernels.ops.operands import with_elements
+from flowrt_kernels.ops.common.operands import with_elements
 from flowrt_kernels.registry import require_operator
 from flowrt_kernels.specs import Spec
 from tests.kernels.ops.nodes import infer

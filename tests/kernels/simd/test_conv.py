@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from flowrt_kernels.ops.convolution import conv
-from flowrt_kernels.ops.windows import Window
+from flowrt_kernels.ops.spatial.convolution import conv
+from flowrt_kernels.ops.spatial.windows import Window
 from flowrt_kernels.simd import activation
 from flowrt_kernels.simd.conv import convolve, pack_filters
 from flowrt_kernels.simd.conv_volume import convolve_volume, pack_volume

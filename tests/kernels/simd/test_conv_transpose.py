@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from flowrt_kernels.ops.convolution import conv_transpose
-from flowrt_kernels.ops.windows import Window
+from flowrt_kernels.ops.spatial.convolution import conv_transpose
+from flowrt_kernels.ops.spatial.windows import Window
 from flowrt_kernels.simd.conv_transpose import convolve_transposed, pack_transposed
 from tests.kernels.simd.images import images, normal, small_sizes, spoil, window_attributes
 

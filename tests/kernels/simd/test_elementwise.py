@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from flowrt_kernels.ops.fused import ACTIVATIONS, Term
-from flowrt_kernels.ops.fused import elementwise as twin
+from flowrt_kernels.ops.internal.fused import ACTIVATIONS, Term
+from flowrt_kernels.ops.internal.fused import elementwise as twin
 from flowrt_kernels.simd.elementwise import evaluate
 from flowrt_kernels.simd.formula import ON_FLOATS, ON_TRUTHS, OTHER_TYPES, assemble
 

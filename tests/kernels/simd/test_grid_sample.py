@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from flowrt_kernels.ops import warping
+from flowrt_kernels.ops.spatial import warping
 from flowrt_kernels.simd.grid_sample import grid_sample
 from tests.kernels.simd.images import images, normal, small_sizes, spoil
 

@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from flowrt_kernels.ops import normalization, pooling
-from flowrt_kernels.ops.windows import Window
+from flowrt_kernels.ops.spatial import pooling
+from flowrt_kernels.ops.spatial.windows import Window
+from flowrt_kernels.ops.statistics import normalization
 from flowrt_kernels.simd.group_norm import group_norm
 from flowrt_kernels.simd.pool import average_pool, max_pool
 from flowrt_kernels.simd.reduction import LARGEST, SMALLEST, global_average, mean, reduce

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from flowrt_kernels.ops.packing import split_bytes
-from flowrt_kernels.ops.quantize import dynamic_quantize_linear
+from flowrt_kernels.ops.quantization.packing import split_bytes
+from flowrt_kernels.ops.quantization.quantize import dynamic_quantize_linear
 from flowrt_kernels.simd import activation
 from flowrt_kernels.simd.block_gemm import block_matmul, pack_blocks
 from flowrt_kernels.simd.integer_gemm import integer_matmul, pack_codes

@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 
-from flowrt_kernels.ops.recurrent import gru, lstm, rnn
+from flowrt_kernels.ops.recurrent.cells import gru, lstm, rnn
 from flowrt_kernels.simd import recurrent
 from flowrt_kernels.simd.recording import KernelError
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
-from flowrt_kernels.ops.interpolation import Taps
-from flowrt_kernels.ops.resize import Method, passes, plan_axes, resize
+from flowrt_kernels.ops.spatial.interpolation import Taps
+from flowrt_kernels.ops.spatial.resize import Method, passes, plan_axes, resize
 from flowrt_kernels.simd.resize import resample
 from tests.kernels.simd.images import images, normal, small_sizes, spoil
 

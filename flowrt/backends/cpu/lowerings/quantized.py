@@ -6,7 +6,7 @@ from flowrt.backends.cpu.lowering import Lowered, Site, lowering
 from flowrt.backends.cpu.quantized import has_constant_codes
 from flowrt.backends.cpu.terms import fused_activation
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.packing import split_bytes
+from flowrt_kernels.ops.quantization.packing import split_bytes
 from flowrt_kernels.simd.block_gemm import block_matmul, pack_blocks
 from flowrt_kernels.simd.integer_gemm import PackedCodes, integer_matmul, pack_codes
 from flowrt_kernels.simd.quantize import dynamic_quantize

@@ -4,7 +4,7 @@ import numpy as np
 
 from flowrt.backends.cpu.lowering import Lowered, Site, lowering
 from flowrt_kernels.dtypes import FLOAT32
-from flowrt_kernels.ops.recurrence import BACKWARDS
+from flowrt_kernels.ops.recurrent.layers import BACKWARDS
 from flowrt_kernels.simd import recurrent
 from flowrt_kernels.simd.tape import Tape
 from flowrt_kernels.simd.view import View

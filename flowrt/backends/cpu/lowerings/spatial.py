@@ -8,9 +8,9 @@ from flowrt.backends.cpu.lowering import Lowered, Site, lowering
 from flowrt.backends.cpu.terms import fused_activation
 from flowrt.graph import Weight
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.convolution import spatial_part
-from flowrt_kernels.ops.resize import CROP, Method, passes, plan_axes
-from flowrt_kernels.ops.windows import Window
+from flowrt_kernels.ops.spatial.convolution import spatial_part
+from flowrt_kernels.ops.spatial.resize import CROP, Method, passes, plan_axes
+from flowrt_kernels.ops.spatial.windows import Window
 from flowrt_kernels.simd import pool, winograd
 from flowrt_kernels.simd.conv import Filters, convolve, pack_filters
 from flowrt_kernels.simd.conv_transpose import convolve_transposed, pack_transposed

@@ -11,8 +11,8 @@ from flowrt.backends.wse.kernels.base import Kernel
 from flowrt.backends.wse.layout import Count, Cut, Grid, Ints, Layout, ceil_div, scatter
 from flowrt.backends.wse.machine import WAVELET_BYTES, Machine
 from flowrt_kernels.dtypes import FLOAT32, Array
-from flowrt_kernels.ops.pooling import cells_per_window
-from flowrt_kernels.ops.windows import Window
+from flowrt_kernels.ops.spatial.pooling import cells_per_window
+from flowrt_kernels.ops.spatial.windows import Window
 
 MAX_SPATIAL_AXES = 3
 

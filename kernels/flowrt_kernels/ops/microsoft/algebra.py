@@ -4,11 +4,11 @@ import numpy as np
 
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.interrupts import import_whole
-from flowrt_kernels.ops.elementwise import like_float_input
+from flowrt_kernels.ops.common.elementwise import like_float_input
+from flowrt_kernels.ops.common.operands import require_choice
+from flowrt_kernels.ops.common.precision import widened
+from flowrt_kernels.ops.common.row_rules import aligned, leading
 from flowrt_kernels.ops.microsoft.domain import microsoft_op
-from flowrt_kernels.ops.operands import require_choice
-from flowrt_kernels.ops.precision import widened
-from flowrt_kernels.ops.row_rules import aligned, leading
 from flowrt_kernels.registry import Call
 from flowrt_kernels.specs import Spec
 

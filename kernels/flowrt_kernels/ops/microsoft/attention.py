@@ -8,16 +8,16 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, DType
-from flowrt_kernels.ops import attention_core as core
-from flowrt_kernels.ops.matrices import matmul
+from flowrt_kernels.ops.attention import core as core
+from flowrt_kernels.ops.common.precision import narrow, widen, widened
+from flowrt_kernels.ops.common.row_rules import given, leading
+from flowrt_kernels.ops.linalg.matrices import matmul
 from flowrt_kernels.ops.microsoft.domain import microsoft_op, refuse
 from flowrt_kernels.ops.microsoft.fused import with_bias
 from flowrt_kernels.ops.microsoft.integer_products import real_product
-from flowrt_kernels.ops.precision import narrow, widen, widened
-from flowrt_kernels.ops.quantize import single
-from flowrt_kernels.ops.quantized_products import matrix_weights
-from flowrt_kernels.ops.row_rules import given, leading
-from flowrt_kernels.ops.weight_cache import Once, weights_at
+from flowrt_kernels.ops.quantization.products import matrix_weights
+from flowrt_kernels.ops.quantization.quantize import single
+from flowrt_kernels.ops.quantization.weight_cache import Once, weights_at
 from flowrt_kernels.registry import Call, Lane
 from flowrt_kernels.specs import Spec
 

@@ -8,18 +8,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
-from flowrt_kernels.ops.attention_core import require_shape
-from flowrt_kernels.ops.matrices import matmul, matmul_shape
+from flowrt_kernels.ops.attention.core import require_shape
+from flowrt_kernels.ops.attention.rotary import rows_at
+from flowrt_kernels.ops.common.operands import replaced
+from flowrt_kernels.ops.common.precision import narrow, widen
+from flowrt_kernels.ops.common.row_rules import before_last, rank_of
+from flowrt_kernels.ops.common.shape_rules import normalize_axis
+from flowrt_kernels.ops.linalg.matrices import matmul, matmul_shape
 from flowrt_kernels.ops.microsoft.domain import infer_as, microsoft_op, refuse
 from flowrt_kernels.ops.microsoft.fused import with_bias
-from flowrt_kernels.ops.operands import replaced
-from flowrt_kernels.ops.packing import split_bytes
-from flowrt_kernels.ops.precision import narrow, widen
-from flowrt_kernels.ops.quantize import centered
-from flowrt_kernels.ops.rotary import rows_at
-from flowrt_kernels.ops.row_rules import before_last, rank_of
-from flowrt_kernels.ops.shape_rules import normalize_axis
-from flowrt_kernels.ops.weight_cache import Once, weights_at
+from flowrt_kernels.ops.quantization.packing import split_bytes
+from flowrt_kernels.ops.quantization.quantize import centered
+from flowrt_kernels.ops.quantization.weight_cache import Once, weights_at
 from flowrt_kernels.registry import Call, Lane
 from flowrt_kernels.specs import Spec
 

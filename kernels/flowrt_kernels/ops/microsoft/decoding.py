@@ -6,12 +6,12 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import FLOAT32, Array
-from flowrt_kernels.ops import attention_core as core
+from flowrt_kernels.ops.attention import core as core
+from flowrt_kernels.ops.attention.rotary import rotate, rows_at
+from flowrt_kernels.ops.common.operands import scalar
+from flowrt_kernels.ops.common.precision import narrow, widen
+from flowrt_kernels.ops.common.shape_rules import like_input
 from flowrt_kernels.ops.microsoft.domain import microsoft_op, refuse
-from flowrt_kernels.ops.operands import scalar
-from flowrt_kernels.ops.precision import narrow, widen
-from flowrt_kernels.ops.rotary import rotate, rows_at
-from flowrt_kernels.ops.shape_rules import like_input
 from flowrt_kernels.registry import Call
 from flowrt_kernels.specs import Spec
 

@@ -8,15 +8,11 @@ from typing import Any
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops import activations
-from flowrt_kernels.ops.attention_core import require_shape
-from flowrt_kernels.ops.convolution import conv, infer_conv
-from flowrt_kernels.ops.elementwise import like_float_input
-from flowrt_kernels.ops.matrices import matmul, matmul_shape, matrix_gemm
-from flowrt_kernels.ops.microsoft.domain import infer_as, microsoft_op
-from flowrt_kernels.ops.operands import require_choice
-from flowrt_kernels.ops.precision import widened
-from flowrt_kernels.ops.row_rules import (
+from flowrt_kernels.ops.attention.core import require_shape
+from flowrt_kernels.ops.common.elementwise import like_float_input
+from flowrt_kernels.ops.common.operands import require_choice
+from flowrt_kernels.ops.common.precision import widened
+from flowrt_kernels.ops.common.row_rules import (
     aligned,
     elementwise,
     general_product,
@@ -24,7 +20,11 @@ from flowrt_kernels.ops.row_rules import (
     matrix_product,
     rank_of,
 )
-from flowrt_kernels.ops.windows import Ints
+from flowrt_kernels.ops.linalg.matrices import matmul, matmul_shape, matrix_gemm
+from flowrt_kernels.ops.microsoft.domain import infer_as, microsoft_op
+from flowrt_kernels.ops.pointwise import activations
+from flowrt_kernels.ops.spatial.convolution import conv, infer_conv
+from flowrt_kernels.ops.spatial.windows import Ints
 from flowrt_kernels.registry import Call, Lane
 from flowrt_kernels.sizes import Shape
 from flowrt_kernels.specs import Spec

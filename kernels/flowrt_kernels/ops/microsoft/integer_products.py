@@ -5,20 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
-from flowrt_kernels.ops.attention_core import dims_of
-from flowrt_kernels.ops.elementwise import check_stretches
-from flowrt_kernels.ops.matrices import matmul_shape
+from flowrt_kernels.ops.attention.core import dims_of
+from flowrt_kernels.ops.common.elementwise import check_stretches
+from flowrt_kernels.ops.common.precision import narrow, widen
+from flowrt_kernels.ops.common.row_rules import general_product, matrix_product
+from flowrt_kernels.ops.linalg.matrices import matmul_shape
 from flowrt_kernels.ops.microsoft.domain import microsoft_op
-from flowrt_kernels.ops.precision import narrow, widen
-from flowrt_kernels.ops.quantize import dynamic_quantize_linear, encode, single
-from flowrt_kernels.ops.quantized_products import (
+from flowrt_kernels.ops.quantization.products import (
     exact_product,
     matrix_weights,
     per_column,
     rescaled,
 )
-from flowrt_kernels.ops.row_rules import general_product, matrix_product
-from flowrt_kernels.ops.weight_cache import Once, weights_at
+from flowrt_kernels.ops.quantization.quantize import dynamic_quantize_linear, encode, single
+from flowrt_kernels.ops.quantization.weight_cache import Once, weights_at
 from flowrt_kernels.registry import Call
 from flowrt_kernels.specs import Spec
 

@@ -5,22 +5,22 @@ from __future__ import annotations
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array, from_code
-from flowrt_kernels.ops.attention_core import dims_of, require_shape
-from flowrt_kernels.ops.elementwise import check_stretches
+from flowrt_kernels.ops.attention.core import dims_of, require_shape
+from flowrt_kernels.ops.attention.rotary import rows_at
+from flowrt_kernels.ops.common.elementwise import check_stretches
+from flowrt_kernels.ops.common.precision import narrow, widen
+from flowrt_kernels.ops.common.row_rules import aligned, before_axis, leading
+from flowrt_kernels.ops.common.shape_rules import like_input, normalize_axis
 from flowrt_kernels.ops.microsoft.domain import microsoft_op
 from flowrt_kernels.ops.microsoft.fused import with_bias
 from flowrt_kernels.ops.microsoft.qlinear import real_values
-from flowrt_kernels.ops.normalization import (
+from flowrt_kernels.ops.quantization.products import INT32
+from flowrt_kernels.ops.quantization.weight_cache import Once, weights_at
+from flowrt_kernels.ops.statistics.normalization import (
     layer_normalization,
     rms_normalization,
     standardize_from,
 )
-from flowrt_kernels.ops.precision import narrow, widen
-from flowrt_kernels.ops.quantized_products import INT32
-from flowrt_kernels.ops.rotary import rows_at
-from flowrt_kernels.ops.row_rules import aligned, before_axis, leading
-from flowrt_kernels.ops.shape_rules import like_input, normalize_axis
-from flowrt_kernels.ops.weight_cache import Once, weights_at
 from flowrt_kernels.registry import Call, op
 from flowrt_kernels.sizes import Shape
 from flowrt_kernels.specs import Spec

@@ -9,15 +9,16 @@ from typing import Any
 import numpy as np
 
 from flowrt_kernels.dtypes import Array, DType
-from flowrt_kernels.ops import activations, quantize
-from flowrt_kernels.ops.logic import where
+from flowrt_kernels.ops.common.row_rules import aligned, first_input, leading
+from flowrt_kernels.ops.common.shape_rules import broadcast_shapes, like_input
 from flowrt_kernels.ops.microsoft.domain import infer_as, microsoft_op
-from flowrt_kernels.ops.pooling import average_pool, global_average_pool
-from flowrt_kernels.ops.quantize import encode, single
-from flowrt_kernels.ops.row_rules import aligned, first_input, leading
-from flowrt_kernels.ops.shape_rules import broadcast_shapes, like_input
-from flowrt_kernels.ops.slicing import concat
-from flowrt_kernels.ops.windows import Ints
+from flowrt_kernels.ops.pointwise import activations
+from flowrt_kernels.ops.pointwise.logic import where
+from flowrt_kernels.ops.quantization import quantize
+from flowrt_kernels.ops.quantization.quantize import encode, single
+from flowrt_kernels.ops.spatial.pooling import average_pool, global_average_pool
+from flowrt_kernels.ops.spatial.windows import Ints
+from flowrt_kernels.ops.tensor.slicing import concat
 from flowrt_kernels.registry import Call, require_operator
 from flowrt_kernels.specs import Spec
 

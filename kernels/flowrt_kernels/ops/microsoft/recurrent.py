@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.attention_core import dims_of, require_shape
+from flowrt_kernels.ops.attention.core import dims_of, require_shape
 from flowrt_kernels.ops.microsoft.domain import microsoft_op
 from flowrt_kernels.ops.microsoft.integer_products import dynamic_product
-from flowrt_kernels.ops.quantized_products import matrix_weights
-from flowrt_kernels.ops.recurrence import Function, Recurrence, infer_recurrent
-from flowrt_kernels.ops.recurrent import LSTM_ACTIVATIONS, Floats, run_lstm
-from flowrt_kernels.ops.weight_cache import Once, weights_at
+from flowrt_kernels.ops.quantization.products import matrix_weights
+from flowrt_kernels.ops.quantization.weight_cache import Once, weights_at
+from flowrt_kernels.ops.recurrent.cells import LSTM_ACTIVATIONS, Floats, run_lstm
+from flowrt_kernels.ops.recurrent.layers import Function, Recurrence, infer_recurrent
 from flowrt_kernels.registry import Call
 from flowrt_kernels.specs import Spec
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import STRING, Array, DType
+from flowrt_kernels.ops.common.row_rules import first_input
 from flowrt_kernels.ops.microsoft.domain import microsoft_op
-from flowrt_kernels.ops.row_rules import first_input
-from flowrt_kernels.ops.strings import compile_pattern
+from flowrt_kernels.ops.text.strings import compile_pattern
 from flowrt_kernels.registry import Call
 from flowrt_kernels.specs import Spec, describe
 

@@ -6,8 +6,8 @@ from itertools import repeat
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, INT64, STRING, Array, display_name
+from flowrt_kernels.ops.common.row_rules import first_input
 from flowrt_kernels.ops.ml.domain import Floats, Ints, Strings, one_list, prepared_ml_op, sized
-from flowrt_kernels.ops.row_rules import first_input
 from flowrt_kernels.registry import Call
 from flowrt_kernels.specs import Spec
 

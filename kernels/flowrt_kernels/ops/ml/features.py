@@ -6,6 +6,9 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.ops.common.row_rules import before_last, first_input, leading, rank_of
+from flowrt_kernels.ops.common.shape_rules import like_input, like_input_as
+from flowrt_kernels.ops.common.summation import unit_vectors
 from flowrt_kernels.ops.ml.domain import (
     Floats,
     Ints,
@@ -17,9 +20,6 @@ from flowrt_kernels.ops.ml.domain import (
     require_choice,
     row_count,
 )
-from flowrt_kernels.ops.row_rules import before_last, first_input, leading, rank_of
-from flowrt_kernels.ops.shape_rules import like_input, like_input_as
-from flowrt_kernels.ops.summation import unit_vectors
 from flowrt_kernels.registry import Call, Lane
 from flowrt_kernels.specs import Spec
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.ops.common.row_rules import before_last
 from flowrt_kernels.ops.ml.domain import (
     Floats,
     Ints,
@@ -17,7 +18,6 @@ from flowrt_kernels.ops.ml.domain import (
     split_rows,
 )
 from flowrt_kernels.ops.ml.scores import Classification, Regression, both_sides, classifier_specs
-from flowrt_kernels.ops.row_rules import before_last
 from flowrt_kernels.registry import Call
 from flowrt_kernels.specs import Spec
 

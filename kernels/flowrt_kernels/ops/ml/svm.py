@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.ops.common.row_rules import before_last
 from flowrt_kernels.ops.ml.domain import (
     FLOAT64,
     Floats,
@@ -27,7 +28,6 @@ from flowrt_kernels.ops.ml.scores import (
     classifier_specs,
     logistic,
 )
-from flowrt_kernels.ops.row_rules import before_last
 from flowrt_kernels.registry import Call
 from flowrt_kernels.specs import Spec
 

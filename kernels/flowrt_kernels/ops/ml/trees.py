@@ -8,6 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.ops.common.row_rules import before_last
+from flowrt_kernels.ops.internal.portable import DOMAIN
 from flowrt_kernels.ops.ml.domain import (
     Floats,
     Ints,
@@ -27,8 +29,6 @@ from flowrt_kernels.ops.ml.tree_tables import (
     reals,
     require_targets,
 )
-from flowrt_kernels.ops.portable import DOMAIN
-from flowrt_kernels.ops.row_rules import before_last
 from flowrt_kernels.registry import Call, op
 from flowrt_kernels.specs import Spec, Value
 

@@ -1,0 +1,1 @@
+"""The standard's attention operators, and the arithmetic that all attention shares."""

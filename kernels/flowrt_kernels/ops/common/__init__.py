@@ -1,0 +1,1 @@
+"""What operators of many families share: shape rules, batch rules, operands and sums."""

@@ -1,0 +1,1 @@
+"""Operators with subgraphs, and those on sequences and optionals."""

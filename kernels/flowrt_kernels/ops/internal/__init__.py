@@ -1,0 +1,1 @@
+"""flowrt's own operators. No model holds them: rewrites make them."""

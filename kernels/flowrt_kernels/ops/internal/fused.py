@@ -1,0 +1,169 @@
+"""The CPU's fused operators. They run as vector kernels, and this is their meaning."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flowrt_kernels.dtypes import FLOAT32, Array, DType
+from flowrt_kernels.ops.common import row_rules
+from flowrt_kernels.ops.common.row_rules import aligned, leading
+from flowrt_kernels.ops.common.shape_rules import broadcasting
+from flowrt_kernels.ops.common.summation import long_product
+from flowrt_kernels.ops.internal.portable import DOMAIN, attention
+from flowrt_kernels.ops.linalg.matrices import matmul_shape
+from flowrt_kernels.ops.pointwise import activations
+from flowrt_kernels.ops.quantization.products import exact_product, matrix_weights
+from flowrt_kernels.ops.quantization.quantize import encode
+from flowrt_kernels.ops.spatial.convolution import conv, infer_conv
+from flowrt_kernels.ops.spatial.windows import Ints
+from flowrt_kernels.registry import Call, op, require_operator
+from flowrt_kernels.specs import Spec
+
+ACTIVATIONS: dict[str, Callable[..., Array]] = {
+    "": lambda x: x,
+    "Relu": activations.relu,
+    "Clip": lambda x, low, high: np.minimum(np.maximum(x, np.float32(low)), np.float32(high)),
+    "LeakyRelu": lambda x, alpha: activations.leaky_relu(x, alpha=alpha),
+    "HardSigmoid": lambda x, alpha, beta: activations.hard_sigmoid(x, alpha=alpha, beta=beta),
+    "HardSwish": activations.hard_swish,
+    "Sigmoid": activations.sigmoid,
+    "Tanh": np.tanh,
+    "Swish": activations.swish,
+    "Gelu": activations.gelu,
+    "FastGelu": lambda x: activations.gelu(x, approximate="tanh"),
+}
+
+
+def _finish(y: Array, residual: Array | None, activation: str, params: Sequence[float]) -> Array:
+    return ACTIVATIONS[activation](y if residual is None else y + residual, *params)
+
+
+def _infer_linear(call: Call) -> Spec:
+    x, w = call[0], call[1]
+    if not x.shape or w.shape is None:
+        return Spec(x.dtype)
+    return Spec(x.dtype, (*x.shape[:-1], w.shape[0 if call.attributes["transposed"] else 1]))
+
+
+@op("Linear", domain=DOMAIN, infer=_infer_linear, rows=aligned(0, 3, core=1))
+def linear(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    /,
+    *,
+    transposed: int = 0,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+) -> Array:
+    """activation(x @ w + bias + residual), where w is a matrix and the bias one row."""
+    y = long_product(x, w.T if transposed else w)
+    return _finish(y if bias is None else y + bias, residual, activation, activation_params)
+
+
+@op("FusedConv", domain=DOMAIN, infer=infer_conv, rows=leading(0, 3))
+def fused_conv(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    /,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    """activation(Conv(x, w, bias) + residual), where the residual has the result's shape."""
+    window = {"kernel_shape": kernel_shape, "pads": pads, "strides": strides}
+    y = conv(x, w, bias, auto_pad=auto_pad, dilations=dilations, group=group, **window)
+    return _finish(y, residual, activation, activation_params)
+
+
+def _infer_quantized_linear(call: Call) -> Spec:
+    return Spec(FLOAT32, matmul_shape(call[0].shape, call[1].shape))
+
+
+@op("QuantizedLinear", domain=DOMAIN, infer=_infer_quantized_linear, rows=aligned(0, 3, core=1))
+def quantized_linear(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    scale: Array | None = None,
+    x_zero: Array | None = None,
+    w_zero: Array | None = None,
+    /,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+) -> Array:
+    """As Linear, with `MatMulInteger(x, w, x_zero, w_zero) * scale` for the product."""
+    y = exact_product(x, x_zero, matrix_weights(w, w_zero)).astype(FLOAT32)
+    y = y if scale is None else y * scale
+    return _finish(y if bias is None else y + bias, residual, activation, activation_params)
+
+
+def _infer_attention(call: Call) -> Spec | Sequence[Spec]:
+    return require_operator("Attention", DOMAIN).infer(call)
+
+
+@op("GuardedAttention", domain=DOMAIN, infer=_infer_attention)
+def guarded_attention(
+    q: Array, k: Array, v: Array, bias: Array | None = None, /, *, scale: float
+) -> Array:
+    """As `flowrt.Attention`, but a row of weights that would be NaN is zero."""
+    y = attention(q, k, v, bias, scale=scale)
+    return np.where(np.isnan(y), (v * 0).sum(axis=-2, keepdims=True), y)
+
+
+class Term(NamedTuple):
+    """One step of a formula: an activation, one of `_OTHER_TERMS`, or a standard operator.
+
+    Operands count the formula's inputs first, then its earlier terms.
+    """
+
+    op: str
+    operands: tuple[int, ...]
+    params: tuple[float, ...] = ()
+
+
+_OTHER_TERMS: dict[str, Callable[..., Array]] = {
+    "Elu": lambda x, alpha: activations.elu(x, alpha=alpha),
+    "QuickGelu": lambda x, alpha: activations.swish(x, alpha=alpha),
+    "ToFloat": lambda x: x.astype(FLOAT32),
+    "ToBool": lambda x: x.astype(bool),
+    # These two take whole numbers, and saturate.
+    "ToUint8": lambda x: encode(x, None, np.dtype(np.uint8)),
+    "ToInt8": lambda x: encode(x, None, np.dtype(np.int8)),
+}
+_TESTS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "IsNaN", "ToBool")
+_RESULT_TYPES: dict[str, DType] = {
+    **dict.fromkeys((*_TESTS, "And", "Or", "Not"), np.dtype(bool)),
+    "ToUint8": np.dtype(np.uint8),
+    "ToInt8": np.dtype(np.int8),
+}
+
+
+def result_type(terms: Sequence[Term]) -> DType:
+    return _RESULT_TYPES.get(terms[-1].op, FLOAT32)
+
+
+def _infer_formula(call: Call) -> Spec:
+    return Spec(result_type(call.attributes["terms"]), broadcasting(call).shape)
+
+
+@op("Elementwise", domain=DOMAIN, infer=_infer_formula, rows=row_rules.elementwise)
+def elementwise(*inputs: Array, terms: Sequence[Term]) -> Array:
+    """The last of the terms. Every input is an operand of some term."""
+    values = list(inputs)
+    for name, operands, params in terms:
+        function = ACTIVATIONS.get(name) or _OTHER_TERMS.get(name) or require_operator(name).kernel
+        values.append(np.asarray(function(*(values[i] for i in operands), *params)))
+    return values[-1]

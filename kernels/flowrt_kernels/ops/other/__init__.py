@@ -1,0 +1,1 @@
+"""Small families: Fourier transforms, random numbers, optimizers and withdrawn operators."""

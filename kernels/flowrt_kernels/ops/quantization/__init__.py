@@ -1,0 +1,1 @@
+"""Operators that make, read or multiply quantized values."""

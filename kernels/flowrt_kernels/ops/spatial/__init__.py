@@ -1,0 +1,1 @@
+"""Operators on sequences, images and volumes: convolution, pooling and resampling."""

@@ -1,0 +1,1 @@
+"""Operators that make tensors, or move their elements without changing them."""
