@@ -4,9 +4,9 @@ import time
 
 import numpy as np
 
-from flowrt_kernels.simd.kernel import kernel
-from flowrt_kernels.simd.language import LANES, Floats, fma, load, stack, store
-from flowrt_kernels.simd.tape import Tape
+from flowrt_kernels.simd.compiler.kernel import kernel
+from flowrt_kernels.simd.compiler.language import LANES, Floats, fma, load, stack, store
+from flowrt_kernels.simd.runtime.tape import Tape
 
 CHAINS = 12  # Enough to hide the latency of two FMA units.
 STEPS = 100_000

@@ -12,7 +12,7 @@ from flowrt.cgen.step import Step, linear
 from flowrt.cgen.tensor import Buffer, Shape, Tensor
 from flowrt.cgen.text import indented
 from flowrt_kernels.dtypes import DType
-from flowrt_kernels.simd import memory
+from flowrt_kernels.simd.runtime import memory
 
 
 class Statement(NamedTuple):

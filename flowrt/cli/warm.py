@@ -4,8 +4,7 @@ import tempfile
 
 from flowrt.cli import flags
 from flowrt.cli.output import print_json, say
-from flowrt_kernels.simd import kernel
-from flowrt_kernels.simd.native import cache
+from flowrt_kernels.simd.compiler import cache, kernel
 
 
 def warm(json: flags.Json = False) -> None:

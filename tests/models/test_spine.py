@@ -5,7 +5,7 @@ import pytest
 from dask.callbacks import Callback
 
 import flowrt
-from flowrt_kernels.simd.kernel import Compiled
+from flowrt_kernels.simd.compiler.kernel import Compiled
 from tests.support import assert_match, normal, options, run_onnxruntime
 
 MODELS = [

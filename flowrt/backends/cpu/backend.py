@@ -21,8 +21,8 @@ from flowrt.partition.backend import Partition
 from flowrt.partition.settings import Settings
 from flowrt.partition.work import node_work
 from flowrt.passes import rewrite
-from flowrt_kernels.simd.kernel import NativeCodeError
-from flowrt_kernels.simd.memory import release_arenas
+from flowrt_kernels.simd.compiler.kernel import NativeCodeError
+from flowrt_kernels.simd.runtime.memory import release_arenas
 
 # One core of a recent x86 server. Only the ratios matter when balancing stages.
 _FLOPS_PER_SECOND = 80e9

@@ -2,7 +2,7 @@
 
 import warnings
 
-from flowrt_kernels.simd.kernel import NativeCodeError
+from flowrt_kernels.simd.compiler.kernel import NativeCodeError
 
 _warned = False
 

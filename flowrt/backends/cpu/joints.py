@@ -1,7 +1,7 @@
 """Find where a convolution's result will lie in a Concat, so that it can be written there."""
 
 from flowrt.graph import Graph, Node
-from flowrt_kernels.simd.concat import Joint, Slot
+from flowrt_kernels.simd.kernels.movement.concat import Joint, Slot
 
 
 def joint_of(graph: Graph, node: Node) -> Joint | None:

@@ -8,7 +8,7 @@ from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.weights import Form, WeightStore
 from flowrt.partition.settings import Settings
 from flowrt_kernels.dtypes import FLOAT32, Array
-from flowrt_kernels.simd.subnormals import without_subnormals
+from flowrt_kernels.simd.kernels.products.subnormals import without_subnormals
 from flowrt_kernels.specs import Spec
 
 

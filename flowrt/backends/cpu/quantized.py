@@ -4,7 +4,7 @@ from flowrt.backends.cpu.lowering import all_float32
 from flowrt.graph import Graph, Node
 from flowrt.passes import Builder, Proposal, rule
 from flowrt.passes.matching import producer
-from flowrt_kernels.simd.integer_gemm import BYTE_TYPES
+from flowrt_kernels.simd.kernels.products.integer_gemm import BYTE_TYPES
 
 QUANTIZED_LINEAR = "flowrt.QuantizedLinear"
 

@@ -18,11 +18,11 @@ from flowrt.graph.weights import WeightStore
 from flowrt.partition.backend import RunContext
 from flowrt_kernels.caches import BoundedCache
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.simd.kernel import NativeCodeError
-from flowrt_kernels.simd.recording import KernelError, Recording
-from flowrt_kernels.simd.repeats import RepeatingTape
-from flowrt_kernels.simd.tape import Tape
-from flowrt_kernels.simd.view import View
+from flowrt_kernels.simd.compiler.kernel import NativeCodeError
+from flowrt_kernels.simd.runtime.recording import KernelError, Recording
+from flowrt_kernels.simd.runtime.repeats import RepeatingTape
+from flowrt_kernels.simd.runtime.tape import Tape
+from flowrt_kernels.simd.runtime.view import View
 from flowrt_kernels.specs import Spec, Value, read_only
 
 SHAPE_READERS = frozenset({"Shape", "Size", "flowrt.Sizes"})

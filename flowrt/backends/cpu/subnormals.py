@@ -3,7 +3,7 @@
 from flowrt.backends.cpu.lowering import all_float32
 from flowrt.graph import Graph, Node
 from flowrt.passes import Builder, Proposal, rule
-from flowrt_kernels.simd.subnormals import without_subnormals
+from flowrt_kernels.simd.kernels.products.subnormals import without_subnormals
 
 
 @rule("Conv", "flowrt.FusedConv", "flowrt.Linear")

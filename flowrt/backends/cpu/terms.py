@@ -10,8 +10,8 @@ from flowrt.backends.cpu.lowering import all_float32
 from flowrt.graph import Graph, Node
 from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.ops.internal.fused import Term
-from flowrt_kernels.simd import formula
-from flowrt_kernels.simd.activation import Activation
+from flowrt_kernels.simd.kernels.pointwise import formula
+from flowrt_kernels.simd.kernels.pointwise.activation import Activation
 
 _WITH_PARAMS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta")}
 _WITHOUT_PARAMS = ("Relu", "HardSwish", "Sigmoid", "Tanh")

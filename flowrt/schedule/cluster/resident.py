@@ -32,7 +32,7 @@ from flowrt.schedule.threads import (
 from flowrt.schedule.timeline import TaskEvent, Timeline
 from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.locks import ForkSafeLock
-from flowrt_kernels.simd.memory import release_arenas
+from flowrt_kernels.simd.runtime.memory import release_arenas
 from flowrt_kernels.specs import read_only
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import flowrt
 from flowrt.errors import FlowrtError
-from flowrt_kernels.simd import concat
+from flowrt_kernels.simd.kernels.movement import concat
 from tests.support import assert_match, normal, parse, run
 
 WEIGHTS = {

@@ -9,7 +9,7 @@ import pytest
 import flowrt
 from flowrt.backends.cpu import backend
 from flowrt.errors import Fail
-from flowrt_kernels.simd import memory
+from flowrt_kernels.simd.runtime import memory
 from tests.support import normal, parse, run
 
 

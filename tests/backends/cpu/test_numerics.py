@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from flowrt_kernels.simd import winograd
+from flowrt_kernels.simd.kernels.convolution import winograd
 from tests.support import assert_match, normal, parse, run
 
 LONG = 2**20 + 3

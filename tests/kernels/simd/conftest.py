@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from flowrt_kernels.dtypes import FLOAT32
-from flowrt_kernels.simd import memory
-from flowrt_kernels.simd.tape import Tape
+from flowrt_kernels.simd.runtime import memory
+from flowrt_kernels.simd.runtime.tape import Tape
 
 GUARD = 512
 THREADS = 3

@@ -7,13 +7,17 @@ from pathlib import Path
 
 import pytest
 
-from flowrt_kernels.simd.language import LANES
+from flowrt_kernels.simd.compiler.language import LANES
 
 
 @pytest.mark.parametrize("lanes", [lanes for lanes in (4, 8, 16) if lanes != LANES])
 def test_every_kernel_at_another_width(lanes):
     here = Path(__file__)
-    same_at_any_width = [here, here.with_name("test_cache.py"), here.with_name("test_team.py")]
+    same_at_any_width = [
+        here,
+        *here.parent.glob("*/test_cache.py"),
+        *here.parent.glob("*/test_threads.py"),
+    ]
     command = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", here.parent]
     command += [f"--ignore={path}" for path in same_at_any_width]
     environment = os.environ | {"FLOWRT_LANES": str(lanes)}

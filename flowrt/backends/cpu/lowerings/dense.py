@@ -4,13 +4,13 @@ from functools import partial
 
 from flowrt.backends.cpu.lowering import Lowered, Site, lowering
 from flowrt.backends.cpu.terms import fused_activation
-from flowrt_kernels.simd import gemm
-from flowrt_kernels.simd.attention import attention
-from flowrt_kernels.simd.batched import batched_matmul
-from flowrt_kernels.simd.norm import layer_norm
-from flowrt_kernels.simd.softmax import softmax
-from flowrt_kernels.simd.tape import Tape
-from flowrt_kernels.simd.view import View
+from flowrt_kernels.simd.kernels.products import gemm
+from flowrt_kernels.simd.kernels.products.attention import attention
+from flowrt_kernels.simd.kernels.products.batched import batched_matmul
+from flowrt_kernels.simd.kernels.statistics.norm import layer_norm
+from flowrt_kernels.simd.kernels.statistics.softmax import softmax
+from flowrt_kernels.simd.runtime.tape import Tape
+from flowrt_kernels.simd.runtime.view import View
 
 
 @lowering("flowrt.Linear")

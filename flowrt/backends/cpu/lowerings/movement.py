@@ -14,11 +14,11 @@ from flowrt.backends.cpu.lowering import Lowered, Site, lowering
 from flowrt.backends.cpu.stand_ins import stand_in
 from flowrt_kernels.dtypes import INT64, STRING, Array, DType
 from flowrt_kernels.registry import Operator
-from flowrt_kernels.simd import copy, gather
-from flowrt_kernels.simd.concat import concatenate
-from flowrt_kernels.simd.pad import pad
-from flowrt_kernels.simd.tape import Tape
-from flowrt_kernels.simd.view import Shape, View
+from flowrt_kernels.simd.kernels.movement import copy, gather
+from flowrt_kernels.simd.kernels.movement.concat import concatenate
+from flowrt_kernels.simd.kernels.movement.pad import pad
+from flowrt_kernels.simd.runtime.tape import Tape
+from flowrt_kernels.simd.runtime.view import Shape, View
 
 _Finish = Callable[[Tape, View, Any], View | list[View]]
 

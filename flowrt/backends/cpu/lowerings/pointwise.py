@@ -3,8 +3,8 @@
 from flowrt.backends.cpu.lowering import Lowered, Site, lowering
 from flowrt.backends.cpu.terms import FORMULA_OPS, as_formula
 from flowrt_kernels.dtypes import FLOAT32
-from flowrt_kernels.simd import elementwise
-from flowrt_kernels.simd.formula import assemble
+from flowrt_kernels.simd.kernels.pointwise import elementwise
+from flowrt_kernels.simd.kernels.pointwise.formula import assemble
 from flowrt_kernels.specs import MAX_CONTENT
 
 

@@ -7,11 +7,15 @@ from flowrt.backends.cpu.quantized import has_constant_codes
 from flowrt.backends.cpu.terms import fused_activation
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.quantization.packing import split_bytes
-from flowrt_kernels.simd.block_gemm import block_matmul, pack_blocks
-from flowrt_kernels.simd.integer_gemm import PackedCodes, integer_matmul, pack_codes
-from flowrt_kernels.simd.quantize import dynamic_quantize
-from flowrt_kernels.simd.tape import Tape
-from flowrt_kernels.simd.view import View
+from flowrt_kernels.simd.kernels.pointwise.quantize import dynamic_quantize
+from flowrt_kernels.simd.kernels.products.block_gemm import block_matmul, pack_blocks
+from flowrt_kernels.simd.kernels.products.integer_gemm import (
+    PackedCodes,
+    integer_matmul,
+    pack_codes,
+)
+from flowrt_kernels.simd.runtime.tape import Tape
+from flowrt_kernels.simd.runtime.view import View
 
 
 def _codes(site: Site, zero_index: int) -> PackedCodes:

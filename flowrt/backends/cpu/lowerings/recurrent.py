@@ -5,9 +5,9 @@ import numpy as np
 from flowrt.backends.cpu.lowering import Lowered, Site, lowering
 from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.ops.recurrent.layers import BACKWARDS
-from flowrt_kernels.simd import recurrent
-from flowrt_kernels.simd.tape import Tape
-from flowrt_kernels.simd.view import View
+from flowrt_kernels.simd.kernels.products import recurrent
+from flowrt_kernels.simd.runtime.tape import Tape
+from flowrt_kernels.simd.runtime.view import View
 
 _KINDS = {"RNN": recurrent.RNN, "GRU": recurrent.GRU, "LSTM": recurrent.LSTM}
 _ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid", "tanh", "tanh"]}

@@ -11,14 +11,15 @@ from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.spatial.convolution import spatial_part
 from flowrt_kernels.ops.spatial.resize import CROP, Method, passes, plan_axes
 from flowrt_kernels.ops.spatial.windows import Window
-from flowrt_kernels.simd import pool, winograd
-from flowrt_kernels.simd.conv import Filters, convolve, pack_filters
-from flowrt_kernels.simd.conv_transpose import convolve_transposed, pack_transposed
-from flowrt_kernels.simd.conv_volume import convolve_volume, pack_volume
-from flowrt_kernels.simd.grid_sample import grid_sample
-from flowrt_kernels.simd.resize import resample
-from flowrt_kernels.simd.tape import Tape
-from flowrt_kernels.simd.view import Shape, View
+from flowrt_kernels.simd.kernels.convolution import winograd
+from flowrt_kernels.simd.kernels.convolution.conv import Filters, convolve, pack_filters
+from flowrt_kernels.simd.kernels.convolution.transposed import convolve_transposed, pack_transposed
+from flowrt_kernels.simd.kernels.convolution.volume import convolve_volume, pack_volume
+from flowrt_kernels.simd.kernels.spatial import pool
+from flowrt_kernels.simd.kernels.spatial.grid_sample import grid_sample
+from flowrt_kernels.simd.kernels.spatial.resize import resample
+from flowrt_kernels.simd.runtime.tape import Tape
+from flowrt_kernels.simd.runtime.view import Shape, View
 from flowrt_kernels.specs import Spec
 
 _UP_TO_IMAGES, _VOLUMES = (1, 2), (3,)

@@ -4,11 +4,11 @@ from functools import partial
 
 from flowrt.backends.cpu.lowering import Lowered, Site, lowering
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.simd import reduction
-from flowrt_kernels.simd.copy import reshape
-from flowrt_kernels.simd.group_norm import group_norm
-from flowrt_kernels.simd.tape import Tape
-from flowrt_kernels.simd.view import View
+from flowrt_kernels.simd.kernels.movement.copy import reshape
+from flowrt_kernels.simd.kernels.statistics import reduction
+from flowrt_kernels.simd.kernels.statistics.group_norm import group_norm
+from flowrt_kernels.simd.runtime.tape import Tape
+from flowrt_kernels.simd.runtime.view import View
 
 _GLOBAL_POOLS = {
     "GlobalAveragePool": reduction.global_average,

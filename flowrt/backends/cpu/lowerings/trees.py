@@ -8,7 +8,7 @@ from flowrt.passes import Builder, Proposal, rule
 from flowrt_kernels.dtypes import FLOAT32, to_code
 from flowrt_kernels.ops.ml.domain import working_dtype
 from flowrt_kernels.ops.ml.scores import Regression
-from flowrt_kernels.simd import trees
+from flowrt_kernels.simd.kernels import trees
 
 _SCORES = "flowrt.ForestScores"
 

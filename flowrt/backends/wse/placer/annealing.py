@@ -13,8 +13,8 @@ from flowrt.backends.wse.placer.sizing import (
     wiring_cost,
 )
 from flowrt.backends.wse.placer.tree import FIELDS, Tree, view
-from flowrt_kernels.simd.kernel import inline, outline, routine
-from flowrt_kernels.simd.language import Int16s, Int32s, Ints, copy_bytes
+from flowrt_kernels.simd.compiler.kernel import inline, outline, routine
+from flowrt_kernels.simd.compiler.language import Int16s, Int32s, Ints, copy_bytes
 
 STAGES = 256
 SAMPLES = 1024

@@ -2,8 +2,8 @@
 
 from flowrt.backends.wse.placer.sizing import Problem
 from flowrt.backends.wse.placer.tree import Tree
-from flowrt_kernels.simd.kernel import inline, outline
-from flowrt_kernels.simd.language import Ints
+from flowrt_kernels.simd.compiler.kernel import inline, outline
+from flowrt_kernels.simd.compiler.language import Ints
 
 _LOW_HALF = 0xFFFF_FFFF
 # For Marsaglia's multiply-with-carry generator. It never overflows 63 bits, as Numba requires.

@@ -7,8 +7,8 @@ room, and takes the shape that is shortest along its joint's axis, which keeps n
 from typing import NamedTuple
 
 from flowrt.backends.wse.placer.tree import Tree
-from flowrt_kernels.simd.kernel import inline, outline
-from flowrt_kernels.simd.language import Int16s, Int32s, Ints
+from flowrt_kernels.simd.compiler.kernel import inline, outline
+from flowrt_kernels.simd.compiler.language import Int16s, Int32s, Ints
 
 
 class Problem(NamedTuple):

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from flowrt.backends.wse.placer.rows import Rows
-from flowrt_kernels.simd.kernel import inline
-from flowrt_kernels.simd.language import Int32s
+from flowrt_kernels.simd.compiler.kernel import inline
+from flowrt_kernels.simd.compiler.language import Int32s
 
 Table = NDArray[np.int32]
 

@@ -1,0 +1,1 @@
+"""The LLVM instructions behind the language. Only a compile imports this package."""

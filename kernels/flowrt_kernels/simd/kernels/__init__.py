@@ -1,0 +1,1 @@
+"""The vector kernels and their launchers, by family."""

@@ -1,0 +1,1 @@
+"""Convolution. `conv` chooses among the methods in the other modules."""

@@ -1,0 +1,1 @@
+"""Copies of elements of any type."""

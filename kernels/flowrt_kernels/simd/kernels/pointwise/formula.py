@@ -1,0 +1,206 @@
+"""The instructions of elementwise formulas: how they are encoded, and what each does.
+
+Every value is a float32 while it is worked on. A truth value is 0 or 1.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from flowrt_kernels.dtypes import FLOAT32, Array, DType
+from flowrt_kernels.ops.internal.fused import Term, result_type
+from flowrt_kernels.simd.compiler.kernel import inline
+from flowrt_kernels.simd.compiler.language import (
+    Bytes,
+    Floats,
+    Int8s,
+    Int32s,
+    Ints,
+    Mask,
+    Vector,
+    at_most,
+    equal,
+    floor,
+    is_nan,
+    maximum,
+    minimum,
+    rint,
+    select,
+    sqrt,
+)
+from flowrt_kernels.simd.kernels.pointwise import activation as activations
+from flowrt_kernels.simd.kernels.pointwise.activation import Activation, activate
+from flowrt_kernels.simd.kernels.pointwise.functions import (
+    erf,
+    exp,
+    expm1_of_negative,
+    gated,
+    log,
+    mish,
+    softplus,
+)
+
+ADD, SUB, MUL, DIV, _MAX, _MIN, _PRELU, _LESS, _LESS_OR_EQUAL, _EQUAL = range(10)
+_NEG, _ABS, _SQRT, _RECIPROCAL, _ROUND, _FLOOR, _CEIL, _NOT, _TO_BOOL, _IS_NAN = range(10, 20)
+_COPY, _SATURATE, _EXP, _LOG, _ERF, _SOFTPLUS, _MISH, _ELU, _QUICK_GELU = range(20, 29)
+ACTIVATE, WHERE, WIDEN, NARROW = range(29, 33)
+
+_BINARY = {"Add": ADD, "Sub": SUB, "Mul": MUL, "Div": DIV, "Max": _MAX, "Min": _MIN}
+_UNARY = {"Neg": _NEG, "Abs": _ABS, "Sqrt": _SQRT, "Reciprocal": _RECIPROCAL, "Round": _ROUND}
+_UNARY |= {"Floor": _FLOOR, "Ceil": _CEIL, "Exp": _EXP, "Log": _LOG, "Erf": _ERF}
+_UNARY |= {"Softplus": _SOFTPLUS, "Mish": _MISH, "IsNaN": _IS_NAN}
+_COMPARISONS = {"Less": _LESS, "LessOrEqual": _LESS_OR_EQUAL, "Equal": _EQUAL}
+_SWAPPED = {"Greater": _LESS, "GreaterOrEqual": _LESS_OR_EQUAL}
+_LOGIC = {"And": MUL, "Or": _MAX, "Not": _NOT}
+_OTHERS = {"PRelu": _PRELU, "Elu": _ELU, "QuickGelu": _QUICK_GELU, "Where": WHERE}
+_OTHERS |= {"ToFloat": _COPY, "ToBool": _TO_BOOL, "ToUint8": _SATURATE, "ToInt8": _SATURATE}
+_CODES = _BINARY | _UNARY | _COMPARISONS | _SWAPPED | _LOGIC | _OTHERS
+_BOUNDS = {"ToUint8": (0, 255), "ToInt8": (-128, 127)}
+
+ON_FLOATS = dict.fromkeys([*_BINARY, *_COMPARISONS, *_SWAPPED], 2) | dict.fromkeys(_UNARY, 1)
+"""The standard operators that take float32 alone, with how many operands each takes."""
+
+ON_TRUTHS = {"And": 2, "Or": 2, "Not": 1}
+
+_BOOL, _UINT8, _INT8, _INT32, _INT64 = range(5)
+OTHER_TYPES: list[DType] = [*map(np.dtype, ("bool", "uint8", "int8", "int32", "int64"))]
+"""What a formula's input may be besides float32."""
+
+_ACTIVATIONS: dict[str, Callable[..., Activation]] = {
+    "": lambda: activations.NONE,
+    "Relu": lambda: activations.RELU,
+    "Clip": activations.clip,
+    "LeakyRelu": activations.leaky_relu,
+    "HardSigmoid": activations.hard_sigmoid,
+    "HardSwish": lambda: activations.HARD_SWISH,
+    "Sigmoid": lambda: activations.SIGMOID,
+    "Tanh": lambda: activations.TANH,
+    "Swish": lambda: activations.SILU,
+    "Gelu": lambda: activations.GELU,
+    "FastGelu": lambda: activations.GELU_TANH,
+}
+
+INSTRUCTION_FLOATS = 7
+"""A code, three operands, and the kind, alpha and beta that an Activation has."""
+
+
+class Program(NamedTuple):
+    instructions: Array
+    input_types: tuple[DType, ...]
+    result_type: DType
+
+
+def named_activation(name: str, params: Sequence[float]) -> Activation:
+    """The twin of an entry in `ops.fused.ACTIVATIONS`."""
+    return _ACTIVATIONS[name](*params)
+
+
+def assemble(terms: Sequence[Term], input_types: Sequence[DType]) -> Program:
+    """Operands count the inputs, then the instructions. The last instruction writes the result."""
+    rows: list[tuple[float, ...]] = []
+
+    def emit(code: int, operands: Sequence[int], parameters: Activation) -> int:
+        rows.append((code, *(*operands, *operands, *operands)[:3], *parameters))
+        return len(input_types) + len(rows) - 1
+
+    places = [
+        index if dtype == FLOAT32 else emit(WIDEN, [index], Activation(OTHER_TYPES.index(dtype)))
+        for index, dtype in enumerate(input_types)
+    ]
+    for name, operands, params in terms:
+        sources = [places[operand] for operand in operands][:: -1 if name in _SWAPPED else 1]
+        if name in _ACTIVATIONS:
+            places.append(emit(ACTIVATE, sources, named_activation(name, params)))
+        else:
+            places.append(emit(_CODES[name], sources, Activation(0, *_BOUNDS.get(name, params))))
+    if result_type(terms) != FLOAT32:
+        emit(NARROW, places[-1:], activations.NONE)
+    return Program(np.array(rows, FLOAT32), tuple(input_types), result_type(terms))
+
+
+@inline
+def operate(code: int, parameters: Activation, x: Vector, y: Vector) -> Vector:
+    """Any instruction up to ACTIVATE."""
+    if code == ACTIVATE:
+        return activate(x, parameters)
+    if code >= _EXP:
+        return _transcendental(code, parameters.alpha, x)
+    if code == _SATURATE:  # NaN gives the lower bound.
+        return at_most(select(x > parameters.alpha, x, parameters.alpha), parameters.beta)
+    return _unary(code, x) if code >= _NEG else _binary(code, x, y)
+
+
+@inline
+def _truth(mask: Mask) -> Vector:
+    return select(mask, 1.0, 0.0)
+
+
+@inline
+def _binary(code: int, x: Vector, y: Vector) -> Vector:
+    if code <= SUB:
+        return x + y if code == ADD else x - y
+    if code <= DIV:
+        return x * y if code == MUL else x / y
+    if code <= _MIN:
+        return maximum(x, y) if code == _MAX else minimum(x, y)
+    if code == _PRELU:
+        return select(x < 0.0, x * y, x)
+    if code == _EQUAL:
+        return _truth(equal(x, y))
+    return _truth(x < y) if code == _LESS else _truth(x <= y)
+
+
+@inline
+def _unary(code: int, x: Vector) -> Vector:
+    if code <= _ABS:
+        return -x if code == _NEG else abs(x)
+    if code <= _RECIPROCAL:
+        return sqrt(x) if code == _SQRT else 1.0 / x
+    if code == _ROUND:
+        return rint(x)
+    if code <= _CEIL:
+        return floor(x) if code == _FLOOR else -floor(-x)
+    if code <= _TO_BOOL:
+        return _truth(equal(x, 0.0)) if code == _NOT else _truth(~equal(x, 0.0))
+    return _truth(is_nan(x)) if code == _IS_NAN else x
+
+
+@inline
+def _transcendental(code: int, alpha: float, x: Vector) -> Vector:
+    if code <= _LOG:
+        return exp(x) if code == _EXP else log(x)
+    if code == _ERF:
+        return erf(x)
+    if code <= _MISH:
+        return softplus(x) if code == _SOFTPLUS else mish(x)
+    if code == _ELU:
+        return select(x < 0.0, alpha * expm1_of_negative(x), x)
+    return gated(x, alpha * x)
+
+
+@inline
+def widen(kind: int, source: Bytes, step: int, target: Floats, count: int) -> None:
+    """Read items of one of `OTHER_TYPES`, `step` items apart."""
+    if kind == _BOOL:
+        for i in range(count):
+            target[i] = source[i * step] != 0
+    elif kind == _UINT8:
+        for i in range(count):
+            target[i] = source[i * step]
+    elif kind == _INT8:
+        for i in range(count):
+            target[i] = Int8s(source)[i * step]
+    elif kind == _INT32:
+        for i in range(count):
+            target[i] = Int32s(source)[i * step]
+    else:
+        for i in range(count):
+            target[i] = Ints(source)[i * step]
+
+
+@inline
+def narrow(source: Floats, target: Bytes, count: int) -> None:
+    """Store whole numbers that fit in a byte, signed or not."""
+    for i in range(count):
+        target[i] = np.int32(source[i])  # type: ignore[assignment]

@@ -1,0 +1,281 @@
+"""`activation(x @ weights + bias + residual)` in float32, on weights that are packed once."""
+
+import math
+from dataclasses import dataclass
+
+from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.simd.compiler.kernel import inline, kernel
+from flowrt_kernels.simd.compiler.language import LANES, LINE, Floats
+from flowrt_kernels.simd.kernels.movement.copy import as_rows, contiguous, copy_floats, reshape
+from flowrt_kernels.simd.kernels.pointwise.activation import NONE, Activation
+from flowrt_kernels.simd.kernels.products.panel import (
+    PANEL,
+    SHORT_TILE,
+    STREAMS,
+    TILE_ROWS,
+    Epilogue,
+    is_crowded,
+    multiply_panel,
+    multiply_panels,
+    pack_panel,
+    plain,
+    shifted,
+)
+from flowrt_kernels.simd.runtime import memory
+from flowrt_kernels.simd.runtime.tape import Scratch, Tape, own
+from flowrt_kernels.simd.runtime.view import Shape, View
+
+# A block of A meets every panel in turn, so it should stay in half of the L2 cache or less.
+# That has 512 KiB on many processors, and at least 1 MiB on those with AVX-512.
+_BLOCK_FLOATS = 102_400 if LANES == 16 else 49_152
+_LEAST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 48, 204
+
+# A panel this deep and the one being prefetched take a fifth of that cache.
+MOST_DEPTH = 768
+
+# Rows whose stride is a multiple of this use a quarter of the first-level cache's sets, or fewer.
+CROWDING = 256
+
+# Copying a block of A, to space its rows out, pays if it then meets this many panels.
+_PANELS_PER_COPY = 4
+
+Ending = tuple[View | None, View | None, int, Activation]
+"""The argument for an `Epilogue` parameter."""
+
+FEW_ROWS = 2
+"""Up to this many rows, the time goes into reading B, and each row is multiplied by itself."""
+
+
+@dataclass(frozen=True, slots=True)
+class Packed:
+    """A `depth` by `columns` matrix as panels, one after another.
+
+    The layout depends on the vector width, so it must not leave the process.
+    """
+
+    panels: Array
+    depth: int
+    columns: int
+
+    def __reduce__(self) -> str:
+        raise TypeError("packed weights suit one processor: send the matrix and pack it there")
+
+
+def packed_size(depth: int, columns: int) -> int:
+    return depth * memory.round_up(columns, PANEL)
+
+
+def pack(weights: Array, into: Array | None = None) -> Packed:
+    """Pack a [depth, columns] matrix, perhaps transposed. `into` holds `packed_size` floats."""
+    if weights.ndim != 2 or weights.dtype != FLOAT32:
+        raise ValueError(f"expected a float32 matrix, got {weights.dtype}{list(weights.shape)}")
+    depth, columns = weights.shape
+    size = packed_size(depth, columns)
+    panels = memory.aligned(size) if into is None else into
+    if panels.shape != (size,) or not (panels.flags.c_contiguous and panels.flags.writeable):
+        raise ValueError(f"packing needs {size} contiguous floats, got {list(panels.shape)}")
+    tape = Tape()
+    b = tape.constant(weights)
+    jobs = -(-columns // PANEL)
+    tape.call(_pack, jobs, b, b.strides, depth, columns, tape.constant(panels), work=size)
+    tape.finish([]).run([])
+    return Packed(panels, depth, columns)
+
+
+def matmul(
+    tape: Tape,
+    x: View,
+    weights: Packed,
+    *,
+    bias: View | None = None,
+    residual: View | None = None,
+    activation: Activation = NONE,
+    into: View | None = None,
+) -> View:
+    """[..., depth] to [..., columns]. `bias` broadcasts to a row, `residual` to the result.
+
+    There may be gaps between the result's rows. `into` is a matrix that is to hold it.
+    """
+    depth, columns = weights.depth, weights.columns
+    if x.shape[-1:] != (depth,):
+        raise ValueError(f"inner dimensions must match, got {x} and float32[{depth},{columns}]")
+    shape = (*x.shape[:-1], columns)
+    a = as_rows(tape, x)
+    rows, panels = a.shape[0], tape.constant(weights.panels)
+    result = into or spaced_rows(tape, (rows, columns))
+    epilogue = as_epilogue(tape, shape, bias, residual, activation)
+    tape.may_overwrite(result, epilogue[1], a, epilogue[0])
+    if rows <= FEW_ROWS:
+        operands = a, a.strides[0], panels, result, result.strides[0], rows, depth, columns
+        jobs = -(-columns // (STREAMS * PANEL))
+        tape.call(_gemv, jobs, operands, epilogue, work=product_work(rows, depth, columns))
+    else:
+        _multiply_in_slices(tape, a, panels, result, epilogue)
+    return reshape(tape, result, shape)
+
+
+def spaced_rows(tape: Tape, shape: Shape) -> View:
+    """A new tensor whose rows fall in different sets of the caches."""
+    *leading, columns = shape
+    if columns % CROWDING or math.prod(leading) <= SHORT_TILE:
+        return tape.empty(shape)
+    return tape.empty((*leading, odd_lines(columns))).slice(-1, 0, columns)
+
+
+def _multiply_in_slices(tape: Tape, a: View, panels: View, c: View, epilogue: Ending) -> None:
+    """A call takes one slice of the depth, so a thread keeps its block of A from job to job."""
+    (rows, depth), columns = a.shape, c.shape[1]
+    most = max(MOST_DEPTH, min(_BLOCK_FLOATS // rows, 2 * MOST_DEPTH))
+    slices = max(1, -(-depth // most))
+    for part in range(slices):
+        start, stop = depth * part // slices, depth * (part + 1) // slices
+        blocks = row_blocks(rows, stop - start)
+        block_floats = -(-rows // blocks) * odd_lines(stop - start)
+        tape.call(
+            _gemm,
+            blocks * -(-columns // PANEL),
+            (a.slice(1, start, stop), a.strides[0], panels.slice(0, start * PANEL, None), depth),
+            (c, c.strides[0], rows, stop - start, columns),
+            slice_ending(epilogue, c, c.strides[0], part, slices),
+            (blocks, tape.scratch(block_floats if is_crowded(a.strides[0]) else 0)),
+            work=product_work(rows, stop - start, columns),
+        )
+
+
+def slice_ending(whole: Ending, c: View, stride: int, part: int, slices: int) -> Ending:
+    """The epilogue for one slice of the depth: later slices add to what the earlier ones left."""
+    bias, residual, residual_stride, activation = (
+        whole if part == 0 else (None, c, stride, whole[3])
+    )
+    return bias, residual, residual_stride, activation if part == slices - 1 else NONE
+
+
+def per_column(tape: Tape, values: View, columns: int) -> View:
+    """One value, or one row of them, as a dense row."""
+    if values.shape == (columns,) and values.strides == (1,):
+        return values
+    return contiguous(tape, reshape(tape, values, values.shape[-1:]).broadcast_to((columns,)))
+
+
+def as_epilogue(
+    tape: Tape, shape: Shape, bias: View | None, residual: View | None, activation: Activation
+) -> Ending:
+    """For a result of this shape."""
+    if bias is not None:
+        bias = per_column(tape, bias, shape[-1])
+    if residual is None:
+        return bias, None, 0, activation
+    residual = as_rows(tape, residual.broadcast_to(shape))
+    return bias, residual, residual.strides[0], activation
+
+
+def product_work(rows: int, depth: int, columns: int) -> int:
+    """The `work` of a matrix product. With few rows, the time goes into reading B."""
+    return (rows + TILE_ROWS) * (depth + LANES) * columns // LANES
+
+
+def row_blocks(rows: int, depth: int) -> int:
+    height = min(_MOST_BLOCK_ROWS, max(_LEAST_BLOCK_ROWS, _BLOCK_FLOATS // max(depth, 1)))
+    return -(-rows // height)
+
+
+@kernel
+def _pack(
+    lo: int,
+    hi: int,
+    thread: int,
+    b: Floats,
+    strides: tuple[int, int],
+    depth: int,
+    columns: int,
+    panels: Floats,
+) -> None:
+    for column in range(lo * PANEL, hi * PANEL, PANEL):
+        source, width = b + column * strides[1], min(PANEL, columns - column)
+        pack_panel(source, strides[0], strides[1], depth, width, panels + column * depth)
+
+
+@kernel
+def _gemv(
+    lo: int,
+    hi: int,
+    thread: int,
+    a: Floats,
+    a_stride: int,
+    panels: Floats,
+    c: Floats,
+    c_stride: int,
+    rows: int,
+    depth: int,
+    columns: int,
+    epilogue: Epilogue,
+) -> None:
+    """A job is every row times `STREAMS` panels."""
+    for job in range(lo, hi):
+        column = job * STREAMS * PANEL
+        b, width = panels + column * depth, min(STREAMS * PANEL, columns - column)
+        for row in range(rows):
+            target, ending = c + row * c_stride + column, shifted(epilogue, row, column)
+            multiply_panels(a + row * a_stride, b, target, depth, width, ending)
+
+
+@kernel
+def _gemm(
+    lo: int,
+    hi: int,
+    thread: int,
+    a: Floats,
+    a_stride: int,
+    panels: Floats,
+    whole_depth: int,
+    c: Floats,
+    c_stride: int,
+    rows: int,
+    depth: int,
+    columns: int,
+    epilogue: Epilogue,
+    blocks: int,
+    scratch: Scratch,
+) -> None:
+    """A job is one block of rows times `depth` rows of one panel."""
+    across = -(-columns // PANEL)
+    for block in range(lo // across, (hi - 1) // across + 1):
+        row, end = rows * block // blocks, rows * (block + 1) // blocks
+        first, last = max(lo - block * across, 0), min(hi - block * across, across)
+        source, stride = a + row * a_stride, a_stride
+        if is_crowded(stride) and last - first >= _PANELS_PER_COPY:
+            spaced, pitch = own(scratch, thread), odd_lines(depth)
+            copy_floats(source, spaced, (end - row, stride, pitch), (depth, 1, 1))
+            source, stride = spaced, pitch
+        for column in range(first * PANEL, last * PANEL, PANEL):
+            following = column + PANEL if column + PANEL < columns else 0
+            multiply_panel(
+                source,
+                stride,
+                panels + column * whole_depth,
+                c + row * c_stride + column,
+                c_stride,
+                end - row,
+                depth,
+                min(PANEL, columns - column),
+                shifted(epilogue, row, column),
+                gap=(following - column) * whole_depth - depth * PANEL,
+                cold=column == 0 and stride == a_stride,
+            )
+
+
+@inline
+def partial_epilogue(
+    epilogue: Epilogue, c: Floats, stride: int, is_first: bool, is_last: bool
+) -> Epilogue:
+    """The epilogue for one slice of the depth: later slices add to what the earlier ones left."""
+    activation = epilogue.activation if is_last else plain().activation
+    if is_first:
+        return Epilogue(epilogue.bias, epilogue.residual, epilogue.residual_stride, activation)
+    return Epilogue(Floats(0), c, stride, activation)
+
+
+@inline
+def odd_lines(floats: int) -> int:
+    """Rounded up to an odd number of cache lines, a stride that spreads over the cache's sets."""
+    return (-(-floats // LINE) | 1) * LINE

@@ -1,0 +1,133 @@
+"""The compile cache is never stale and never fatal."""
+
+import logging
+import os
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+
+from flowrt_kernels.simd.compiler import cache, fingerprint, host
+from flowrt_kernels.simd.compiler.kernel import warm
+
+SOURCE = """
+from typing import NamedTuple
+from flowrt_kernels.simd.compiler.kernel import inline, routine
+
+FACTOR = 2
+
+class Pair(NamedTuple):
+    first: int
+    second: int
+
+@inline
+def helper(x: int, extra: int = 0) -> int:
+    return Pair(x, 0).first * FACTOR + extra + 1
+
+@routine
+def answer(x: int) -> int:
+    return helper(x)
+"""
+
+
+@pytest.fixture
+def answer(monkeypatch, tmp_path, caplog):
+    """Defines the routine afresh, as a new process would. Gives its result and if it compiled."""
+    monkeypatch.setenv("FLOWRT_CACHE", str(tmp_path / "cache"))
+    caplog.set_level(logging.INFO, "flowrt.compile")
+
+    def answer(source=SOURCE):
+        module = types.ModuleType("example")
+        exec(source, vars(module))
+        caplog.clear()
+        return module.answer.call(10), "compiling the example.answer kernel" in caplog.text
+
+    return answer
+
+
+def test_it_compiles_once_whatever_happens_round_the_kernel(answer):
+    assert answer() == (21, True)
+    assert answer() == (21, False)
+    assert answer("# A comment\nOTHER = 1\n" + SOURCE) == (21, False)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("FACTOR = 2", "FACTOR = 3", 31),
+        ("+ 1", "+ 2", 22),
+        ("+ 1", "- 1", 19),
+        ("extra: int = 0", "extra: int = 5", 26),
+        ("first: int\n    second", "second: int\n    first", 1),
+        ("helper(x: int", "helper(x: bool", 3),
+    ],
+)
+def test_a_change_to_anything_that_it_uses_compiles_again(answer, old, new, expected):
+    answer()
+    assert answer(SOURCE.replace(old, new)) == (expected, True)
+
+
+@pytest.mark.parametrize(("name", "value"), [("LANES", 2), ("CPU", "generic")])
+def test_another_machine_has_other_keys(monkeypatch, name, value):
+    here = fingerprint._toolchain()
+    monkeypatch.setattr(host, name, value)
+    assert fingerprint._toolchain.__wrapped__() != here
+
+
+@pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:-1] + b"?"])
+def test_a_damaged_file_is_replaced(answer, damage):
+    answer()
+    [file] = cache.directory().iterdir()
+    file.write_bytes(damage(file.read_bytes()))
+    assert [answer(), answer()] == [(21, True), (21, False)]
+
+
+def test_it_works_where_nothing_can_be_written(answer, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(Path, "replace", refuse)  # Permission bits would not stop root.
+    assert [answer(), answer()] == [(21, True), (21, True)]
+    assert not list(cache.directory().iterdir())
+    cache.directory().rmdir()
+    cache.directory().write_text("not a folder")
+    assert answer() == (21, True)
+
+
+def test_it_works_without_a_home(answer, monkeypatch):
+    def homeless():
+        raise RuntimeError("Could not determine home directory.")
+
+    monkeypatch.delenv("FLOWRT_CACHE")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setattr(Path, "home", homeless)
+    assert answer() == (21, True)
+
+
+def test_after_warming_no_kernel_needs_numba():
+    program = "import sys, flowrt_kernels.simd.compiler.kernel as k; print(k.warm(), 'numba' in sys.modules)"
+    count = warm()
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout.split() == [str(count), "False"], done.stderr
+
+
+@pytest.mark.skipif(os.name != "posix", reason="it reads permission bits")
+def test_others_can_read_it_but_not_write_it(answer):
+    before = os.umask(0)
+    try:
+        answer()
+    finally:
+        os.umask(before)
+    [file] = cache.directory().iterdir()
+    assert [path.stat().st_mode & 0o777 for path in (file.parent, file)] == [0o755, 0o644]
+
+
+def test_a_cache_that_cannot_be_written_is_reported_once(answer, caplog):
+    cache._warn_once.cache_clear()
+    cache.directory().write_text("not a folder")
+    answer()
+    assert "set FLOWRT_CACHE" in caplog.text
+    answer()
+    assert "set FLOWRT_CACHE" not in caplog.text
