@@ -41,8 +41,8 @@ with _signals_deferred():
         set_default_logger_verbosity,
     )
     from flowrt.api.session import InferenceSession
+    from flowrt.device.backend import register_backend
     from flowrt.graph.model import ModelMetadata
-    from flowrt.partition.backend import register_backend
     from flowrt.version import __version__
 
 # PyFlameRT's names.

@@ -12,7 +12,7 @@ from flowrt.api.options import SessionOptions
 from flowrt.api.session import InferenceSession
 from flowrt.errors import InvalidArgument
 from flowrt.formats import ModelSource
-from flowrt.formats.versions import NEWEST_IR_VERSION, NEWEST_OPSETS
+from flowrt.formats.onnx.versions import NEWEST_IR_VERSION, NEWEST_OPSETS
 from flowrt_kernels import dtypes
 from flowrt_kernels.specs import Value
 

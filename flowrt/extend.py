@@ -1,8 +1,6 @@
 """The types that a custom operator's shape rule and a back end are written against."""
 
-from flowrt.graph import Graph, Node, Weight
-from flowrt.graph.weights import WeightStore
-from flowrt.partition.backend import (
+from flowrt.device.backend import (
     Backend,
     Partition,
     Program,
@@ -10,8 +8,10 @@ from flowrt.partition.backend import (
     RemoteBackend,
     RunContext,
 )
-from flowrt.partition.settings import Settings
-from flowrt.partition.work import node_work
+from flowrt.device.settings import Settings
+from flowrt.device.work import node_work
+from flowrt.graph import Graph, Node, Weight
+from flowrt.graph.weights import WeightStore
 from flowrt_kernels.registry import Call, Lane, find_operator
 from flowrt_kernels.specs import Spec
 

@@ -15,9 +15,9 @@ import pytest
 
 from flowrt.api.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from flowrt.api.session import InferenceSession
+from flowrt.device.backend import device_kind
 from flowrt.errors import FlowrtError
 from flowrt.observe.compare import MATCH_TOLERANCE, largest_error
-from flowrt.partition.backend import device_kind
 from flowrt_kernels.dtypes import Array
 
 __all__ = ["BackendSuite"]

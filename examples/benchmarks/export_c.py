@@ -21,8 +21,8 @@ from pathlib import Path
 import numpy as np
 
 import flowrt
+from flowrt.observe.benchmark.race import race
 from flowrt.observe.compare import MATCH_TOLERANCE, largest_error
-from flowrt.observe.race import race
 
 Run = Callable[[], None]
 

@@ -18,8 +18,8 @@ from models import get_model
 from workloads import WORKLOADS, normal, text
 
 import flowrt
-from flowrt.observe.peers import open_onnxruntime
-from flowrt.observe.race import race
+from flowrt.observe.benchmark.peers import open_onnxruntime
+from flowrt.observe.benchmark.race import race
 from flowrt.observe.units import format_seconds
 
 THREADS = 2

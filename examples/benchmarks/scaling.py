@@ -14,7 +14,7 @@ import onnxruntime
 from models import get_model
 
 import flowrt
-from flowrt.observe.race import Timing, race
+from flowrt.observe.benchmark.race import Timing, race
 
 
 def text_feeds(rows: int, length: int = 128) -> dict[str, np.ndarray]:

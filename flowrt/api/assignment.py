@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from flowrt.api.providers import CPU_PROVIDER, provider_of
 from flowrt.formats.load import ParsedOnnx
-from flowrt.formats.protos import all_graphs
+from flowrt.formats.onnx.protos import all_graphs
 from flowrt.graph import Graph, Node
 from flowrt.graph.model import Model
 from flowrt.partition.plan import TaskPlan

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from flowrt.schedule.pool import Pool
+from flowrt.schedule.local.pool import Pool
 from flowrt.schedule.shutdown import when_main_returns
 from flowrt_kernels.locks import after_fork
 from flowrt_kernels.specs import Value

@@ -13,7 +13,7 @@ from flowrt.api.engine import Engine
 from flowrt.api.feeds import USUAL
 from flowrt.errors import FlowrtError, InvalidArgument
 from flowrt.graph.model import Model
-from flowrt.partition.rows import Rows
+from flowrt.partition.batching.proof import Rows
 from flowrt.schedule.overlap import overlapped
 from flowrt.schedule.runner import Runner
 from flowrt.schedule.sharding import join_results

@@ -12,10 +12,10 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
 from flowrt.api.batches import Batching, blamed, run_batch, unequal
-from flowrt.api.shipping import Handle
+from flowrt.api.serialized_model import Handle
+from flowrt.device.backend import RunContext
+from flowrt.device.work import with_sizes
 from flowrt.errors import InvalidArgument
-from flowrt.partition.backend import RunContext
-from flowrt.partition.work import with_sizes
 from flowrt.schedule.tasks import Run
 from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.specs import Spec, Value, describe

@@ -8,12 +8,12 @@ from dataclasses import replace
 from typing import Any
 
 from flowrt.api.feeds import USUAL, FeedChecker
+from flowrt.device.backend import Backends
+from flowrt.device.settings import Settings
 from flowrt.errors import Fail, FlowrtError, InvalidArgument
 from flowrt.graph.model import Model
 from flowrt.graph.weights import WeightStore
-from flowrt.partition.backend import Backends
 from flowrt.partition.plan import make_plan
-from flowrt.partition.settings import Settings
 from flowrt.partition.variant import Variant
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.results import owned

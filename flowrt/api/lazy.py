@@ -9,8 +9,8 @@ from typing import Any
 from dask.base import is_dask_collection
 from dask.delayed import Delayed, delayed
 
-from flowrt.api.shipping import Handle
-from flowrt.partition.backend import RunContext
+from flowrt.api.serialized_model import Handle
+from flowrt.device.backend import RunContext
 from flowrt.partition.variant import Variant
 from flowrt.schedule.executable import FEEDS
 from flowrt.schedule.results import owned

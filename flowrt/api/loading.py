@@ -8,7 +8,7 @@ from flowrt.api.options import SessionOptions
 from flowrt.api.overrides import with_overrides
 from flowrt.errors import InvalidArgument, ModelLoadCanceled
 from flowrt.formats.load import ModelSource, ParsedOnnx, parse_model, to_model
-from flowrt.formats.supplied import with_external_initializers
+from flowrt.formats.onnx.supplied import with_external_initializers
 from flowrt.graph.model import Model
 
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
@@ -34,7 +34,7 @@ def check_not_canceled(options: SessionOptions) -> None:
 
 
 def save_copy(parsed: ParsedOnnx | Model, model: Model, options: SessionOptions) -> None:
-    from flowrt.formats.resave import DataFile, resave
+    from flowrt.formats.onnx.resave import DataFile, resave
 
     path, entries = Path(os.fsdecode(options.optimized_model_filepath)), options._config_entries
     if entries.get(_SAVED_FORMAT, "ORT" if path.suffix.lower() == ".ort" else "") == "ORT":

@@ -13,8 +13,8 @@ from typing import Any
 from flowrt import errors
 from flowrt.api.ort_value import OrtValue
 from flowrt.api.pyflamert import PyFlameRunNames, PyFlameSessionNames
+from flowrt.device.settings import Settings
 from flowrt.errors import InvalidArgument
-from flowrt.partition.settings import Settings
 from flowrt.schedule.runner import Runner, make_runner
 
 WORKER_WAIT = 30.0

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 from flowrt.api.options import SessionOptions
+from flowrt.device.work import with_sizes
 from flowrt.errors import InvalidArgument
 from flowrt.graph import Weight
 from flowrt.graph.model import Model
-from flowrt.partition.work import with_sizes
 from flowrt_kernels.specs import Spec, describe
 
 

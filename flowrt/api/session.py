@@ -27,15 +27,15 @@ from flowrt.api.ort_value import OrtValue
 from flowrt.api.ort_value_vector import OrtValueVector, run_with_vectors
 from flowrt.api.providers import ProviderOptions, Providers, choose_providers
 from flowrt.api.pyflamert import model_and_options
-from flowrt.api.shipping import Handle, Shipment
+from flowrt.api.serialized_model import Handle, Shipment
 from flowrt.backends import rewrite_names
+from flowrt.device.backend import RunContext
 from flowrt.errors import Fail
 from flowrt.formats import ModelSource
 from flowrt.graph.model import Model, ModelMetadata
 from flowrt.observe.plan import Plan
-from flowrt.observe.profiler import Profiler
-from flowrt.observe.trace import Trace
-from flowrt.partition.backend import RunContext
+from flowrt.observe.traces.profiler import Profiler
+from flowrt.observe.traces.trace import Trace
 from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import Run
 from flowrt.schedule.threads import default_thread_count, review_budget

@@ -2,9 +2,10 @@
 
 from functools import partial
 
-from flowrt.backends.cpu import CpuBackend, fusions
-from flowrt.partition.backend import Backend, register_backend
-from flowrt.partition.settings import Settings
+from flowrt.backends.cpu import CpuBackend
+from flowrt.backends.cpu.rewrites import fusions
+from flowrt.device.backend import Backend, register_backend
+from flowrt.device.settings import Settings
 from flowrt.passes import rule_names
 from flowrt_kernels.interrupts import import_whole
 

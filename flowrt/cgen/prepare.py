@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from flowrt.backends.cpu import fusions
+from flowrt.backends.cpu.rewrites import fusions
 from flowrt.cgen.lowering import held
 from flowrt.errors import InvalidArgument
 from flowrt.formats import check_types

@@ -10,8 +10,8 @@ import numpy as np
 from flowrt.api.node_arg import NodeArg
 from flowrt.api.session import InferenceSession
 from flowrt.cli.output import notice
+from flowrt.device.work import ASSUMED_BATCH, ASSUMED_SIZE
 from flowrt.errors import InvalidArgument, NoSuchFile
-from flowrt.partition.work import ASSUMED_BATCH, ASSUMED_SIZE
 from flowrt_kernels.dtypes import STRING, Array, DType
 from flowrt_kernels.specs import describe
 

@@ -15,8 +15,8 @@ from flowrt.cli import flags
 from flowrt.cli.inputs import input_shapes, read_inputs
 from flowrt.cli.output import notice, print_json, print_table, say
 from flowrt.errors import InvalidArgument
-from flowrt.observe import drawing
 from flowrt.observe.floorplan import Floorplan
+from flowrt.observe.pictures import drawing
 from flowrt.observe.plan import Plan
 from flowrt.observe.units import format_bytes
 

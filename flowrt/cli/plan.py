@@ -11,7 +11,7 @@ from flowrt.cli.inputs import input_shapes, read_inputs
 from flowrt.cli.output import notice, print_json, print_table, say
 from flowrt.errors import InvalidArgument
 from flowrt.observe.names import counted
-from flowrt.observe.picture import FORMATS
+from flowrt.observe.pictures.picture import FORMATS
 from flowrt.observe.plan import Plan
 from flowrt.observe.units import format_bytes, format_flops
 

@@ -11,16 +11,16 @@ from flowrt.cli import flags
 from flowrt.cli.inputs import complete_inputs
 from flowrt.cli.output import notice, print_json, print_table, say
 from flowrt.cli.plan import PICTURES, Expand, check_expand
-from flowrt.observe.baseline import (
+from flowrt.observe.traces.baseline import (
     Baseline,
     Change,
     compare_nodes,
     compare_operators,
     read_baseline,
 )
-from flowrt.observe.facts import describe_run
-from flowrt.observe.timings import GroupTime, Timing
-from flowrt.observe.trace import Trace
+from flowrt.observe.traces.facts import describe_run
+from flowrt.observe.traces.timings import GroupTime, Timing
+from flowrt.observe.traces.trace import Trace
 from flowrt.observe.units import format_bytes, format_seconds
 
 _FIGURES = (">time", ">share", ">spread", ">GFLOP/s", ">bytes")

@@ -1,6 +1,6 @@
 """Files in, graphs out. Protobuf stops here."""
 
-from flowrt.formats.constraints import check_types
 from flowrt.formats.load import ModelSource, load_model
+from flowrt.formats.onnx.constraints import check_types
 
 __all__ = ["ModelSource", "check_types", "load_model"]

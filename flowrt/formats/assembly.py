@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from flowrt.formats.declarations import check_shape
 from flowrt.formats.limits import MAX_DENSIFIED_BYTES, MAX_INLINED_NODES
-from flowrt.formats.scopes import UniqueNames
+from flowrt.formats.onnx.declarations import check_shape
+from flowrt.formats.onnx.scopes import UniqueNames
 from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.model import Model, ModelMetadata
 from flowrt_kernels import dtypes, sizes

@@ -17,16 +17,16 @@ from onnx import ModelProto, TensorProto
 
 from flowrt.errors import Fail, InvalidGraph, InvalidProtobuf
 from flowrt.formats import hub
-from flowrt.formats.builder import build_graph
-from flowrt.formats.declarations import blame, read_type, text
 from flowrt.formats.extents import Bytes, Extent, MemoryBytes, open_file
-from flowrt.formats.external import ExternalData
 from flowrt.formats.limits import MAX_COPIED_BYTES, MAX_PROTOBUF_BYTES
-from flowrt.formats.scopes import UniqueNames
+from flowrt.formats.onnx.builder import build_graph
+from flowrt.formats.onnx.declarations import blame, read_type, text
+from flowrt.formats.onnx.external import ExternalData
+from flowrt.formats.onnx.scopes import UniqueNames
+from flowrt.formats.onnx.tensors import Locate
+from flowrt.formats.onnx.versions import NEWEST_IR_VERSION
+from flowrt.formats.onnx.wire import Outliner, WireError
 from flowrt.formats.signatures import recognize
-from flowrt.formats.tensors import Locate
-from flowrt.formats.versions import NEWEST_IR_VERSION
-from flowrt.formats.wire import Outliner, WireError
 from flowrt.graph import Weight
 from flowrt.graph.model import Model, ModelMetadata
 from flowrt_kernels.interrupts import import_whole
@@ -106,7 +106,7 @@ def as_onnx_file(name: str | None) -> Iterator[str | None]:
     if name is None or (file := _ModelFile.open(name)).format == "onnx":
         yield name
         return
-    from flowrt.formats.export import save_onnx
+    from flowrt.formats.onnx.export import save_onnx
 
     with tempfile.TemporaryDirectory() as folder:
         exported = Path(folder, "model.onnx")

@@ -7,11 +7,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowrt.backends import WAFERS
+from flowrt.device.backend import device_kind
 from flowrt.graph import Node
-from flowrt.observe import drawing, floorplan_picture
+from flowrt.observe import floorplan_picture
 from flowrt.observe.names import counted
+from flowrt.observe.pictures import drawing
 from flowrt.observe.units import format_seconds
-from flowrt.partition.backend import device_kind
 from flowrt.schedule.executable import Executable
 
 if TYPE_CHECKING:

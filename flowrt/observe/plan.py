@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 
+from flowrt.device.work import assume_sizes, byte_count, node_work, with_sizes, work
 from flowrt.graph import Node
 from flowrt.observe.names import counted
-from flowrt.observe.outline import Outline
-from flowrt.observe.picture import Picture
+from flowrt.observe.pictures.group_tree import Outline
+from flowrt.observe.pictures.picture import Picture
 from flowrt.observe.units import format_seconds
 from flowrt.partition.transfer import Transfer
-from flowrt.partition.work import assume_sizes, byte_count, node_work, with_sizes, work
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.sharding import Sharding
 from flowrt_kernels.locks import cached_property
@@ -27,7 +27,7 @@ from flowrt_kernels.specs import Spec
 
 if TYPE_CHECKING:
     from flowrt.observe.floorplan import Floorplan
-    from flowrt.observe.trace import Trace
+    from flowrt.observe.traces.trace import Trace
 
 
 class Plan:

@@ -5,12 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from flowrt.device.backend import Backend, Backends, RemoteBackend, device_kind
+from flowrt.device.settings import Settings
 from flowrt.errors import InvalidArgument
 from flowrt.graph import Graph, Node
 from flowrt.graph.regions import extract
-from flowrt.partition.backend import Backend, Backends, RemoteBackend, device_kind
 from flowrt.partition.islands import small_islands
-from flowrt.partition.settings import Settings
 from flowrt.partition.stages import cut_into_stages
 from flowrt.passes import expand
 

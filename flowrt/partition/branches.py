@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 from networkx.utils import UnionFind
 
+from flowrt.device.backend import Partition, device_kind
 from flowrt.graph import Graph, Node
 from flowrt.graph.regions import extract
-from flowrt.partition.backend import Partition, device_kind
 from flowrt.partition.plan import TaskPlan
 from flowrt.partition.transfer import Transfer
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import networkx as nx
 
+from flowrt.device.backend import Backend, RemoteBackend
+from flowrt.device.work import assume_sizes, byte_count, with_sizes
 from flowrt.graph import Graph, Node
 from flowrt.graph.regions import extract
-from flowrt.partition.backend import Backend, RemoteBackend
-from flowrt.partition.work import assume_sizes, byte_count, with_sizes
 
 
 class Island(NamedTuple):

@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from flowrt.device.backend import Backends, Partition
+from flowrt.device.settings import Settings
 from flowrt.formats import check_types
 from flowrt.graph import Graph, Node
 from flowrt.graph.infer import infer_graph
 from flowrt.graph.model import Model
 from flowrt.partition.assign import Patterns, Placement, assign
-from flowrt.partition.backend import Backends, Partition
-from flowrt.partition.settings import Settings
 from flowrt.partition.split import split
 from flowrt.partition.transfer import Transfer, insert_transfers
 from flowrt.partition.variant import Variant, specialize

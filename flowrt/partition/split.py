@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
+from flowrt.device.backend import Partition
 from flowrt.graph import Graph, Node
 from flowrt.graph.regions import extract, group_by_label
 from flowrt.partition.assign import Placement
-from flowrt.partition.backend import Partition
 from flowrt.partition.transfer import TRANSFER, Transfer
 
 

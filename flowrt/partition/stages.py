@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from itertools import accumulate, pairwise
 
+from flowrt.device.backend import Backend
+from flowrt.device.work import assume_sizes, byte_count, with_sizes
 from flowrt.graph import Graph, Node
-from flowrt.partition.backend import Backend
-from flowrt.partition.work import assume_sizes, byte_count, with_sizes
 
 # A cut may move this share of one stage's time to reach a narrower place.
 _SLACK = 0.08

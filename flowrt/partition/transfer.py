@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
+from flowrt.device.backend import device_kind
 from flowrt.graph import Graph, Node
 from flowrt.partition.assign import HOST, Placement
-from flowrt.partition.backend import device_kind
 from flowrt_kernels.registry import Operator
 from flowrt_kernels.specs import Value, read_only
 

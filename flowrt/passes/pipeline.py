@@ -1,14 +1,15 @@
 """The portable rewrites, in the order in which they run."""
 
 from flowrt.graph import Graph
-from flowrt.passes import (
+from flowrt.passes.driver import Rewrite, rewrite
+from flowrt.passes.proposal import Rule
+from flowrt.passes.rules import (
     activations,
     attention,
     attention_ops,
     cleanup,
     convolutions,
     folding,
-    halves,
     layout,
     norms,
     shapes,
@@ -16,8 +17,7 @@ from flowrt.passes import (
     upgrades,
     vendor,
 )
-from flowrt.passes.driver import Rewrite, rewrite
-from flowrt.passes.proposal import Rule
+from flowrt.passes.rules import float16 as halves
 
 _TIDY = [
     folding.fold_known_values,

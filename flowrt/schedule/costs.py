@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from flowrt.device.backend import Backends
+from flowrt.device.work import ASSUMED_BATCH, assume_sizes, byte_count, with_sizes
 from flowrt.graph import Graph, Node
-from flowrt.partition.backend import Backends
 from flowrt.partition.plan import TaskPlan
-from flowrt.partition.work import ASSUMED_BATCH, assume_sizes, byte_count, with_sizes
 from flowrt_kernels.dtypes import STRING
 
 TASK_SECONDS = 2.5e-4

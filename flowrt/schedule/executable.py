@@ -7,15 +7,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from flowrt.device.backend import Backends, Partition, device_kind
+from flowrt.device.work import assume_sizes, with_sizes
 from flowrt.graph import Node
 from flowrt.graph.weights import WeightStore
-from flowrt.partition.backend import Backends, Partition, device_kind
+from flowrt.partition.batching.proof import Interaction, Rows, separate_rows
 from flowrt.partition.branches import split_branches
 from flowrt.partition.plan import TaskPlan
-from flowrt.partition.rows import Interaction, Rows, separate_rows
-from flowrt.partition.work import assume_sizes, with_sizes
 from flowrt.schedule.costs import TASK_SECONDS, Costs, Estimate
-from flowrt.schedule.dask_local import TaskGroup
+from flowrt.schedule.local.schedulers import TaskGroup
 from flowrt.schedule.sharding import Shapes
 from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import CompiledTask, Run, Values

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
-from flowrt.schedule.pool import Pool
+from flowrt.schedule.local.pool import Pool
 from flowrt.schedule.tasks import Run
 
 Result = TypeVar("Result")

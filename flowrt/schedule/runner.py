@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from flowrt.errors import InvalidArgument
-from flowrt.schedule.dask_local import LOCAL_SCHEDULERS
 from flowrt.schedule.executable import Executable
-from flowrt.schedule.local import LocalRunner
+from flowrt.schedule.local.runner import LocalRunner
+from flowrt.schedule.local.schedulers import LOCAL_SCHEDULERS
+from flowrt.schedule.serialization import Releasable
 from flowrt.schedule.sharding import Shapes, Sharding
 from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import Run, Values
-from flowrt.schedule.travel import Releasable
 from flowrt_kernels.specs import Value
 
 

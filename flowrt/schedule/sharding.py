@@ -7,7 +7,7 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from flowrt.partition.rows import Interaction, Rows
+from flowrt.partition.batching.proof import Interaction, Rows
 from flowrt_kernels.specs import Value
 
 Shapes = Mapping[str, tuple[int, ...]]

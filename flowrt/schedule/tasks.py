@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter_ns
 
+from flowrt.device.backend import Backends, Partition, Program, RunContext
 from flowrt.graph import Node
 from flowrt.graph.evaluate import bind_node
 from flowrt.graph.weights import WeightStore
-from flowrt.partition.backend import Backends, Partition, Program, RunContext
 from flowrt.partition.transfer import Transfer
 from flowrt.schedule.timeline import TaskEvent, Timeline
 from flowrt_kernels.locks import ForkSafeLock

@@ -4,8 +4,8 @@ import threading
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from flowrt.device.backend import Specs
 from flowrt.graph import Node
-from flowrt.partition.backend import Specs
 
 
 class StepEvent(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from flowrt.api.options import SessionOptions
-from flowrt.formats.export import save_onnx
+from flowrt.formats.onnx.export import save_onnx
 from flowrt.webnn.builder import MLGraphBuilder
 from flowrt.webnn.faults import BadState, BadValue, NoBackend, during
 from flowrt.webnn.graph import FilePath, MLGraph

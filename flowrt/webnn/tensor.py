@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowrt.formats.declarations import check_shape
+from flowrt.formats.onnx.declarations import check_shape
 from flowrt.formats.webnn.arguments import fixed_shape
 from flowrt.formats.webnn.datatypes import FLOATS, dtype_named
 from flowrt.webnn.faults import BadState

@@ -53,7 +53,7 @@ def test_a_copy_keeps_its_subclass_and_outlives_the_original(clone):
 
 def test_another_versions_pickle_is_refused(monkeypatch):
     payload = pickle.dumps(flowrt.InferenceSession(layers()))
-    monkeypatch.setattr("flowrt.api.shipping.__version__", "99.0")
+    monkeypatch.setattr("flowrt.api.serialized_model.__version__", "99.0")
     with pytest.raises(errors.Fail, match=r"this is flowrt 99\.0"):
         pickle.loads(payload)
 

@@ -11,7 +11,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 import flowrt
 from flowrt import errors
-from flowrt.formats import load, resave
+from flowrt.formats import load
+from flowrt.formats.onnx import resave
 from tests.support import assert_match, normal, options, parse, run, run_onnxruntime
 
 DATA_NAME = "session.optimized_model_external_initializers_file_name"
@@ -113,7 +114,7 @@ def test_a_model_past_protobufs_limit_gets_a_data_file(tmp_path, monkeypatch):
 @pytest.mark.parametrize("entries", [{}, {DATA_NAME: "weights.bin", DATA_LEAST: "0"}])
 def test_saving_over_the_source_or_its_data_loses_nothing(tmp_path, monkeypatch, target, entries):
     monkeypatch.setattr(load, "MAX_COPIED_BYTES", 0)
-    monkeypatch.setattr("flowrt.formats.external.MAX_COPIED_BYTES", 0)
+    monkeypatch.setattr("flowrt.formats.onnx.external.MAX_COPIED_BYTES", 0)
     source = save_external(nested(), tmp_path / "model.onnx")
     (tmp_path / "twin.onnx").write_bytes(source.read_bytes())
     size = (tmp_path / "weights.bin").stat().st_size

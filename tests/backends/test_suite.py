@@ -8,7 +8,7 @@ import pytest
 
 import flowrt
 from flowrt.backends.cpu import CpuBackend
-from flowrt.partition import backend
+from flowrt.device import backend
 from flowrt.testing import BackendSuite, _Case
 from tests.models.test_spine import padded_text
 from tests.support import assert_match, options, parse, run_onnxruntime

@@ -5,7 +5,8 @@ import numpy as np
 import onnx
 import pytest
 
-from flowrt.backends.cpu import fusions, lowering
+from flowrt.backends.cpu.lowerings import registry as lowering
+from flowrt.backends.cpu.rewrites import fusions
 from flowrt.passes import bypass, pipeline, rule
 from flowrt_kernels.registry import Operator
 from tests.observe.models import layers

@@ -1,6 +1,7 @@
 import pytest
 
-from flowrt.formats import external, load
+from flowrt.formats import load
+from flowrt.formats.onnx import external
 
 
 @pytest.fixture

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from flowrt import errors
-from flowrt.formats import builder, load_model, operators
+from flowrt.formats import load_model
+from flowrt.formats.onnx import builder, operators
 from flowrt_kernels import registry
 from tests.support import assert_match, normal, parse, run, run_onnxruntime
 

@@ -9,7 +9,7 @@ from onnx import defs
 
 from flowrt import errors
 from flowrt.formats import load_model
-from flowrt.formats.versions import NEWEST_IR_VERSION, NEWEST_OPSETS
+from flowrt.formats.onnx.versions import NEWEST_IR_VERSION, NEWEST_OPSETS
 from flowrt_kernels import registry
 from tests.support import parse
 
@@ -23,7 +23,7 @@ onnx.IR_VERSION += 1
 
 import flowrt.backend
 from flowrt.formats import load_model
-from flowrt.formats.versions import NEWEST_IR_VERSION as IR, NEWEST_OPSETS
+from flowrt.formats.onnx.versions import NEWEST_IR_VERSION as IR, NEWEST_OPSETS
 
 def load(node, ir=IR, standard=NEWEST_OPSETS[""], ml=NEWEST_OPSETS["ai.onnx.ml"]):
     header = f'<ir_version: {ir}, opset_import: ["": {standard}, "ai.onnx.ml": {ml}]>'
@@ -57,7 +57,7 @@ def test_a_new_operator_of_a_preview_domain_is_not_expanded(monkeypatch):
     domain = "ai.onnx.preview"
     schema = next(s for s in defs.get_all_schemas() if s.domain == domain)
     monkeypatch.delitem(registry.all_operators(), (domain, schema.name))
-    monkeypatch.setattr("flowrt.formats.operators._standard_function", pytest.fail)
+    monkeypatch.setattr("flowrt.formats.onnx.operators._standard_function", pytest.fail)
     with pytest.raises(errors.NotImplemented, match=schema.name):
         load_model(parse(f"g (float[1] x) => (float[1] y) {{ y = {domain}.{schema.name}(x) }}"))
 

@@ -5,7 +5,7 @@ import pytest
 
 from flowrt.formats import load_model
 from flowrt.graph.infer import infer_graph
-from flowrt.partition.rows import Rows, separate_rows
+from flowrt.partition.batching.proof import Rows, separate_rows
 from flowrt.partition.variant import Variant, specialize
 from flowrt.passes import simplify
 from tests.support import assert_match, run, run_onnxruntime

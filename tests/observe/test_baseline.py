@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from flowrt import errors
-from flowrt.observe.baseline import (
+from flowrt.observe.traces.baseline import (
     Baseline,
     SavedNode,
     compare_nodes,

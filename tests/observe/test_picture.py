@@ -4,8 +4,8 @@ import pytest
 from onnx import helper
 
 from flowrt import errors
-from flowrt.observe import layout
-from flowrt.observe.colours import HEAT
+from flowrt.observe.pictures import layout
+from flowrt.observe.pictures.colours import HEAT
 from tests.observe.models import (
     AWKWARD_NAMES,
     chain,

@@ -1,4 +1,4 @@
-from flowrt.partition.work import ASSUMED_SIZE, byte_count, with_sizes
+from flowrt.device.work import ASSUMED_SIZE, byte_count, with_sizes
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.specs import Spec

@@ -5,7 +5,7 @@ import pytest
 import flowrt
 from flowrt import errors
 from flowrt.backends.cpu import CpuBackend
-from flowrt.partition import backend
+from flowrt.device import backend
 from tests.support import assert_match, normal, options, parse, run
 
 DIAMOND = """g (float[N,8] x) => (float[N,8] y) {

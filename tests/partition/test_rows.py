@@ -6,12 +6,12 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
+from flowrt.device.backend import Backends
+from flowrt.device.settings import Settings
 from flowrt.formats import load_model
 from flowrt.graph.infer import infer_graph
-from flowrt.partition.backend import Backends
+from flowrt.partition.batching.proof import Interaction, Rows, separate_rows
 from flowrt.partition.plan import make_plan
-from flowrt.partition.rows import Interaction, Rows, separate_rows
-from flowrt.partition.settings import Settings
 from flowrt.partition.variant import Variant, specialize
 from flowrt.passes import prune, simplify
 from tests.passes.support import evaluate, lines, made_up

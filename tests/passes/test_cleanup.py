@@ -5,7 +5,7 @@ import pytest
 
 from flowrt.graph import Weight
 from flowrt.passes import simplify
-from flowrt.passes.folding import MAX_GROWN_ELEMENTS
+from flowrt.passes.rules.folding import MAX_GROWN_ELEMENTS
 from flowrt_kernels.registry import require_operator
 from tests.passes.support import floats, inferred, lines, simplified
 from tests.support import normal

@@ -10,7 +10,7 @@ from flowrt.graph import Graph, Node
 from flowrt.graph.infer import infer_graph
 from flowrt.passes import Builder, Rewrite, prune, rewrite, rule, rule_names, simplify
 from flowrt.passes.matching import producer
-from flowrt.passes.shapes import collapse_size_arithmetic
+from flowrt.passes.rules.shapes import collapse_size_arithmetic
 from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.registry import require_operator
 from flowrt_kernels.specs import Spec

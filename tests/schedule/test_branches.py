@@ -50,7 +50,7 @@ def test_branches_stay_together_where_they_would_not_pay(size, fields):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_branches_of_any_graph_form_a_dag_and_give_the_same_answer(seed, monkeypatch):
-    monkeypatch.setattr("flowrt.schedule.local.TASK_SECONDS", 1e-9)
+    monkeypatch.setattr("flowrt.schedule.local.runner.TASK_SECONDS", 1e-9)
     rng = np.random.default_rng(seed)
     lines = [
         f"v{i} = {rng.choice(['Sub', 'Max'])}(v{rng.integers(i)}, v{rng.integers(i)})"

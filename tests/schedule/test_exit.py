@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from flowrt.schedule.pool import Pool
+from flowrt.schedule.local.pool import Pool
 from tests.schedule.processes import printed
 
 EVERY_WAY = """

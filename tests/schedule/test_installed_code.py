@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from flowrt.schedule import travel
+from flowrt.schedule import serialization as travel
 
 SOURCES = {
     "a_library/__init__.py": "",

@@ -10,7 +10,7 @@ import threadpoolctl
 
 import flowrt
 from flowrt.backends.cpu import CpuBackend
-from flowrt.partition import backend
+from flowrt.device import backend
 from flowrt.schedule import threads
 from flowrt_kernels.interrupts import uninterrupted
 from tests.schedule.processes import printed

@@ -7,8 +7,8 @@ import threadpoolctl
 
 import flowrt
 from flowrt.backends.cpu import CpuBackend
-from flowrt.backends.cpu.blas import with_blas_threads
-from flowrt.partition import backend
+from flowrt.backends.cpu.runtime.blas import with_blas_threads
+from flowrt.device import backend
 from flowrt.schedule import cores, threads
 from tests.schedule.processes import printed
 from tests.support import normal, options, parse

@@ -5,21 +5,21 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from functools import partial
 
-from flowrt.backends.cpu import fusions
 from flowrt.backends.cpu import lowerings as lowerings
 from flowrt.backends.cpu.decoding import growing_nodes, opening_nodes, outline
-from flowrt.backends.cpu.division import divide
-from flowrt.backends.cpu.fallback import warn_no_native_code
-from flowrt.backends.cpu.lowering import Lowered, Site, lower
-from flowrt.backends.cpu.numpy_steps import ControlFlowStep, NumpyStep
-from flowrt.backends.cpu.program import CpuProgram, Step
-from flowrt.backends.cpu.segment import RecordingCache, Recordings, Segment
+from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lower
+from flowrt.backends.cpu.rewrites import fusions
+from flowrt.backends.cpu.runtime.fallback import warn_no_native_code
+from flowrt.backends.cpu.runtime.numpy_steps import ControlFlowStep, NumpyStep
+from flowrt.backends.cpu.runtime.program import CpuProgram, Step
+from flowrt.backends.cpu.runtime.segment import RecordingCache, Recordings, Segment
+from flowrt.backends.cpu.segmentation import divide
+from flowrt.device.backend import Partition
+from flowrt.device.settings import Settings
+from flowrt.device.work import node_work
 from flowrt.graph import Graph, Node
 from flowrt.graph.regions import extract
 from flowrt.graph.weights import WeightStore
-from flowrt.partition.backend import Partition
-from flowrt.partition.settings import Settings
-from flowrt.partition.work import node_work
 from flowrt.passes import rewrite
 from flowrt_kernels.simd.compiler.kernel import NativeCodeError
 from flowrt_kernels.simd.runtime.memory import release_arenas

@@ -8,10 +8,10 @@ recording would take.
 
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 
-from flowrt.backends.cpu.lowering import Lowered
-from flowrt.backends.cpu.terms import FORMULA_OPS
+from flowrt.backends.cpu.lowerings.formulas import FORMULA_OPS
+from flowrt.backends.cpu.lowerings.registry import Lowered
 from flowrt.graph import Graph, Node
-from flowrt.passes.cleanup import fingerprint
+from flowrt.passes.rules.cleanup import fingerprint
 from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.sizes import Symbol, symbols
 

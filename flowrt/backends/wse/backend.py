@@ -10,12 +10,12 @@ from flowrt.backends.wse.program import WaferProgram
 from flowrt.backends.wse.refusals import refusal
 from flowrt.backends.wse.samples import at_fixed_sizes, sample_at
 from flowrt.backends.wse.stages import make_pipeline
+from flowrt.device.backend import Partition
+from flowrt.device.settings import Settings
 from flowrt.errors import InvalidArgument
 from flowrt.graph import Graph, Node
 from flowrt.graph.regions import extract
 from flowrt.graph.weights import WeightStore
-from flowrt.partition.backend import Partition
-from flowrt.partition.settings import Settings
 from flowrt_kernels import sizes
 
 

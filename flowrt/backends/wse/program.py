@@ -19,10 +19,10 @@ from flowrt.backends.wse.samples import (
     streamable_rows,
 )
 from flowrt.backends.wse.simulation import Simulation
+from flowrt.device.backend import Recorder, RunContext
 from flowrt.graph import Graph
 from flowrt.graph.weights import WeightStore
-from flowrt.partition.backend import Recorder, RunContext
-from flowrt.partition.rows import Rows
+from flowrt.partition.batching.proof import Rows
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.locks import ForkSafeLock, cached_property
 from flowrt_kernels.specs import Value

@@ -9,11 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from flowrt.backends.wse.layout import Ints
+from flowrt.device.work import estimate, size_with
 from flowrt.errors import InvalidArgument, InvalidGraph
 from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.infer import infer_graph
-from flowrt.partition.rows import Rows, separate_rows
-from flowrt.partition.work import estimate, size_with
+from flowrt.partition.batching.proof import Rows, separate_rows
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.registry import require_operator

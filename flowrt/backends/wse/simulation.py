@@ -14,10 +14,10 @@ import numpy as np
 from flowrt.backends.wse import lowering
 from flowrt.backends.wse.arrangement import Arrangement, Site
 from flowrt.backends.wse.layout import gather, scatter
+from flowrt.device.backend import RunContext
 from flowrt.graph import Node
 from flowrt.graph.evaluate import bind_node, failure
 from flowrt.graph.weights import WeightStore
-from flowrt.partition.backend import RunContext
 from flowrt_kernels.dtypes import BOOL, FLOAT32, Array
 
 

@@ -7,8 +7,8 @@ from graphlib import CycleError, TopologicalSorter
 
 from flowrt import errors
 from flowrt.formats.assembly import Assembly, Term
-from flowrt.formats.declarations import blame, printable
 from flowrt.formats.extents import Bytes
+from flowrt.formats.onnx.declarations import blame, printable
 from flowrt.formats.pfm.operators import MEANINGS, lower
 from flowrt.formats.pfm.records import NodeRecord, Records, read_records
 from flowrt.graph.model import Model, ModelMetadata

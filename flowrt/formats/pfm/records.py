@@ -8,10 +8,10 @@ from typing import Any, BinaryIO, TypeVar
 from onnx import TensorProto
 
 from flowrt.errors import Fail, InvalidGraph
-from flowrt.formats.declarations import printable
 from flowrt.formats.extents import Bytes, Extent
+from flowrt.formats.onnx.declarations import printable
+from flowrt.formats.onnx.tensors import read_tensor
 from flowrt.formats.signatures import recognize
-from flowrt.formats.tensors import read_tensor
 from flowrt.graph import Weight
 from flowrt_kernels import dtypes
 from flowrt_kernels.dtypes import DType

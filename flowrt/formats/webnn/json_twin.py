@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
 
-from flowrt.formats.declarations import printable
+from flowrt.formats.onnx.declarations import printable
 from flowrt.formats.webnn.datatypes import dtype_named
 from flowrt.formats.webnn.document import (
     Damage,

@@ -7,8 +7,8 @@ from typing import Any
 
 from flowrt.errors import InvalidGraph
 from flowrt.formats.assembly import Term
-from flowrt.formats.declarations import blame, printable
 from flowrt.formats.extents import Bytes
+from flowrt.formats.onnx.declarations import blame, printable
 from flowrt.formats.signatures import recognize
 from flowrt.formats.webnn.arguments import checked_shape, converted, converter
 from flowrt.formats.webnn.document import MAX_FILE_BYTES, Damage, Document, Statement

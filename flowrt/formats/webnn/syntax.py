@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken, v_args
 from lark.lark import PostLex
 
-from flowrt.formats.declarations import printable
+from flowrt.formats.onnx.declarations import printable
 from flowrt.formats.webnn.datatypes import BY_SHORT_NAME
 from flowrt.formats.webnn.document import (
     MAX_NESTING,

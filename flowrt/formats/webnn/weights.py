@@ -17,11 +17,11 @@ from safetensors import SafetensorError, safe_open
 
 from flowrt.errors import NoSuchFile
 from flowrt.formats.assembly import repeated
-from flowrt.formats.declarations import printable
 from flowrt.formats.extents import Extent, MemoryBytes, open_file
 from flowrt.formats.limits import MAX_COPIED_BYTES
+from flowrt.formats.onnx.declarations import printable
+from flowrt.formats.onnx.tensors import read_tensor
 from flowrt.formats.signatures import LFS_ADVICE, is_lfs_pointer
-from flowrt.formats.tensors import read_tensor
 from flowrt.formats.webnn.arguments import Number, converted, converter, fixed_shape
 from flowrt.formats.webnn.datatypes import FLOATS, NIBBLES, SHORT_NAMES, saturated
 from flowrt.formats.webnn.document import Damage, Declaration

@@ -12,7 +12,7 @@ from flowrt.observe.names import printable
 from flowrt.observe.report.data import report_data
 
 if TYPE_CHECKING:
-    from flowrt.observe.trace import Trace
+    from flowrt.observe.traces.trace import Trace
 
 _SCRIPTS = ("format", "model", "layout", "graph", "timeline", "table", "details", "wafer", "main")
 

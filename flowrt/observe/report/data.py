@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
-from flowrt.observe import folding
-from flowrt.observe.colours import HEAT, device_colours
-from flowrt.observe.facts import describe_run
-from flowrt.observe.modelled import modelled_steps
-from flowrt.observe.outline import Item
-from flowrt.observe.timings import Timing, step_key
-from flowrt.observe.trace_file import event_count
+from flowrt.observe.pictures import folding
+from flowrt.observe.pictures.colours import HEAT, device_colours
+from flowrt.observe.pictures.group_tree import Item
+from flowrt.observe.traces.facts import describe_run
+from flowrt.observe.traces.modelled import modelled_steps
+from flowrt.observe.traces.timings import Timing, step_key
+from flowrt.observe.traces.trace_file import event_count
 from flowrt.schedule.timeline import TaskEvent, Timeline
 from flowrt.version import __version__
 
 if TYPE_CHECKING:
-    from flowrt.observe.trace import Trace
+    from flowrt.observe.traces.trace import Trace
 
 Data = dict[str, Any]
 

@@ -9,15 +9,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from flowrt.backends.cpu import CpuBackend, fusions
+from flowrt.backends.cpu import CpuBackend
+from flowrt.backends.cpu.rewrites import fusions
+from flowrt.device.backend import Partition, RunContext
+from flowrt.device.settings import Settings
 from flowrt.errors import Fail, InvalidArgument
 from flowrt.graph import Graph
 from flowrt.graph.infer import infer_graph
 from flowrt.graph.model import Model
 from flowrt.graph.weights import WeightStore
-from flowrt.observe.trace import Trace
-from flowrt.partition.backend import Partition, RunContext
-from flowrt.partition.settings import Settings
+from flowrt.observe.traces.trace import Trace
 from flowrt.partition.variant import Variant, specialize
 from flowrt.passes import Rewrite, prune, rewrite, simplify
 from flowrt_kernels.specs import Value

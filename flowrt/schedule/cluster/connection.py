@@ -19,7 +19,7 @@ from distributed import Client, Future, KilledWorker, Security, Worker, WorkerPl
 
 from flowrt.errors import Fail, InvalidArgument
 from flowrt.schedule.cluster.message_logs import shorten_logs
-from flowrt.schedule.travel import Releasable
+from flowrt.schedule.serialization import Releasable
 
 POLL_SECONDS = 0.1
 PART_BYTES = 8_000_000

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from distributed import Future
 
+from flowrt.device.backend import Backends
 from flowrt.graph import Weight
-from flowrt.partition.backend import Backends
-from flowrt.schedule import travel
+from flowrt.schedule import serialization as travel
 from flowrt.schedule.cluster import resident
 from flowrt.schedule.cluster.connection import PART_BYTES, POLL_SECONDS, Check, Connection
 from flowrt.schedule.cluster.legs import Leg

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
+from flowrt.device.backend import Partition, device_kind
 from flowrt.graph import Graph, Weight
 from flowrt.partition.assign import HOST
-from flowrt.partition.backend import Partition, device_kind
 from flowrt.partition.plan import TaskPlan
 from flowrt.partition.transfer import Transfer
 from flowrt.schedule.tasks import boundary

@@ -18,10 +18,10 @@ from functools import partial
 import numpy as np
 from distributed import Worker
 
+from flowrt.device.backend import RunContext
 from flowrt.graph import Weight
 from flowrt.graph.weights import WeightStore
-from flowrt.partition.backend import RunContext
-from flowrt.schedule import travel
+from flowrt.schedule import serialization as travel
 from flowrt.schedule.tasks import CompiledTask, Run, Values
 from flowrt.schedule.threads import (
     borrow_threads,

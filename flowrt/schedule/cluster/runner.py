@@ -14,13 +14,14 @@ from functools import partial
 from distributed import Client
 
 from flowrt.errors import Fail
-from flowrt.partition.rows import Rows
+from flowrt.partition.batching.proof import Rows
 from flowrt.schedule.cluster.connection import Connection, address_of
 from flowrt.schedule.cluster.dispatch import Dispatcher
 from flowrt.schedule.cluster.roster import Roster
 from flowrt.schedule.executable import Executable
-from flowrt.schedule.local import LocalRunner
+from flowrt.schedule.local.runner import LocalRunner
 from flowrt.schedule.overlap import MAX_WIDTH, overlapped
+from flowrt.schedule.serialization import Releasable
 from flowrt.schedule.sharding import (
     Shapes,
     Sharding,
@@ -33,7 +34,6 @@ from flowrt.schedule.sharding import (
 )
 from flowrt.schedule.tasks import Run, Values
 from flowrt.schedule.threads import current_worker
-from flowrt.schedule.travel import Releasable
 from flowrt_kernels.locks import ForkSafeLock
 from flowrt_kernels.specs import Value
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flowrt
-from flowrt.backends.cpu.segment import Segment
+from flowrt.backends.cpu.runtime.segment import Segment
 from tests.support import assert_match, normal, parse, run
 
 LAYERS = range(3)

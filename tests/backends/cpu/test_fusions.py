@@ -3,7 +3,7 @@ import pytest
 import threadpoolctl
 
 import flowrt
-from flowrt.backends.cpu.blas import with_blas_threads
+from flowrt.backends.cpu.runtime.blas import with_blas_threads
 from tests.support import assert_match, normal, options, parse, run
 
 WEIGHTS = {

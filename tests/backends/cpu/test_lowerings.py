@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import flowrt
-from flowrt.backends.cpu.numpy_steps import NumpyStep
+from flowrt.backends.cpu.runtime.numpy_steps import NumpyStep
 from tests.support import assert_match, normal, parse, run
 
 RNG = np.random.default_rng(0)

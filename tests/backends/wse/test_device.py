@@ -15,8 +15,8 @@ from flowrt.backends.wse.backend import WaferBackend
 from flowrt.backends.wse.checker import IllegalPlacement, check_floorplan
 from flowrt.backends.wse.plain import plain_epochs
 from flowrt.backends.wse.profile import GRADES, built_in, read_profile
-from flowrt.partition import backend
-from flowrt.partition.settings import Settings
+from flowrt.device import backend
+from flowrt.device.settings import Settings
 from tests.backends.wse.wafers import (
     arrangement,
     convnet,

@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from flowrt.backends.cpu.lowering import Lowered, Site, lowering
-from flowrt.backends.cpu.terms import fused_activation
+from flowrt.backends.cpu.lowerings.formulas import fused_activation
+from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
 from flowrt_kernels.simd.kernels.products import gemm
 from flowrt_kernels.simd.kernels.products.attention import attention
 from flowrt_kernels.simd.kernels.products.batched import batched_matmul

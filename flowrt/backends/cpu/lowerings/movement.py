@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from flowrt.backends.cpu.joints import joint_of
-from flowrt.backends.cpu.lowering import Lowered, Site, lowering
-from flowrt.backends.cpu.stand_ins import stand_in
+from flowrt.backends.cpu.lowerings.concat_in_place import joint_of
+from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
+from flowrt.backends.cpu.runtime.shape_only import stand_in
 from flowrt_kernels.dtypes import INT64, STRING, Array, DType
 from flowrt_kernels.registry import Operator
 from flowrt_kernels.simd.kernels.movement import copy, gather

@@ -1,7 +1,7 @@
 """Arithmetic and activations, alone or fused into a formula."""
 
-from flowrt.backends.cpu.lowering import Lowered, Site, lowering
-from flowrt.backends.cpu.terms import FORMULA_OPS, as_formula
+from flowrt.backends.cpu.lowerings.formulas import FORMULA_OPS, as_formula
+from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
 from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.simd.kernels.pointwise import elementwise
 from flowrt_kernels.simd.kernels.pointwise.formula import assemble

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from flowrt.backends.cpu.lowering import Lowered, Site, lowering
-from flowrt.backends.cpu.quantized import has_constant_codes
-from flowrt.backends.cpu.terms import fused_activation
+from flowrt.backends.cpu.lowerings.formulas import fused_activation
+from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
+from flowrt.backends.cpu.rewrites.quantized import has_constant_codes
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.quantization.packing import split_bytes
 from flowrt_kernels.simd.kernels.pointwise.quantize import dynamic_quantize

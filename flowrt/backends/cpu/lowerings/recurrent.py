@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from flowrt.backends.cpu.lowering import Lowered, Site, lowering
+from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
 from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.ops.recurrent.layers import BACKWARDS
 from flowrt_kernels.simd.kernels.products import recurrent

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from functools import partial
 
-from flowrt.backends.cpu.joints import slot_of
-from flowrt.backends.cpu.lowering import Lowered, Site, lowering
-from flowrt.backends.cpu.terms import fused_activation
+from flowrt.backends.cpu.lowerings.concat_in_place import slot_of
+from flowrt.backends.cpu.lowerings.formulas import fused_activation
+from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
 from flowrt.graph import Weight
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.spatial.convolution import spatial_part

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from flowrt.backends.cpu.lowering import Lowered, Site, lowering
+from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.simd.kernels.movement.copy import reshape
 from flowrt_kernels.simd.kernels.statistics import reduction

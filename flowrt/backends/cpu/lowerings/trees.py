@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from flowrt.backends.cpu.lowering import Lowered, Site, lowering
+from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
 from flowrt.graph import Graph, Node
 from flowrt.passes import Builder, Proposal, rule
 from flowrt_kernels.dtypes import FLOAT32, to_code

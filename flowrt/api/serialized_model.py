@@ -1,0 +1,109 @@
+"""Carry an engine to other processes, and compile it at most once in each."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import uuid
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from flowrt.api.engine import Engine
+from flowrt.errors import Fail
+from flowrt.schedule import serialization as travel
+from flowrt.schedule.local.runner import LocalRunner
+from flowrt.schedule.runner import Runner
+from flowrt.schedule.threads import current_worker
+from flowrt.version import __version__
+from flowrt_kernels.locks import ForkSafeLock, after_fork
+
+# Each of a user's tasks may bring a copy of one session, with nothing to hold it in between.
+_LINGER_SECONDS = 30
+
+_arrived: weakref.WeakValueDictionary[str, Engine] = weakref.WeakValueDictionary()
+_lingering: dict[str, threading.Timer] = {}
+_opening = ForkSafeLock()
+after_fork(_lingering.clear)
+
+
+class Shipment:
+    """An engine, or its pickle. That is opened only when needed, which on a scheduler is never."""
+
+    def __init__(self, content: Engine | bytes, token: str = "", version: str = "") -> None:
+        if version and version != __version__:
+            raise Fail(
+                f"the session was pickled by flowrt {version}, and this is flowrt {__version__}; "
+                "install the same version in both places, or make the session from its model"
+            )
+        self._content = content
+        self.token = token or uuid.uuid4().hex
+
+    def open(self) -> Engine:
+        if isinstance(self._content, Engine):
+            return self._content
+        with _opening:
+            if isinstance(self._content, bytes):
+                engine = _arrived.get(self.token) or Engine(*travel.loads(self._content))
+                self._content = _arrived[self.token] = engine
+                self._linger(engine)
+            return self._content
+
+    def release(self) -> None:
+        if timer := _lingering.pop(self.token, None):
+            timer.cancel()
+
+    def _linger(self, engine: Engine) -> None:
+        self.release()
+        timer = threading.Timer(_LINGER_SECONDS, _let_go, [self.token, engine])
+        timer.daemon = True
+        _lingering[self.token] = timer
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts no thread while it exits.
+            timer.start()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        content = self._content
+        if isinstance(content, Engine):
+            content = travel.dumps((content.model, content.settings, content.backends))
+        return Shipment, (content, self.token, __version__)
+
+    def __dask_tokenize__(self) -> str:
+        return self.token
+
+
+def _let_go(token: str, engine: Engine) -> None:
+    _lingering.pop(token, None)
+
+
+class Handle:
+    """A session as the tasks of a Dask collection see it: one key that they all depend on."""
+
+    def __init__(self, shipment: Shipment | None, token: str, runner: Runner, threads: int) -> None:
+        self._shipment = shipment
+        self._token = token
+        self.key = f"flowrt-model-{token}"
+        self.runner = runner
+        self.threads = threads
+
+    @property
+    def engine(self) -> Engine:
+        if self._shipment is not None:
+            return self._shipment.open()
+        kept = getattr(current_worker(), "plugins", {}).get(self.key)
+        if kept is None:
+            raise Fail("the session is closed, or this process is not a worker of its cluster")
+        engine: Engine = kept.value.open()
+        return engine
+
+    def __reduce__(self) -> tuple[Callable[..., Handle], tuple[Any, ...]]:
+        # Only now is it known that the graph is leaving this process, and for which cluster.
+        shipment = self._shipment
+        if shipment is not None and self.runner.keep_on_workers(self.key, shipment):
+            shipment = None
+        runner = self.runner
+        if not isinstance(runner, LocalRunner):
+            runner = LocalRunner("threads", self.threads, 0)
+        return Handle, (shipment, self._token, runner, self.threads)
+
+    def __dask_tokenize__(self) -> str:
+        return self.key

@@ -1,0 +1,182 @@
+"""Read elementwise nodes as the activations and formulas that vector kernels take."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from flowrt.backends.cpu.lowerings.registry import all_float32
+from flowrt.graph import Graph, Node
+from flowrt_kernels.dtypes import FLOAT32
+from flowrt_kernels.ops.internal.fused import Term
+from flowrt_kernels.simd.kernels.pointwise import formula
+from flowrt_kernels.simd.kernels.pointwise.activation import Activation
+
+_WITH_PARAMS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta")}
+_WITHOUT_PARAMS = ("Relu", "HardSwish", "Sigmoid", "Tanh")
+_GELUS = {"none": "Gelu", "tanh": "FastGelu"}
+_CODE_TERMS = {np.dtype(np.uint8): "ToUint8", np.dtype(np.int8): "ToInt8"}
+_FLOAT32_MAX = float(np.finfo(FLOAT32).max)
+
+ACTIVATION_OPS = (*_WITH_PARAMS, *_WITHOUT_PARAMS, "Clip", "Gelu", "Swish")
+
+
+class Formula(NamedTuple):
+    inputs: tuple[str, ...]
+    terms: tuple[Term, ...]
+
+
+def as_activation(graph: Graph, node: Node) -> Term | None:
+    """The node as an activation of its first input."""
+    if node.op not in ACTIVATION_OPS or not all_float32(graph, node.inputs):
+        return None
+    if node.op == "Clip":
+        bounds = _clip_bounds(graph, node)
+        return bounds and Term("Clip", (0,), bounds)
+    if node.op == "Gelu":
+        name = _GELUS.get(node.attribute("approximate"))
+        return Term(name, (0,)) if name else None
+    if node.op == "Swish" and node.attribute("alpha") != 1:
+        return None
+    return Term(node.op, (0,), tuple(map(node.attribute, _WITH_PARAMS.get(node.op, ()))))
+
+
+def fused_activation(node: Node) -> Activation:
+    """What a Linear or a FusedConv applies to its result."""
+    attributes = node.attributes
+    params = attributes.get("activation_params", ())
+    return formula.named_activation(attributes.get("activation", ""), params)
+
+
+def as_formula(graph: Graph, node: Node) -> Formula | None:
+    if node.op == "flowrt.Elementwise":
+        return Formula(node.inputs, node.attributes["terms"])
+    if activation := as_activation(graph, node):
+        return Formula(node.inputs[:1], (activation,))
+    reader = _READERS.get(node.op)
+    return reader(graph, node) if reader else None
+
+
+def _one_term(name: str, node: Node, *params: float) -> Formula:
+    return Formula(node.inputs, (Term(name, tuple(range(len(node.inputs))), params),))
+
+
+def _arithmetic(graph: Graph, node: Node) -> Formula | None:
+    name = "Add" if node.op == "Sum" else node.op
+    # Attributes here are old opsets' own rules for broadcasting.
+    if node.attributes or formula.ON_FLOATS[name] != len(node.inputs):
+        return None
+    return _one_term(name, node) if all_float32(graph, node.inputs) else None
+
+
+def _logic(graph: Graph, node: Node) -> Formula | None:
+    typed = all(graph.spec(value).dtype == np.bool for value in node.inputs)
+    return _one_term(node.op, node) if typed and not node.attributes else None
+
+
+def _where(graph: Graph, node: Node) -> Formula | None:
+    typed = graph.spec(node.inputs[0]).dtype == np.bool and all_float32(graph, node.inputs[1:])
+    return _one_term("Where", node) if typed else None
+
+
+def _with_alpha(graph: Graph, node: Node) -> Formula | None:
+    name = "QuickGelu" if node.op == "Swish" else node.op
+    return (
+        _one_term(name, node, node.attribute("alpha")) if all_float32(graph, node.inputs) else None
+    )
+
+
+def _cast(graph: Graph, node: Node) -> Formula | None:
+    source, target = graph.spec(node.inputs[0]).dtype, graph.spec(node.outputs[0]).dtype
+    if source is None or (source != FLOAT32 and source not in formula.OTHER_TYPES):
+        return None
+    if target == FLOAT32:
+        return _one_term("ToFloat", node)
+    return _one_term("ToBool", node) if target == np.bool else None
+
+
+def _has_one_scale(graph: Graph, node: Node, codes: str) -> bool:
+    """Whether it converts between float32 and bytes, with one scale and zero point for all."""
+    dtype, zero = graph.spec(codes).dtype, node.input(2)
+    if dtype not in _CODE_TERMS or (zero and graph.spec(zero).dtype != dtype):
+        return False
+    floats = [value for value in (*node.inputs[:2], *node.outputs) if value != codes]
+    shapes = {graph.spec(value).shape for value in node.reads[1:]}
+    single = shapes <= ({(), (1,)} if graph.spec(node.inputs[0]).rank else {()})
+    plain = not (node.attributes.get("block_size") or node.attributes.get("precision"))
+    return single and plain and all_float32(graph, floats)
+
+
+def _quantize(graph: Graph, node: Node) -> Formula | None:
+    dtype = graph.spec(node.outputs[0]).dtype
+    if dtype is None or not _has_one_scale(graph, node, node.outputs[0]):
+        return None
+    first = len(node.reads)
+    terms = [Term("Div", (0, 1)), Term("Round", (first,))]
+    if node.input(2):
+        terms += [Term("ToFloat", (2,)), Term("Add", (first + 1, first + 2))]
+    return Formula(node.reads, (*terms, Term(_CODE_TERMS[dtype], (first + len(terms) - 1,))))
+
+
+def _dequantize(graph: Graph, node: Node) -> Formula | None:
+    if not _has_one_scale(graph, node, node.inputs[0]):
+        return None
+    first = len(node.reads)
+    terms = [Term("ToFloat", (0,))]
+    if node.input(2):
+        terms += [Term("ToFloat", (2,)), Term("Sub", (first, first + 1))]
+    return Formula(node.reads, (*terms, Term("Mul", (first + len(terms) - 1, 1))))
+
+
+def _prelu(graph: Graph, node: Node) -> Formula | None:
+    usable = node.operator.since >= 7 and all_float32(graph, node.inputs)
+    return _one_term("PRelu", node) if usable and _keeps_shape(graph, node) else None
+
+
+def _keeps_shape(graph: Graph, node: Node) -> bool:
+    shape = graph.spec(node.inputs[0]).shape
+    slope = graph.spec(node.inputs[1]).shape
+    if shape is None or slope is None or len(slope) > len(shape):
+        return False
+    return all(dim in (1, size) for dim, size in zip(slope[::-1], shape[::-1], strict=False))
+
+
+def _power(graph: Graph, node: Node) -> Formula | None:
+    if node.attributes or not all_float32(graph, node.inputs[:1]):
+        return None
+    exponent = graph.spec(node.inputs[1]).constant
+    rank = graph.spec(node.inputs[0]).rank or 0
+    if exponent is None or exponent.size != 1 or exponent.ndim > rank:
+        return None
+    square = Term("Mul", (0, 0))
+    terms = {2: (square,), 3: (square, Term("Mul", (1, 0)))}.get(exponent.item())
+    return Formula(node.inputs[:1], terms) if terms else None
+
+
+def _clip_bounds(graph: Graph, node: Node) -> tuple[float, float] | None:
+    if node.operator.since < 11:
+        return None
+    bounds = [-_FLOAT32_MAX, _FLOAT32_MAX]
+    for index, value in enumerate(node.inputs[1:]):
+        if value:
+            bound = graph.spec(value).constant
+            if bound is None or bound.size != 1 or math.isnan(bound.item()):
+                return None
+            bounds[index] = bound.item()
+    return bounds[0], bounds[1]
+
+
+_READERS: dict[str, Callable[[Graph, Node], Formula | None]] = {
+    **dict.fromkeys([*formula.ON_FLOATS, "Sum"], _arithmetic),
+    **dict.fromkeys(formula.ON_TRUTHS, _logic),
+    "Cast": _cast,
+    "DequantizeLinear": _dequantize,
+    "Elu": _with_alpha,
+    "Pow": _power,
+    "PRelu": _prelu,
+    "QuantizeLinear": _quantize,
+    "Swish": _with_alpha,
+    "Where": _where,
+}
+FORMULA_OPS = tuple(dict.fromkeys([*ACTIVATION_OPS, *_READERS, "flowrt.Elementwise"]))

@@ -1,0 +1,1 @@
+"""Rewrites that only suit the CPU. They run after nodes have been given to it."""

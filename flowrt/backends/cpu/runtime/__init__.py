@@ -1,0 +1,1 @@
+"""What a compiled CPU partition is made of, and how it runs."""

@@ -1,0 +1,1 @@
+"""Time flowrt beside other runtimes."""

@@ -1,0 +1,1 @@
+"""Draw a plan, folded until it can be read."""

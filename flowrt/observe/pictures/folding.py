@@ -1,0 +1,88 @@
+"""Choose which groups of an outline to show open."""
+
+import fnmatch
+import heapq
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from flowrt.errors import InvalidArgument
+from flowrt.observe.pictures.group_tree import Item, Outline
+
+# A group with less than this share of the weight is not opened unasked.
+_SLIGHT = 0.01
+# With more than this share of its partition it is, or the partition would be one box.
+_BULK = 0.8
+_TINY = 3
+
+
+def totals(outline: Outline, by_node: Mapping[str, float]) -> dict[Item, float]:
+    """For every item, the sum over the nodes that it holds. A partition may add its own."""
+    sums = {item: by_node.get(name, 0.0) for name, item in outline.nodes.items()}
+    for item in reversed([*outline.root.walk()]):
+        own = by_node.get(item.name, 0.0) if item.kind == "partition" else 0.0
+        sums.setdefault(item, own + sum(sums[child] for child in item.children))
+    return sums
+
+
+def open_within(outline: Outline, most_boxes: int, weights: Mapping[Item, float]) -> set[Item]:
+    """Open partitions, then the heaviest groups, while the boxes in view number `most_boxes`.
+
+    A group like one that is open already stays folded, unless the whole graph fits.
+    """
+    root = outline.root
+    if root.count <= most_boxes:
+        return {item for item in root.walk() if item.children} | {root}
+    opened: set[Item] = set()
+    patterns: set[int] = set()
+    order = itertools.count()
+    boxes, waiting = 1, [(False, 0.0, next(order), root)]
+    while waiting:
+        group = heapq.heappop(waiting)[-1]
+        fits = boxes + len(group.children) - 1 <= most_boxes
+        if opened and not (fits and _is_worth_opening(group, patterns, weights, weights[root])):
+            continue
+        boxes += len(group.children) - 1
+        opened.add(group)
+        patterns.add(group.pattern)
+        for child in group.children:
+            if child.children and child.kind not in ("repeat", "input", "output"):
+                rank = (child.kind != "partition", -weights[child], next(order))
+                heapq.heappush(waiting, (*rank, child))
+    return opened
+
+
+def _is_worth_opening(
+    group: Item, patterns_open: set[int], weights: Mapping[Item, float], whole: float
+) -> bool:
+    parent = group.parent
+    if parent is None or group.kind == "partition":
+        return True
+    if weights[group] < _SLIGHT * whole:
+        return False
+    is_bulk = parent.kind == "partition" and weights[group] > _BULK * weights[parent]
+    return is_bulk or group.pattern not in patterns_open or group.count <= _TINY
+
+
+def open_to_show(outline: Outline, patterns: Iterable[str]) -> set[Item]:
+    """The groups that hide the nodes which these names, scopes, partitions or globs match."""
+    opened: set[Item] = set()
+    for pattern in patterns:
+        leaves = [*_matching(outline, pattern)]
+        if not leaves:
+            examples = ", ".join(map(repr, itertools.islice(outline.nodes, 3)))
+            raise InvalidArgument(
+                f"cannot expand {pattern!r}: it matches no node, scope or partition; "
+                f"the plan's nodes have names such as {examples}"
+            )
+        opened.update(group for leaf in leaves for group in leaf.ancestors())
+    return opened
+
+
+def _matching(outline: Outline, pattern: str) -> Iterator[Item]:
+    glob = re.compile(fnmatch.translate(pattern)).match
+    scopes = (pattern.rstrip("/") + "/", pattern + ".")
+    for name, node in outline.dag.nodes(data=True):
+        names = (name, node["partition"], *node["origins"])
+        if any(n == pattern or n.startswith(scopes) or glob(n) for n in names):
+            yield outline.nodes[name]

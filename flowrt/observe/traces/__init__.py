@@ -1,0 +1,1 @@
+"""Timings of runs: their sums, their files and their comparison."""

@@ -1,0 +1,44 @@
+"""Match the steps that ran to the plan's nodes. A device fuses further after the plan is made."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import networkx as nx
+
+from flowrt.observe.traces.timings import NodeTime, StepKey
+from flowrt_kernels.registry import Operator
+
+# Stands in a trace for a partition whose back end timed none of its nodes. It is never run.
+WHOLE_PARTITION = Operator("Partition", "", 1, lambda *inputs: inputs, lambda call: (), custom=True)
+
+
+class Attribution:
+    def __init__(self, dag: nx.DiGraph[str], steps: Mapping[StepKey, NodeTime]) -> None:
+        self.homes: dict[StepKey, str] = {}
+        """The one plan node, or else the partition, that shows each step's time."""
+        self.steps: dict[str, StepKey] = {}
+        """The step that did each plan node's work. Arithmetic on sizes alone has none."""
+        by_origin: dict[tuple[str, str], str] = {}
+        for name, node in dag.nodes(data=True):
+            for origin in node["origins"]:
+                by_origin.setdefault((node["partition"], origin), name)
+        slowest: dict[tuple[str, str], StepKey] = {}
+        for key, row in sorted(steps.items(), key=lambda item: item[1].seconds):
+            origins = [(row.partition, origin) for origin in row.origins]
+            slowest.update(dict.fromkeys(origins, key))
+            if row.op == WHOLE_PARTITION.name:
+                self.homes[key] = row.partition
+            elif row.name in dag:
+                self.homes[key], self.steps[row.name] = row.name, key
+            elif homes := [by_origin[origin] for origin in origins if origin in by_origin]:
+                self.homes[key] = homes[0]
+        for name, node in dag.nodes(data=True):
+            for origin in node["origins"]:
+                if (node["partition"], origin) in slowest:
+                    self.steps.setdefault(name, slowest[node["partition"], origin])
+        self.seconds: dict[str, float] = defaultdict(float)
+        """By home. Each step counts once."""
+        for key, name in self.homes.items():
+            self.seconds[name] += steps[key].seconds

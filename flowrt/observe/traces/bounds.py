@@ -1,0 +1,97 @@
+"""What limits a run beyond its nodes' own time: overheads, the critical path and memory."""
+
+import statistics
+import sys
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from flowrt.device.work import byte_count
+from flowrt.observe.traces.timings import StepKey, Timings, step_key
+from flowrt.schedule.timeline import StepEvent, TaskEvent, Timeline
+
+# Their results are views, which take the place of their input without a moment of overlap.
+_VIEWS = frozenset(
+    {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Split", "Transfer"}
+)
+
+
+@dataclass(frozen=True)
+class Overhead:
+    scheduling: float
+    """Seconds in which no task ran: checking feeds, Dask, the network, handing over results."""
+    in_tasks: float
+    """Seconds in which some task ran but no node: binding shapes, buffers, the trace itself."""
+
+
+def overhead(runs: Sequence[Timeline]) -> Overhead:
+    outside, inside = [], []
+    for run in runs:
+        in_tasks = _covered(run.tasks)
+        outside.append(max(0, run.end_ns - run.start_ns - in_tasks))
+        inside.append(max(0, in_tasks - _covered(s for task in run.tasks for s in task.steps)))
+    return Overhead(statistics.median(outside) / 1e9, statistics.median(inside) / 1e9)
+
+
+def _covered(events: Iterable[TaskEvent | StepEvent]) -> int:
+    """For how long at least one of them was running."""
+    total, reached = 0, -sys.maxsize
+    for start, end in sorted((event.start_ns, event.end_ns) for event in events):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total
+
+
+def critical_path(run: Timeline, timings: Timings, task_order: Sequence[str]) -> list[StepKey]:
+    """The slowest chain of steps in which each reads the one before, by their median times."""
+    steps = {step_key(task, step): step for task, step in _in_plan_order(run, task_order)}
+    writers: dict[str, StepKey] = {}
+    finish: dict[StepKey | None, float] = {None: 0.0}
+    before: dict[StepKey, StepKey | None] = {}
+    for key, step in steps.items():
+        sources = [writers[value] for value in step.node.reads if value in writers]
+        before[key] = max(sources, key=finish.__getitem__, default=None)
+        finish[key] = finish[before[key]] + timings.nodes[key].seconds
+        writers.update(dict.fromkeys(step.node.writes, key))
+    path: list[StepKey] = []
+    last = max(steps, key=finish.__getitem__, default=None)
+    while last is not None:
+        path.append(last)
+        last = before[last]
+    return path[::-1]
+
+
+def _in_plan_order(run: Timeline, task_order: Sequence[str]) -> list[tuple[TaskEvent, StepEvent]]:
+    # Aligned clocks still differ a little, so a reader may seem to start before its source.
+    place = {name: index for index, name in enumerate(task_order)}
+    tasks = sorted(run.tasks, key=lambda task: place.get(task.name, len(place)))
+    return [(task, step) for task in tasks for step in task.steps]
+
+
+def peak_tensor_bytes(run: Timeline, results: Collection[str]) -> int:
+    """The most bytes of computed tensors that were needed at once. `results` live to the end."""
+    steps = [(task.shard, step) for task in run.tasks for step in task.steps]
+    last_read: dict[tuple[int, str], int] = {}
+    for shard, step in sorted(steps, key=lambda pair: pair[1].end_ns):
+        last_read.update({(shard, value): step.end_ns for value in step.node.reads})
+    changes = []
+    for shard, step in steps:
+        born = step.end_ns if step.node.operator.name in _VIEWS else step.start_ns
+        for value, spec in zip(step.node.outputs, step.outputs, strict=False):
+            changes.append((born, byte_count(spec)))
+            if value not in results:
+                changes.append((last_read.get((shard, value), step.end_ns), -byte_count(spec)))
+    alive = peak = 0
+    for _, change in sorted(changes):
+        alive += change
+        peak = max(peak, alive)
+    return peak
+
+
+def peak_process_bytes() -> int | None:
+    """The most memory that this process has held since it started, where the system says."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,0 +1,56 @@
+"""`enable_profiling`: keep every run's timings until `end_profiling` writes them."""
+
+import time
+from datetime import datetime
+
+from flowrt.observe.plan import Plan
+from flowrt.observe.traces import trace_file
+from flowrt.observe.traces.trace import Trace
+from flowrt.schedule.timeline import Timeline
+from flowrt_kernels.locks import ForkSafeLock
+
+
+class Profiler:
+    def __init__(self, file_prefix: str, started_ns: int, loaded_ns: int) -> None:
+        now = time.perf_counter_ns()
+        self.wall_start_ns = time.time_ns() - (now - started_ns)
+        stamp = datetime.now().strftime("%Y-%m-%d_%H-%M-%S_%f")[:-3]
+        self._path = f"{file_prefix}_{stamp}.json"
+        self._setup = [
+            ("model_loading_uri", started_ns, loaded_ns),
+            ("session_initialization", loaded_ns, now),
+        ]
+        self._lock = ForkSafeLock()
+        self._runs: list[Timeline] = []
+        self._events = 0
+        self._runs_left_out = 0
+
+    def add(self, run: Timeline) -> None:
+        """Once the trace is full, runs are only counted, so a server does not fill its memory."""
+        with self._lock:
+            if self._events < trace_file.MOST_EVENTS:
+                self._runs.append(run)
+                self._events += trace_file.event_count(run)
+            else:
+                self._runs_left_out += 1
+
+    def save(self, plan: Plan) -> str:
+        with self._lock:
+            runs = Trace(self._runs, plan)._runs
+        if runs:
+            plan = plan._for_shapes(_fed_shapes(runs[0], plan))
+        trace_file.write(self._path, runs, plan, self._setup, self._runs_left_out)
+        return self._path
+
+
+def _fed_shapes(run: Timeline, plan: Plan) -> dict[str, tuple[int, ...]]:
+    """The wafer's time is modelled for sizes that were really run."""
+    fed = set(plan._tasks.graph.inputs)
+    return {
+        name: spec.static_shape
+        for task in run.tasks
+        if not task.shard
+        for step in task.steps
+        for name, spec in zip(step.node.inputs, step.inputs, strict=False)
+        if name in fed and spec.static_shape is not None
+    }

@@ -1,0 +1,115 @@
+"""Prove that a graph treats the rows of a batch separately, so that the batch may be split."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from flowrt.graph import Graph
+from flowrt.partition.batching.flow import RowFlow
+from flowrt.partition.batching.roles import SHARED, Batched, NotSeparateError, Role
+from flowrt_kernels.sizes import Shape, Size
+
+# Each guess at the batch costs a walk over the graph.
+_MOST_GUESSES = 6
+
+
+@dataclass(frozen=True)
+class Rows:
+    """For any split of the batch into parts that are not empty, the parts' results, joined along
+    `outputs`, are the whole batch's.
+
+    The inputs may call the batch size by different names, so this holds only for feeds in which
+    all of `inputs` are equally long.
+    """
+
+    size: str
+    """The name of the batch size, or "" if it is fixed."""
+    inputs: Mapping[str, int]
+    """The batch axis of each input that has one. The others are passed whole."""
+    outputs: Sequence[int]
+    """The batch axis of each output. A sequence, as from ZipMap, has an item for each row."""
+
+
+@dataclass(frozen=True)
+class Interaction:
+    """Why the rows are not proven separate."""
+
+    reason: str
+
+
+def separate_rows(graph: Graph, *, fixed: bool = False) -> Rows | Interaction:
+    """Find a free size of an inferred graph's inputs along which rows are separate.
+
+    With `fixed`, the batch is the first input's leading axis if that has a fixed length. Such a
+    batch cannot be split. What is proven is that no row's results depend on another row's
+    inputs, so that a short batch may be padded.
+    """
+    shapes = {name: _tensor_shape(graph, name) for name in graph.inputs}
+    first = next((shape[0] for shape in shapes.values() if shape), None)
+    if fixed and isinstance(first, int):
+        return _prove_fixed(graph, shapes, first)
+    failures = []
+    for names in _guesses(list(shapes.values()))[:_MOST_GUESSES]:
+        result = _prove_free(graph, shapes, names)
+        if isinstance(result, Rows):
+            return result
+        failures.append(result)
+    return failures[0] if failures else Interaction("no input has a free size")
+
+
+def _tensor_shape(graph: Graph, value: str) -> Shape:
+    spec = graph.spec(value)
+    return spec.shape or () if spec.kind == "tensor" else ()
+
+
+def _guesses(shapes: Sequence[Shape]) -> list[tuple[Size, ...]]:
+    """Sizes that may be the batch's, likeliest first. Those in one tuple are taken as equal."""
+    free = [[dim for dim in shape if isinstance(dim, Size)] for shape in shapes]
+    first_of_each = tuple(dict.fromkeys(dims[0] for dims in free if dims))
+    placed = [(axis, dim) for shape in shapes for axis, dim in enumerate(shape)]
+    alone = [(dim,) for _, dim in sorted(placed, key=lambda p: p[0]) if isinstance(dim, Size)]
+    return list(dict.fromkeys([first_of_each, *alone])) if alone else []
+
+
+def _prove_free(
+    graph: Graph, shapes: Mapping[str, Shape], names: Sequence[Size]
+) -> Rows | Interaction:
+    batch, inputs = names[0], {}
+    for name, shape in shapes.items():
+        axes = [axis for axis, dim in enumerate(shape) if dim in names]
+        if len(axes) > 1:
+            return Interaction(f"input {name!r} has the batch size on {len(axes)} axes")
+        if axes:
+            inputs[name] = axes[0]
+    aliases = {repr(other): batch for other in names[1:]}
+    return _prove(RowFlow(graph, batch, aliases), repr(batch), inputs)
+
+
+def _prove_fixed(graph: Graph, shapes: Mapping[str, Shape], batch: int) -> Rows | Interaction:
+    inputs = {name: 0 for name, shape in shapes.items() if shape[:1] == (batch,)}
+    if batch > 1:
+        return _prove(RowFlow(graph, batch, {}), "", inputs)
+    # One row meets no other, and any axis of length 1 could be called its batch.
+    for value in graph.outputs:
+        if _tensor_shape(graph, value)[:1] != (1,):
+            return Interaction(f"output {value!r} is not known to begin with a batch of one")
+    return Rows("", inputs, (0,) * len(graph.outputs))
+
+
+def _prove(flow: RowFlow, size: str, inputs: Mapping[str, int]) -> Rows | Interaction:
+    graph = flow.graph
+    sources = [Batched(inputs[name]) if name in inputs else SHARED for name in graph.inputs]
+    try:
+        roles = zip(graph.outputs, flow.follow(sources), strict=True)
+        return Rows(size, inputs, tuple(_output_axis(flow, value, role) for value, role in roles))
+    except NotSeparateError as error:
+        return Interaction(str(error))
+
+
+def _output_axis(flow: RowFlow, value: str, role: Role) -> int:
+    if not isinstance(role, Batched):
+        raise NotSeparateError(f"output {value!r} has no batch axis")
+    if role.numbers:
+        raise NotSeparateError(f"output {value!r} holds each row's place in the batch")
+    if flow.length(value, role.axis) != flow.batch:
+        raise NotSeparateError(f"output {value!r} has other axes merged into its batch axis")
+    return role.axis

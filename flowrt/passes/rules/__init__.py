@@ -1,0 +1,1 @@
+"""The portable rewrite rules, by family. `pipeline` lists them in order."""

@@ -1,0 +1,222 @@
+"""Turn the operators that hold a whole attention layer into `flowrt.Attention`.
+
+Only their plain forms: float32, no cache, and a key head for each query head or one for all.
+Masks become a bias, in nodes that `merge_duplicates` then shares between the layers.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from flowrt.graph import Graph, Node
+from flowrt.passes.matching import is_float32
+from flowrt.passes.proposal import Builder, Declined, Proposal, rule
+from flowrt.passes.rules.attention import weighted_by_zero
+from flowrt_kernels.dtypes import BOOL, FLOAT32
+from flowrt_kernels.sizes import Dim, Shape
+
+_SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
+_MISFIT = Declined("the shapes of q, k and v are not known to fit")
+
+
+@dataclass(frozen=True)
+class _Heads:
+    """A value of shape [batch, count, length, width]."""
+
+    value: str
+    batch: Dim
+    count: int
+    length: Dim
+    width: int
+
+
+class _Operands(NamedTuple):
+    q: _Heads
+    k: _Heads
+    v: _Heads
+
+
+@rule("Attention")
+def standardize_attention(graph: Graph, node: Node) -> Proposal:
+    get, mask = node.attribute, node.input(3)
+    windowed = (get("left_window_size"), get("right_window_size")) != (-1, -1)
+    if (
+        any(node.inputs[4:])
+        or windowed
+        or get("softcap")
+        or get("softmax_precision") not in (None, 1)
+    ):
+        return Declined("it has a cache, a window, a cap or a precision of its own")
+    floats = node.inputs[:3] if graph.spec(mask).dtype == BOOL else node.reads
+    if not _all_float32(graph, *floats) or (mask and graph.spec(mask).rank not in (1, 2, 3, 4)):
+        return None
+    new = Builder(graph, node)
+    counts = get("q_num_heads"), get("kv_num_heads"), get("kv_num_heads")
+    parts = zip(node.inputs, counts, strict=False)
+    heads = _fitting(*(_as_heads(new, x, graph.spec(x).shape, count) for x, count in parts))
+    if heads is None:
+        return _MISFIT
+    bias = mask and _mask_as_bias(graph, new, mask, heads.k)
+    if get("is_causal"):
+        bias = _sum(new, bias, _causal_bias(new, heads))
+    fused = _attend(new, heads, bias, get("scale"))
+    y = _zero_blind_rows(new, fused, bias, heads.v) if mask else fused
+    y = _joined(new, y, heads) if graph.spec(node.inputs[0]).rank == 3 else y
+    return new.replace([node], y, *[""] * len(node.outputs[1:]), main=fused)
+
+
+@rule("com.microsoft.Attention", "com.microsoft.QAttention")
+def standardize_self_attention(graph: Graph, node: Node) -> Proposal:
+    """These project their input to queries, keys and values themselves."""
+    new = Builder(graph, node)
+    if node.operator.name == "QAttention":
+        x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past = map(node.input, range(9))
+        floats, added = (bias, x_scale, w_scale), ""
+        operands = x, w, x_scale, w_scale, x_zero, w_zero, bias
+        projected = new.add("com.microsoft.MatMulIntegerToFloat", *operands)
+    else:
+        x, w, bias, mask, past, added = map(node.input, range(6))
+        floats = x, w, bias
+        projected = _sum(new, new.add("MatMul", x, w), bias)
+    tokens, matrix = graph.spec(x).shape or (), graph.spec(w).static_shape or ()
+    if past or len(tokens) != 3 or len(matrix) != 2 or not _all_float32(graph, *floats):
+        return None
+    widths = node.attributes.get("qkv_hidden_sizes") or (matrix[1] // 3,) * 3
+    if len(widths) != 3 or sum(widths) != matrix[1] or not _has_length(graph, bias, matrix[1]):
+        return None
+    parts = zip(new.add_many("Split", 3, projected, new.ints(widths), axis=-1), widths, strict=True)
+    count = node.attribute("num_heads")
+    heads = _fitting(*(_as_heads(new, part, (*tokens[:2], n), count) for part, n in parts))
+    return _encoder_attention(graph, new, node, heads, mask, added) if heads else _MISFIT
+
+
+@rule("com.microsoft.MultiHeadAttention")
+def standardize_multi_head_attention(graph: Graph, node: Node) -> Proposal:
+    q, k, v, bias, mask, added = map(node.input, range(6))
+    shapes = [graph.spec(x).shape or () for x in (q, k, v)]
+    if any(node.inputs[6:]) or not _all_float32(graph, q, k, v, bias):
+        return None
+    widths = [shape[2] for shape in shapes if len(shape) == 3 and isinstance(shape[2], int)]
+    if len(widths) != 3 or not _has_length(graph, bias, sum(widths)):
+        return None
+    new, count = Builder(graph, node), node.attribute("num_heads")
+    biases = new.add_many("Split", 3, bias, new.ints(widths)) if bias else ("", "", "")
+    parts = zip((q, k, v), biases, shapes, strict=True)
+    heads = _fitting(*(_as_heads(new, _sum(new, x, b), shape, count) for x, b, shape in parts))
+    return _encoder_attention(graph, new, node, heads, mask, added) if heads else _MISFIT
+
+
+def _encoder_attention(
+    graph: Graph, new: Builder, node: Node, heads: _Operands, mask: str, added: str
+) -> Proposal:
+    """What ONNX Runtime's operators share, once they have their heads."""
+    if any(map(node.attributes.get, ("unidirectional", "do_rotary", "past_present_share_buffer"))):
+        return Declined("it is a decoder's")
+    filler = node.attribute("mask_filter_value")
+    if added and not (is_float32(graph, added) and graph.spec(added).rank == 4):
+        return None
+    bias = added
+    if mask:
+        padding = _padding(graph, new, mask, heads)
+        if padding is None or not math.isfinite(filler):
+            return Declined("the mask has an unusual form")
+        bias = _sum(new, new.add("Where", padding, _number(new, filler), _number(new, 0)), added)
+    fused = _attend(new, heads, bias, node.attribute("scale") or None)
+    y = _zero_blind_rows(new, fused, bias, heads.v) if added else fused
+    return new.replace([node], _joined(new, y, heads), *[""] * len(node.outputs[1:]), main=fused)
+
+
+def _as_heads(new: Builder, x: str, shape: Shape | None, count: int | None) -> _Heads | None:
+    match shape:
+        case (batch, int(stored), length, int(width)) if width and count in (None, stored):
+            return _Heads(x, batch, stored, length, width)
+        case (batch, length, int(hidden)) if count and 0 < count <= hidden and not hidden % count:
+            parted = new.add("Reshape", x, new.ints([0, 0, count, hidden // count]))
+            value = new.add("Transpose", parted, perm=_SWAP_HEADS_AND_TOKENS)
+            return _Heads(value, batch, count, length, hidden // count)
+    return None
+
+
+def _fitting(q: _Heads | None, k: _Heads | None, v: _Heads | None) -> _Operands | None:
+    """`flowrt.Attention` would broadcast batches and heads that these operators refuse."""
+    if q is None or k is None or v is None:
+        return None
+    fits = q.batch == k.batch == v.batch and k.count == v.count and k.count in (1, q.count)
+    return _Operands(q, k, v) if fits and q.count and q.width == k.width else None
+
+
+def _attend(new: Builder, heads: _Operands, bias: str, scale: float | None) -> str:
+    scale = 1 / math.sqrt(heads.q.width) if scale is None else scale
+    return new.add("flowrt.Attention", *(part.value for part in heads), bias, scale=scale)
+
+
+def _joined(new: Builder, y: str, heads: _Operands) -> str:
+    by_token = new.add("Transpose", y, perm=_SWAP_HEADS_AND_TOKENS)
+    return new.add("Reshape", by_token, new.ints([0, 0, heads.q.count * heads.v.width]))
+
+
+def _mask_as_bias(graph: Graph, new: Builder, mask: str, k: _Heads) -> str:
+    """Keys past the end of the mask are hidden, even if its length is 1."""
+    spec, hidden = graph.spec(mask), _number(new, -math.inf)
+    bias = new.add("Where", mask, _number(new, 0), hidden) if spec.dtype == BOOL else mask
+    shape = spec.shape or ()
+    if shape[-1] == k.length:
+        return bias
+    missing = new.add("Sub", _length(new, k), new.add("Shape", mask, start=-1))
+    after = new.add("Max", missing, new.ints([0]))
+    pads = new.add("Concat", new.ints([0] * (2 * len(shape) - 1)), after, axis=0)
+    return new.add("Pad", bias, pads, hidden)
+
+
+def _causal_bias(new: Builder, heads: _Operands) -> str:
+    queries = new.add("Unsqueeze", _positions(new, heads.q), new.ints([1]))
+    is_future = new.add("Greater", _positions(new, heads.k), queries)
+    return new.add("Where", is_future, _number(new, -math.inf), _number(new, 0))
+
+
+def _padding(graph: Graph, new: Builder, mask: str, heads: _Operands) -> str | None:
+    """True at padding, from each row's length or from zeros and ones."""
+    spec, (q, k, _) = graph.spec(mask), heads
+    if spec.dtype != np.int32:
+        return None
+    if spec.shape == (q.batch,):
+        lengths = new.add("CastLike", mask, new.ints(0))
+        lengths = new.add("Unsqueeze", lengths, new.ints([1, 2, 3]))
+        return new.add("GreaterOrEqual", _positions(new, k), lengths)
+    if spec.shape not in ((q.batch, k.length), (q.batch, q.length, k.length)):
+        return None
+    spread = new.add("Unsqueeze", mask, new.ints([1, 2] if spec.rank == 2 else [1]))
+    return new.add("LessOrEqual", spread, new.constant(0, np.int32))
+
+
+def _zero_blind_rows(new: Builder, y: str, bias: str, v: _Heads) -> str:
+    """A query that sees no key has weights of 0, where Softmax gives NaN."""
+    peak = new.add("ReduceMax", bias, new.ints([-1]))
+    is_blind = new.add("Equal", peak, _number(new, -math.inf))
+    return new.add("Where", is_blind, weighted_by_zero(new, v.value), y)
+
+
+def _length(new: Builder, x: _Heads) -> str:
+    return new.add("Shape", x.value, start=2, end=3)
+
+
+def _positions(new: Builder, x: _Heads) -> str:
+    return new.add("Range", new.ints(0), new.add("Squeeze", _length(new, x)), new.ints(1))
+
+
+def _sum(new: Builder, a: str, b: str) -> str:
+    return new.add("Add", a, b) if a and b else a or b
+
+
+def _number(new: Builder, value: float) -> str:
+    return new.constant(value, FLOAT32)
+
+
+def _all_float32(graph: Graph, *values: str) -> bool:
+    return all(is_float32(graph, value) for value in values if value)
+
+
+def _has_length(graph: Graph, bias: str, length: int) -> bool:
+    return not bias or graph.spec(bias).shape == (length,)

@@ -1,0 +1,93 @@
+"""Dask's local schedulers, always named, since a bare `compute` takes any active Client."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from flowrt.schedule.local.pool import Pool
+from flowrt.schedule.shutdown import import_dask
+from flowrt_kernels.locks import after_fork
+
+LOCAL_SCHEDULERS = ("threads", "synchronous")
+
+# The budget decides how many threads work. This is a backstop.
+_MAX_THREADS = 1024
+
+# A signal that went to another thread does not wake the main one, so it wakes this often to look.
+_SIGNAL_SECONDS = 0.1
+
+# Dask's own pool hangs in a forked child, whose copy of it has no threads.
+_pool = Pool("flowrt-task", _MAX_THREADS)
+after_fork(_pool.reset)
+
+
+class TaskGroup:
+    """The tasks of one run. None outlives `compute`, provided that they watch `stopped`."""
+
+    def __init__(self) -> None:
+        self.stopped = False
+        self._running: list[threading.Lock] = []
+        self._outcomes = _Outcomes()
+
+    def compute(
+        self, scheduler: str, graph: Mapping[str, Any], keys: list[Any], threads: int
+    ) -> Sequence[Sequence[Any]]:
+        """At most `threads` tasks run at a time."""
+        local = import_dask("dask.local")
+        try:
+            if scheduler == "synchronous":
+                return list(local.get_sync(graph, keys))
+            return list(local.get_async(self._submit, threads, graph, keys, chunksize=1))
+        except BaseException:
+            self.stopped = True
+            for lock in self._running:
+                with lock:
+                    pass
+            del self._outcomes  # The siblings' errors refer back to this group.
+            raise
+
+    def _submit(self, task: Callable[..., Any], *arguments: Any) -> "_Outcomes":
+        running = threading.Lock()
+        self._running.append(running)
+
+        def run() -> None:
+            with running:
+                if not self.stopped:
+                    self._outcomes.add(task, arguments)
+
+        _pool.submit(run)
+        return self._outcomes
+
+
+class _Outcomes:
+    """To Dask, a future that is always done, and whose result is that of the next task to finish.
+
+    So the caller waits here. Dask's own wait can sleep through Ctrl-C, or turn it into a
+    RuntimeError and leave a lock held that the tasks need.
+    """
+
+    def __init__(self) -> None:
+        self._queue: SimpleQueue[Any] = SimpleQueue()
+
+    def add(self, task: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        try:
+            self._queue.put(task(*arguments))
+        except BaseException as error:
+            self._queue.put(error)
+
+    def add_done_callback(self, callback: Callable[["_Outcomes"], object]) -> None:
+        callback(self)
+
+    def result(self) -> Any:
+        while True:
+            try:
+                outcome = self._queue.get(timeout=_SIGNAL_SECONDS)
+            except Empty:
+                continue
+            if not isinstance(outcome, BaseException):
+                return outcome
+            try:
+                raise outcome
+            finally:
+                del outcome  # Its traceback holds this frame, and the cycle would hold the feeds.
