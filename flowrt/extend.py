@@ -12,11 +12,15 @@ from flowrt.device.settings import Settings
 from flowrt.device.work import node_work
 from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.weights import WeightStore
-from flowrt_kernels.registry import Call, Lane, find_operator
+from flowrt_kernels.registry import BatchAxis, Call, find_operator
 from flowrt_kernels.specs import Spec
+
+Lane = BatchAxis
+"""The earlier name of `BatchAxis`."""
 
 __all__ = [
     "Backend",
+    "BatchAxis",
     "Call",
     "Graph",
     "Lane",

@@ -13,7 +13,7 @@ from flowrt.api.engine import Engine
 from flowrt.api.feeds import USUAL
 from flowrt.errors import FlowrtError, InvalidArgument
 from flowrt.graph.model import Model
-from flowrt.partition.batching.proof import Rows
+from flowrt.partition.batching.proof import SeparateRows
 from flowrt.schedule.overlap import overlapped
 from flowrt.schedule.runner import Runner
 from flowrt.schedule.sharding import join_results
@@ -49,7 +49,7 @@ class Batching:
         unnamed = [name for name, dim in free.items() if sizes.is_unknown(dim)]
         unranked = [n for n, s in model.inputs.items() if s.kind == "tensor" and s.shape is None]
         self.input_axes = dict.fromkeys([*self._tied, *unnamed, *unranked], 0)
-        if free and isinstance(rows := engine.usual.rows, Rows):
+        if free and isinstance(rows := engine.usual.rows, SeparateRows):
             self._tied, self.input_axes = list(rows.inputs), dict(rows.inputs)
         proven = self._proven_axes()
         self._padding_is_safe = proven is not None
@@ -60,7 +60,7 @@ class Batching:
         variant, picks = self._engine.select(self._asked or (), USUAL, False)
         executable = self._engine.executable(variant)
         rows = executable.fixed_rows if self.fixed else executable.rows
-        if not isinstance(rows, Rows) or rows.inputs != self.input_axes:
+        if not isinstance(rows, SeparateRows) or rows.inputs != self.input_axes:
             return None
         return [rows.outputs[index] for index in picks or range(len(rows.outputs))]
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from flowrt.api.engine import Engine
 from flowrt.errors import Fail
-from flowrt.schedule import serialization as travel
+from flowrt.schedule import serialization
 from flowrt.schedule.local.runner import LocalRunner
 from flowrt.schedule.runner import Runner
 from flowrt.schedule.threads import current_worker
@@ -27,7 +27,7 @@ _opening = ForkSafeLock()
 after_fork(_lingering.clear)
 
 
-class Shipment:
+class SerializedModel:
     """An engine, or its pickle. That is opened only when needed, which on a scheduler is never."""
 
     def __init__(self, content: Engine | bytes, token: str = "", version: str = "") -> None:
@@ -44,7 +44,7 @@ class Shipment:
             return self._content
         with _opening:
             if isinstance(self._content, bytes):
-                engine = _arrived.get(self.token) or Engine(*travel.loads(self._content))
+                engine = _arrived.get(self.token) or Engine(*serialization.loads(self._content))
                 self._content = _arrived[self.token] = engine
                 self._linger(engine)
             return self._content
@@ -64,8 +64,8 @@ class Shipment:
     def __reduce__(self) -> tuple[Any, ...]:
         content = self._content
         if isinstance(content, Engine):
-            content = travel.dumps((content.model, content.settings, content.backends))
-        return Shipment, (content, self.token, __version__)
+            content = serialization.dumps((content.model, content.settings, content.backends))
+        return SerializedModel, (content, self.token, __version__)
 
     def __dask_tokenize__(self) -> str:
         return self.token
@@ -78,8 +78,10 @@ def _let_go(token: str, engine: Engine) -> None:
 class Handle:
     """A session as the tasks of a Dask collection see it: one key that they all depend on."""
 
-    def __init__(self, shipment: Shipment | None, token: str, runner: Runner, threads: int) -> None:
-        self._shipment = shipment
+    def __init__(
+        self, serialized: SerializedModel | None, token: str, runner: Runner, threads: int
+    ) -> None:
+        self._serialized = serialized
         self._token = token
         self.key = f"flowrt-model-{token}"
         self.runner = runner
@@ -87,8 +89,8 @@ class Handle:
 
     @property
     def engine(self) -> Engine:
-        if self._shipment is not None:
-            return self._shipment.open()
+        if self._serialized is not None:
+            return self._serialized.open()
         kept = getattr(current_worker(), "plugins", {}).get(self.key)
         if kept is None:
             raise Fail("the session is closed, or this process is not a worker of its cluster")
@@ -97,13 +99,13 @@ class Handle:
 
     def __reduce__(self) -> tuple[Callable[..., Handle], tuple[Any, ...]]:
         # Only now is it known that the graph is leaving this process, and for which cluster.
-        shipment = self._shipment
-        if shipment is not None and self.runner.keep_on_workers(self.key, shipment):
-            shipment = None
+        serialized = self._serialized
+        if serialized is not None and self.runner.keep_on_workers(self.key, serialized):
+            serialized = None
         runner = self.runner
         if not isinstance(runner, LocalRunner):
             runner = LocalRunner("threads", self.threads, 0)
-        return Handle, (shipment, self._token, runner, self.threads)
+        return Handle, (serialized, self._token, runner, self.threads)
 
     def __dask_tokenize__(self) -> str:
         return self.key

@@ -27,7 +27,7 @@ from flowrt.api.ort_value import OrtValue
 from flowrt.api.ort_value_vector import OrtValueVector, run_with_vectors
 from flowrt.api.providers import ProviderOptions, Providers, choose_providers
 from flowrt.api.pyflamert import model_and_options
-from flowrt.api.serialized_model import Handle, Shipment
+from flowrt.api.serialized_model import Handle, SerializedModel
 from flowrt.backends import rewrite_names
 from flowrt.device.backend import RunContext
 from flowrt.errors import Fail
@@ -109,21 +109,21 @@ class InferenceSession:
         settings = replace(settings_from(self._sess_options, rewrite_names()), device=device)
         engine = Engine(model, settings)
         self._runner.prepare(engine.usual)
-        self._shipment: Shipment | None = Shipment(engine)
+        self._serialized: SerializedModel | None = SerializedModel(engine)
         self._providers, self._provider_options = list(chosen), chosen
 
-    def _require_open(self) -> Shipment:
-        if self._shipment is None:
+    def _require_open(self) -> SerializedModel:
+        if self._serialized is None:
             raise Fail("the session is closed")
-        return self._shipment
+        return self._serialized
 
     @property
     def _engine(self) -> Engine:
-        return (self._shipment or self._require_open()).open()
+        return (self._serialized or self._require_open()).open()
 
     def _handle(self) -> Handle:
-        shipment = self._require_open()
-        return Handle(shipment, shipment.token, self._runner, self._sess_options.num_threads)
+        serialized = self._require_open()
+        return Handle(serialized, serialized.token, self._runner, self._sess_options.num_threads)
 
     def __getstate__(self) -> dict[str, Any]:
         """The model and its weights travel. A cluster is remembered by its address."""
@@ -352,13 +352,13 @@ class InferenceSession:
 
     def close(self) -> None:
         """Free the weights, on workers too. Runs under way finish, and later ones fail."""
-        if (shipment := self._shipment) is None:
+        if (serialized := self._serialized) is None:
             return
         try:
             self.end_profiling()
         finally:
-            shipment.release()
-            self._shipment = self._model_bytes = None
+            serialized.release()
+            self._serialized = self._model_bytes = None
             self._runner.close()
 
     def __enter__(self) -> Self:

@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from flowrt.cgen.elements import FLOAT64, INT32, UINT64, element, literal, wide
-from flowrt.cgen.program import Program
+from flowrt.cgen.program import CFunction
 from flowrt.cgen.step import RESULT, Operand, Step, common_shape, tensors_of
 from flowrt.cgen.tensor import Picked, Shape, Tensor, constant
 from flowrt_kernels.dtypes import BOOL, FLOAT32, DType
@@ -21,7 +21,7 @@ from flowrt_kernels.ops.tensor.slicing import joined_shape
 
 
 class Emitter:
-    def __init__(self, program: Program, accumulate: DType) -> None:
+    def __init__(self, program: CFunction, accumulate: DType) -> None:
         self.program = program
         self.empty = program.empty
         self._accumulate = accumulate

@@ -14,7 +14,7 @@ from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.interface import Port, lower_model
 from flowrt.cgen.names import Names, stem
 from flowrt.cgen.prepare import prepare
-from flowrt.cgen.program import Program
+from flowrt.cgen.program import CFunction
 from flowrt.cgen.settings import Settings, Storage
 from flowrt.cgen.text import helpers_called_by, render
 from flowrt.cgen.weights import Weights
@@ -61,7 +61,7 @@ def export(source: ModelSource, path: Path, settings: Settings) -> Export:
     """Write `path` and the files that go with it. Nothing is written if the model is refused."""
     prefix, files, stages = _prefix(path, settings.name), _files(path, settings), Stages()
     names = Names(*(f"{prefix}_{suffix}" for suffix in _DECLARED))
-    program = Program(prefix)
+    program = CFunction(prefix)
     with stages.timing("load"):
         model = load_model(source)
     with stages.timing("rewrite"):
@@ -92,7 +92,7 @@ def export(source: ModelSource, path: Path, settings: Settings) -> Export:
 
 
 def _context(
-    program: Program, weights: Weights, inputs: list[Port], outputs: list[Port]
+    program: CFunction, weights: Weights, inputs: list[Port], outputs: list[Port]
 ) -> dict[str, Any]:
     pools = program.place_temporaries()
     functions = program.functions()

@@ -30,7 +30,7 @@ class Pool(NamedTuple):
     nbytes: int
 
 
-class Program:
+class CFunction:
     def __init__(self, prefix: str) -> None:
         self.prefix = prefix
         self.buffers: list[Buffer] = []

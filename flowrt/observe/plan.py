@@ -15,7 +15,7 @@ import networkx as nx
 from flowrt.device.work import assume_sizes, byte_count, node_work, with_sizes, work
 from flowrt.graph import Node
 from flowrt.observe.names import counted
-from flowrt.observe.pictures.group_tree import Outline
+from flowrt.observe.pictures.group_tree import GroupTree
 from flowrt.observe.pictures.picture import Picture
 from flowrt.observe.units import format_seconds
 from flowrt.partition.transfer import Transfer
@@ -196,8 +196,8 @@ class Plan:
         return self._picture().render("svg").decode()
 
     @cached_property
-    def _outline(self) -> Outline:
-        return Outline(self.graph)
+    def _outline(self) -> GroupTree:
+        return GroupTree(self.graph)
 
     def _picture(self, trace: Trace | None = None, expand: Iterable[str] = ()) -> Picture:
         if trace is None:

@@ -9,6 +9,7 @@ from flowrt.passes.rules import (
     attention_ops,
     cleanup,
     convolutions,
+    float16,
     folding,
     layout,
     norms,
@@ -17,7 +18,6 @@ from flowrt.passes.rules import (
     upgrades,
     vendor,
 )
-from flowrt.passes.rules import float16 as halves
 
 _TIDY = [
     folding.fold_known_values,
@@ -39,7 +39,7 @@ _TIDY = [
 ]
 
 PIPELINE: list[list[Rule]] = [
-    [halves.widen_float16],
+    [float16.widen_float16],
     # Most shape arithmetic dies with the Reshape targets, before anything is spent on it.
     [shapes.fix_reshape_target],
     # One spelling for each operator, and no Shape node left reading the inside of a pattern.

@@ -11,7 +11,7 @@ from flowrt.device.backend import Backends, Partition, device_kind
 from flowrt.device.work import assume_sizes, with_sizes
 from flowrt.graph import Node
 from flowrt.graph.weights import WeightStore
-from flowrt.partition.batching.proof import Interaction, Rows, separate_rows
+from flowrt.partition.batching.proof import Interaction, SeparateRows, separate_rows
 from flowrt.partition.branches import split_branches
 from flowrt.partition.plan import TaskPlan
 from flowrt.schedule.costs import TASK_SECONDS, Costs, Estimate
@@ -106,11 +106,11 @@ class Executable:
         return list(dict.fromkeys(self._writers.get(name, FEEDS) for name in values))
 
     @cached_property
-    def rows(self) -> Rows | Interaction:
+    def rows(self) -> SeparateRows | Interaction:
         return separate_rows(self.plan.graph)
 
     @cached_property
-    def fixed_rows(self) -> Rows | Interaction:
+    def fixed_rows(self) -> SeparateRows | Interaction:
         """As `rows`, for a model with a fixed batch size."""
         return separate_rows(self.plan.graph, fixed=True)
 

@@ -58,8 +58,8 @@ def loads(payload: bytes, take_back: Callable[[Any], object] = lambda _: None) -
     """`take_back` gets what `set_aside` gave, and returns the object."""
 
     class Unpickler(pickle.Unpickler):
-        def persistent_load(self, stand_in: Any) -> object:
-            return take_back(stand_in)
+        def persistent_load(self, shape_only_array: Any) -> object:
+            return take_back(shape_only_array)
 
     try:
         return Unpickler(io.BytesIO(payload)).load()

@@ -7,7 +7,7 @@ from itertools import chain, pairwise
 
 import numpy as np
 
-from flowrt.partition.batching.proof import Interaction, Rows
+from flowrt.partition.batching.proof import Interaction, SeparateRows
 from flowrt_kernels.specs import Value
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -20,7 +20,7 @@ class Sharding:
 
 
 def choose_sharding(
-    rows: Rows | Interaction, shapes: Shapes, asked: int, advise: Callable[[int], Sharding]
+    rows: SeparateRows | Interaction, shapes: Shapes, asked: int, advise: Callable[[int], Sharding]
 ) -> Sharding:
     """`asked` is `options.shards`. Where that leaves it open, `advise` gets the batch's length."""
     if asked == 1:
@@ -46,7 +46,9 @@ def count_elements(shapes: Shapes) -> int:
     return sum(map(math.prod, shapes.values()))
 
 
-def split_feeds(rows: Rows, feeds: Mapping[str, Value], count: int) -> list[dict[str, Value]]:
+def split_feeds(
+    rows: SeparateRows, feeds: Mapping[str, Value], count: int
+) -> list[dict[str, Value]]:
     """Views of consecutive rows, in `count` parts that differ in length by at most one."""
     axes = {name: axis for name, axis in rows.inputs.items() if feeds[name] is not None}
     [length] = {feeds[name].shape[axis] for name, axis in axes.items()}

@@ -61,7 +61,7 @@ Infer = Callable[[Call], Spec | Sequence[Spec]]
 
 
 @dataclass(frozen=True)
-class Lane:
+class BatchAxis:
     """An axis that runs through a node without its slices meeting.
 
     Wherever the axis is equally long in these inputs and in the outputs, slice i of each output
@@ -84,7 +84,7 @@ class Lane:
 # The row rule of an operator that gives its first input's elements, in order, under another shape.
 IN_ORDER: Final = "in order"
 
-RowRule = Callable[[Call], Iterable[Lane]] | Literal["in order"]
+RowRule = Callable[[Call], Iterable[BatchAxis]] | Literal["in order"]
 
 
 @dataclass(frozen=True, eq=False)

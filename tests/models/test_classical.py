@@ -5,7 +5,7 @@ import pytest
 
 from flowrt.formats import load_model
 from flowrt.graph.infer import infer_graph
-from flowrt.partition.batching.proof import Rows, separate_rows
+from flowrt.partition.batching.proof import SeparateRows, separate_rows
 from flowrt.partition.variant import Variant, specialize
 from flowrt.passes import simplify
 from tests.support import assert_match, run, run_onnxruntime
@@ -47,7 +47,7 @@ def assert_rows_are_separate(model):
     graph = specialize(load_model(model), Variant())
     infer_graph(graph)
     simplify(graph)
-    assert isinstance(separate_rows(graph), Rows), separate_rows(graph)
+    assert isinstance(separate_rows(graph), SeparateRows), separate_rows(graph)
 
 
 def estimator(name, **settings):

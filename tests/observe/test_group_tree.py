@@ -4,7 +4,7 @@ import networkx as nx
 import pytest
 
 from flowrt.observe.names import split_scopes
-from flowrt.observe.pictures.group_tree import Outline
+from flowrt.observe.pictures.group_tree import GroupTree
 from flowrt.observe.pictures.repeats import stretches
 
 
@@ -12,7 +12,7 @@ def outline_of(names, ops):
     dag = nx.DiGraph()
     for name, op in zip(names, ops, strict=True):
         dag.add_node(name, op=op, device="cpu:0", partition="p", inputs={}, outputs={})
-    return Outline(dag)
+    return GroupTree(dag)
 
 
 def labels(group):

@@ -10,7 +10,7 @@ from flowrt.device.backend import Backends
 from flowrt.device.settings import Settings
 from flowrt.formats import load_model
 from flowrt.graph.infer import infer_graph
-from flowrt.partition.batching.proof import Interaction, Rows, separate_rows
+from flowrt.partition.batching.proof import Interaction, SeparateRows, separate_rows
 from flowrt.partition.plan import make_plan
 from flowrt.partition.variant import Variant, specialize
 from flowrt.passes import prune, simplify
@@ -191,7 +191,7 @@ def test_separate(name):
     body, axis = SEPARATE[name]
     for graph in graphs(model_of(body)):
         rows = separate_rows(graph)
-        assert rows == Rows("N", {"x": 0}, (axis,))
+        assert rows == SeparateRows("N", {"x": 0}, (axis,))
         assert_parts_add_up(graph, rows, feeds_for(graph))
 
 
@@ -202,7 +202,7 @@ def test_separate(name):
 def test_outputs_with_different_axes(body, axes):
     for graph in graphs(model_of(body, outputs="y, z")):
         rows = separate_rows(graph)
-        assert rows == Rows("N", {"x": 0}, axes)
+        assert rows == SeparateRows("N", {"x": 0}, axes)
         assert_parts_add_up(graph, rows, feeds_for(graph))
 
 
@@ -211,7 +211,7 @@ def test_interacting(name):
     """Rows may still be separate along the sequence, and that proof must hold too."""
     for graph in graphs(model_of(INTERACTING[name])):
         result = separate_rows(graph)
-        if isinstance(result, Rows):
+        if isinstance(result, SeparateRows):
             assert result.size == "S"
             assert_parts_add_up(graph, result, feeds_for(graph))
 
@@ -259,7 +259,7 @@ def test_transfers_pass_rows_on():
     settings = Settings(placement=(("second", "cpu:1"),))
     plan = make_plan(model, Variant(), settings, Backends(settings))
     assert plan.transfers
-    assert separate_rows(plan.graph) == Rows("N", {"x": 0}, (0,))
+    assert separate_rows(plan.graph) == SeparateRows("N", {"x": 0}, (0,))
 
 
 def assert_padding_is_harmless(graph, rows, feeds):
@@ -293,15 +293,15 @@ def test_a_fixed_batch_may_be_padded(body, axis):
         if axis is None:
             assert isinstance(result, Interaction) or result.outputs != (0,)
         else:
-            assert result == Rows("", {"x": 0}, (axis,))
-        if isinstance(result, Rows):
+            assert result == SeparateRows("", {"x": 0}, (axis,))
+        if isinstance(result, SeparateRows):
             assert_padding_is_harmless(graph, result, feeds_for(graph))
 
 
 def test_a_fixed_batch_of_one_needs_only_outputs_that_have_it():
     with_batch, _ = graphs(model_of("y = Softmax<axis=0>(x)", "float[1,4] x"))
     without, _ = graphs(model_of("y = Squeeze(x)", "float[1,4] x"))
-    assert separate_rows(with_batch, fixed=True) == Rows("", {"x": 0}, (0,))
+    assert separate_rows(with_batch, fixed=True) == SeparateRows("", {"x": 0}, (0,))
     assert isinstance(separate_rows(without, fixed=True), Interaction)
 
 
@@ -322,9 +322,9 @@ def test_random_graphs():
         for graph in one_output_each(generator.model()):
             result = separate_rows(graph)
             verdicts[type(result)] += 1
-            if isinstance(result, Rows):
+            if isinstance(result, SeparateRows):
                 assert_parts_add_up(graph, result, generator.feeds(N=4, S=3))
-    assert min(verdicts[Rows], verdicts[Interaction]) > 100
+    assert min(verdicts[SeparateRows], verdicts[Interaction]) > 100
 
 
 def test_random_graphs_with_a_fixed_batch():
@@ -337,9 +337,9 @@ def test_random_graphs_with_a_fixed_batch():
         for graph in one_output_each(model):
             result = separate_rows(graph, fixed=True)
             verdicts[type(result)] += 1
-            if isinstance(result, Rows):
+            if isinstance(result, SeparateRows):
                 assert_padding_is_harmless(graph, result, generator.feeds(N=4, S=3))
-    assert min(verdicts[Rows], verdicts[Interaction]) > 100
+    assert min(verdicts[SeparateRows], verdicts[Interaction]) > 100
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from flowrt.schedule import serialization as travel
+from flowrt.schedule import serialization
 
 SOURCES = {
     "a_library/__init__.py": "",
@@ -46,10 +46,10 @@ def test_only_the_users_modules_go_by_value(tmp_path, monkeypatch, layout):
     for entry in ("", "all.zip", "site-packages"):
         monkeypatch.syspath_prepend(tmp_path / entry)
     try:
-        payload = travel.dumps(importlib.import_module("my_kernel").kernel)
+        payload = serialization.dumps(importlib.import_module("my_kernel").kernel)
         for name in ("my_kernel", "my_helper"):
             monkeypatch.setitem(sys.modules, name, None)
-        assert travel.loads(payload)(3) == 8
+        assert serialization.loads(payload)(3) == 8
     finally:
         monkeypatch.undo()
         for name in ("my_kernel", "my_helper", "a_library", "a_library.maths"):

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Mapping
 from functools import partial
 
 from flowrt.backends.cpu import lowerings as lowerings
-from flowrt.backends.cpu.decoding import growing_nodes, opening_nodes, outline
+from flowrt.backends.cpu.decoding import growing_nodes, opening_nodes, signature
 from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lower
 from flowrt.backends.cpu.rewrites import fusions
 from flowrt.backends.cpu.runtime.fallback import warn_no_native_code
@@ -76,7 +76,7 @@ class CpuBackend:
             if launches:
                 region = extract(graph, nodes, graph.name)
                 grows = not growing.isdisjoint(launches)
-                owner = owners[outline(region, nodes, launches)] if grows else object()
+                owner = owners[signature(region, nodes, launches)] if grows else object()
                 kept = Recordings(self._recordings, owner)
                 steps.append(Segment(region, nodes, launches, weights, kept, in_numpy))
             else:

@@ -44,7 +44,7 @@ def _symbols(graph: Graph, values: Iterable[str]) -> set[Symbol]:
     return {s for value in values for dim in graph.spec(value).shape or () for s in symbols(dim)}
 
 
-def outline(region: Graph, nodes: Sequence[Node], launched: Container[Node]) -> Hashable:
+def signature(region: Graph, nodes: Sequence[Node], launched: Container[Node]) -> Hashable:
     """Equal for segments that differ only in their names, and so record the same."""
     values = ["", *region.inputs, *[value for node in nodes for value in node.writes]]
     numbers: dict[str, Hashable] = {value: number for number, value in enumerate(values)}

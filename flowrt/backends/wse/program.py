@@ -22,7 +22,7 @@ from flowrt.backends.wse.simulation import Simulation
 from flowrt.device.backend import Recorder, RunContext
 from flowrt.graph import Graph
 from flowrt.graph.weights import WeightStore
-from flowrt.partition.batching.proof import Rows
+from flowrt.partition.batching.proof import SeparateRows
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.locks import ForkSafeLock, cached_property
 from flowrt_kernels.specs import Value
@@ -43,7 +43,7 @@ class WaferProgram:
         )
 
     @cached_property
-    def _rows(self) -> Rows | None:
+    def _rows(self) -> SeparateRows | None:
         return streamable_rows(self._graph)
 
     def arrangement(self, free_sizes: Mapping[str, int]) -> tuple[Arrangement, int]:

@@ -13,7 +13,7 @@ from flowrt.device.work import estimate, size_with
 from flowrt.errors import InvalidArgument, InvalidGraph
 from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.infer import infer_graph
-from flowrt.partition.batching.proof import Rows, separate_rows
+from flowrt.partition.batching.proof import SeparateRows, separate_rows
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.registry import require_operator
@@ -40,7 +40,7 @@ Sample = tuple[Given, ...]
 class Batch:
     sample: Sample
     count: int = 1
-    rows: Rows | None = None
+    rows: SeparateRows | None = None
     """The batch axes. None if the inputs go through whole, as one sample."""
 
 
@@ -62,7 +62,7 @@ def is_setting(dtype: DType | None) -> bool:
     return dtype is not None and dtype.kind in "iu"
 
 
-def streamable_rows(graph: Graph) -> Rows | None:
+def streamable_rows(graph: Graph) -> SeparateRows | None:
     """The batch axes, if one sample's values do not depend on the others or on their number."""
     # The proof knows that a setting holds the batch size only if it sees a node produce it.
     traced = graph.copy()
@@ -73,10 +73,10 @@ def streamable_rows(graph: Graph) -> Rows | None:
             traced.redirect(name, stated)
             traced.add(Node(stated, require_operator("Identity"), (name,), (stated,)))
     rows = separate_rows(traced)
-    return rows if isinstance(rows, Rows) else None
+    return rows if isinstance(rows, SeparateRows) else None
 
 
-def into_samples(graph: Graph, rows: Rows | None, inputs: Sample) -> Batch:
+def into_samples(graph: Graph, rows: SeparateRows | None, inputs: Sample) -> Batch:
     if rows is None:
         return Batch(inputs)
     given = dict(zip(graph.inputs, inputs, strict=True))

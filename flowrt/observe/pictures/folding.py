@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from flowrt.errors import InvalidArgument
-from flowrt.observe.pictures.group_tree import Item, Outline
+from flowrt.observe.pictures.group_tree import GroupTree, Item
 
 # A group with less than this share of the weight is not opened unasked.
 _SLIGHT = 0.01
@@ -16,7 +16,7 @@ _BULK = 0.8
 _TINY = 3
 
 
-def totals(outline: Outline, by_node: Mapping[str, float]) -> dict[Item, float]:
+def totals(outline: GroupTree, by_node: Mapping[str, float]) -> dict[Item, float]:
     """For every item, the sum over the nodes that it holds. A partition may add its own."""
     sums = {item: by_node.get(name, 0.0) for name, item in outline.nodes.items()}
     for item in reversed([*outline.root.walk()]):
@@ -25,7 +25,7 @@ def totals(outline: Outline, by_node: Mapping[str, float]) -> dict[Item, float]:
     return sums
 
 
-def open_within(outline: Outline, most_boxes: int, weights: Mapping[Item, float]) -> set[Item]:
+def open_within(outline: GroupTree, most_boxes: int, weights: Mapping[Item, float]) -> set[Item]:
     """Open partitions, then the heaviest groups, while the boxes in view number `most_boxes`.
 
     A group like one that is open already stays folded, unless the whole graph fits.
@@ -64,7 +64,7 @@ def _is_worth_opening(
     return is_bulk or group.pattern not in patterns_open or group.count <= _TINY
 
 
-def open_to_show(outline: Outline, patterns: Iterable[str]) -> set[Item]:
+def open_to_show(outline: GroupTree, patterns: Iterable[str]) -> set[Item]:
     """The groups that hide the nodes which these names, scopes, partitions or globs match."""
     opened: set[Item] = set()
     for pattern in patterns:
@@ -79,7 +79,7 @@ def open_to_show(outline: Outline, patterns: Iterable[str]) -> set[Item]:
     return opened
 
 
-def _matching(outline: Outline, pattern: str) -> Iterator[Item]:
+def _matching(outline: GroupTree, pattern: str) -> Iterator[Item]:
     glob = re.compile(fnmatch.translate(pattern)).match
     scopes = (pattern.rstrip("/") + "/", pattern + ".")
     for name, node in outline.dag.nodes(data=True):

@@ -62,7 +62,7 @@ class Item:
             item = item.parent
 
 
-class Outline:
+class GroupTree:
     def __init__(self, dag: nx.DiGraph[str]) -> None:
         self.dag = dag
         self.flops: dict[str, int] = nx.get_node_attributes(dag, "flops")

@@ -12,7 +12,7 @@ from flowrt.errors import InvalidArgument
 from flowrt.observe.names import counted, printable, shorten
 from flowrt.observe.pictures import folding, layout
 from flowrt.observe.pictures.colours import device_colours, heat
-from flowrt.observe.pictures.group_tree import Item, Outline
+from flowrt.observe.pictures.group_tree import GroupTree, Item
 from flowrt.observe.units import format_bytes, format_flops, format_seconds
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ _HURRIED = {"splines": "line", "nslimit": "1", "nslimit1": "1", "mclimit": "0.1"
 class Picture:
     def __init__(
         self,
-        outline: Outline,
+        outline: GroupTree,
         caption: Sequence[str],
         seconds: Mapping[str, float] | None = None,
         expand: Iterable[str] = (),

@@ -13,7 +13,7 @@ from flowrt.partition.batching.roles import SHARED, Batched, Measured, NotSepara
 from flowrt.partition.batching.subgraphs import BODY_RULES
 from flowrt.partition.transfer import TRANSFER
 from flowrt_kernels import sizes
-from flowrt_kernels.registry import IN_ORDER, Call, Lane
+from flowrt_kernels.registry import IN_ORDER, BatchAxis, Call
 from flowrt_kernels.sizes import Dim, Shape
 from flowrt_kernels.specs import Spec
 
@@ -104,7 +104,7 @@ class RowFlow:
             raise NotSeparateError("computes with the batch size")
         raise NotSeparateError("may combine the rows of the batch, or treat them differently")
 
-    def _lanes(self, node: Node) -> list[Lane]:
+    def _lanes(self, node: Node) -> list[BatchAxis]:
         rule = node.operator.rows
         if not callable(rule):
             return []
@@ -118,7 +118,7 @@ class RowFlow:
     def _spec(self, value: str) -> Spec:
         return replace(self.graph.spec(value), shape=self.shape(value))
 
-    def _along(self, node: Node, lane: Lane, reads: Sequence[str]) -> list[Batched] | None:
+    def _along(self, node: Node, lane: BatchAxis, reads: Sequence[str]) -> list[Batched] | None:
         """The outputs' roles, if the batch runs along this lane."""
         written = [(value, lane.output_axis(i)) for i, value in enumerate(node.outputs) if value]
         lengths = {self.length(value, axis) for value, axis in written}

@@ -13,7 +13,7 @@ _MOST_GUESSES = 6
 
 
 @dataclass(frozen=True)
-class Rows:
+class SeparateRows:
     """For any split of the batch into parts that are not empty, the parts' results, joined along
     `outputs`, are the whole batch's.
 
@@ -36,7 +36,7 @@ class Interaction:
     reason: str
 
 
-def separate_rows(graph: Graph, *, fixed: bool = False) -> Rows | Interaction:
+def separate_rows(graph: Graph, *, fixed: bool = False) -> SeparateRows | Interaction:
     """Find a free size of an inferred graph's inputs along which rows are separate.
 
     With `fixed`, the batch is the first input's leading axis if that has a fixed length. Such a
@@ -50,7 +50,7 @@ def separate_rows(graph: Graph, *, fixed: bool = False) -> Rows | Interaction:
     failures = []
     for names in _guesses(list(shapes.values()))[:_MOST_GUESSES]:
         result = _prove_free(graph, shapes, names)
-        if isinstance(result, Rows):
+        if isinstance(result, SeparateRows):
             return result
         failures.append(result)
     return failures[0] if failures else Interaction("no input has a free size")
@@ -72,7 +72,7 @@ def _guesses(shapes: Sequence[Shape]) -> list[tuple[Size, ...]]:
 
 def _prove_free(
     graph: Graph, shapes: Mapping[str, Shape], names: Sequence[Size]
-) -> Rows | Interaction:
+) -> SeparateRows | Interaction:
     batch, inputs = names[0], {}
     for name, shape in shapes.items():
         axes = [axis for axis, dim in enumerate(shape) if dim in names]
@@ -84,7 +84,9 @@ def _prove_free(
     return _prove(RowFlow(graph, batch, aliases), repr(batch), inputs)
 
 
-def _prove_fixed(graph: Graph, shapes: Mapping[str, Shape], batch: int) -> Rows | Interaction:
+def _prove_fixed(
+    graph: Graph, shapes: Mapping[str, Shape], batch: int
+) -> SeparateRows | Interaction:
     inputs = {name: 0 for name, shape in shapes.items() if shape[:1] == (batch,)}
     if batch > 1:
         return _prove(RowFlow(graph, batch, {}), "", inputs)
@@ -92,15 +94,17 @@ def _prove_fixed(graph: Graph, shapes: Mapping[str, Shape], batch: int) -> Rows 
     for value in graph.outputs:
         if _tensor_shape(graph, value)[:1] != (1,):
             return Interaction(f"output {value!r} is not known to begin with a batch of one")
-    return Rows("", inputs, (0,) * len(graph.outputs))
+    return SeparateRows("", inputs, (0,) * len(graph.outputs))
 
 
-def _prove(flow: RowFlow, size: str, inputs: Mapping[str, int]) -> Rows | Interaction:
+def _prove(flow: RowFlow, size: str, inputs: Mapping[str, int]) -> SeparateRows | Interaction:
     graph = flow.graph
     sources = [Batched(inputs[name]) if name in inputs else SHARED for name in graph.inputs]
     try:
         roles = zip(graph.outputs, flow.follow(sources), strict=True)
-        return Rows(size, inputs, tuple(_output_axis(flow, value, role) for value, role in roles))
+        return SeparateRows(
+            size, inputs, tuple(_output_axis(flow, value, role) for value, role in roles)
+        )
     except NotSeparateError as error:
         return Interaction(str(error))
 

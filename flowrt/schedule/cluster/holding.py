@@ -13,7 +13,7 @@ from distributed import Future
 
 from flowrt.device.backend import Backends
 from flowrt.graph import Weight
-from flowrt.schedule import serialization as travel
+from flowrt.schedule import serialization
 from flowrt.schedule.cluster import resident
 from flowrt.schedule.cluster.connection import PART_BYTES, POLL_SECONDS, Check, Connection
 from flowrt.schedule.cluster.legs import Leg
@@ -111,7 +111,7 @@ def _without_weights(value: object) -> tuple[bytes, dict[str, Weight]]:
         weights[item.key] = item
         return item.key, item.dtype, item.shape
 
-    return travel.dumps(value, set_aside), weights
+    return serialization.dumps(value, set_aside), weights
 
 
 def _parts(weights: Iterable[Weight]) -> Iterator[bytes]:

@@ -21,7 +21,7 @@ from distributed import Worker
 from flowrt.device.backend import RunContext
 from flowrt.graph import Weight
 from flowrt.graph.weights import WeightStore
-from flowrt.schedule import serialization as travel
+from flowrt.schedule import serialization
 from flowrt.schedule.tasks import CompiledTask, Run, Values
 from flowrt.schedule.threads import (
     borrow_threads,
@@ -121,7 +121,7 @@ def install(
             raise NotResident(lease)
         return Weight(key, dtype, shape, partial(resident.spool.read, offsets[key], dtype, shape))
 
-    leg, backends = travel.loads(b"".join(parts), weight)
+    leg, backends = serialization.loads(b"".join(parts), weight)
     tasks = [CompiledTask(task, backends, resident.weights) for task in leg.tasks]
     for task in tasks:
         _ = task.program

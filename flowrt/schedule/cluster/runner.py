@@ -14,7 +14,7 @@ from functools import partial
 from distributed import Client
 
 from flowrt.errors import Fail
-from flowrt.partition.batching.proof import Rows
+from flowrt.partition.batching.proof import SeparateRows
 from flowrt.schedule.cluster.connection import Connection, address_of
 from flowrt.schedule.cluster.dispatch import Dispatcher
 from flowrt.schedule.cluster.roster import Roster
@@ -77,7 +77,7 @@ class ClusterRunner:
             dispatcher.roster.wait_for_one(run.context.check_stopped)
             workers = len(dispatcher.roster.members())
             count = self._sharding(executable, shapes_of(feeds), workers).count
-            if count == 1 or not isinstance(rows := executable.rows, Rows):
+            if count == 1 or not isinstance(rows := executable.rows, SeparateRows):
                 return dispatcher.run(executable, [feeds], run)[0]
             jobs = [
                 partial(_run_shard, dispatcher, executable, shard, index)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from flowrt.partition.batching.proof import Rows
+from flowrt.partition.batching.proof import SeparateRows
 from flowrt.schedule.costs import TASK_SECONDS, Estimate, side_by_side
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.serialization import Releasable
@@ -48,7 +48,7 @@ class LocalRunner:
             run = run.on(threads)
             if threads > 1 or self._shards > 1:
                 branch, count = self._choice(executable, feeds, threads)
-                if count > 1 and isinstance(rows := executable.rows, Rows):
+                if count > 1 and isinstance(rows := executable.rows, SeparateRows):
                     shards = split_feeds(rows, feeds, count)
                     parts = executable.run_shards(shards, run, self._scheduler)
                     return join_results(rows.outputs, parts)

@@ -20,6 +20,6 @@ on a tape. Nothing else checks bounds, so the launcher must.
     recording = tape.finish([y])
     [result] = recording.run([features], threads=2)
 
-`language` has what kernels are written in, `kernel` the decorators and `warm`, and `view`, `tape`
-and `copy` what launchers use. docs/kernels.md tells the rest.
+`compiler` has the language and the decorators, `runtime` the tape and the views that launchers use,
+and `kernels` the kernels themselves. docs/kernels.md tells the rest.
 """

@@ -24,7 +24,11 @@ SPLIT = f"p, q = Split<axis=1>(a, halves)\n r = Conv<{SAME}>(q, half)\n"
 # The nodes, the outputs, and how many parts must still be copied.
 CASES = {
     "a part feeds the next": (A + B + "y = Concat<axis=1>(a, b)", "y", 0),
-    "a residual from the same joint": (A + B + "c = Add(b, a)\n y = Concat<axis=-3>(c, a)", "y", 0),
+    "a residual from the same Concat": (
+        A + B + "c = Add(b, a)\n y = Concat<axis=-3>(c, a)",
+        "y",
+        0,
+    ),
     "gaps between pixels": (A + "b = Conv(x, wide)\n y = Concat<axis=1>(b, a)", "y", 0),
     "narrow groups": (
         f"a = Conv<group=16, {SAME}>(x, depthwise)\n b = Conv<group=4, {SAME}>(a, grouped)\n"
@@ -37,8 +41,8 @@ CASES = {
     "a part twice": (A + B + "y = Concat<axis=1>(a, b, a)", "y", 1),
     "other parts": (A + "e = Exp(x)\n y = Concat<axis=1>(x, a, e)", "y", 2),
     "parts that are outputs": (A + B + "y = Concat<axis=1>(a, b)", "y, a, b", 0),
-    "two joints": (A + B + "y = Concat<axis=1>(a, b)\n z = Concat<axis=1>(b, x, a)", "y, z", 3),
-    "a part read after the joint": (
+    "two Concats": (A + B + "y = Concat<axis=1>(a, b)\n z = Concat<axis=1>(b, x, a)", "y, z", 3),
+    "a part read after the Concat": (
         A + B + "j = Concat<axis=1>(a, b)\n y = Relu(j)\n c = Conv(b, point)\n z = Add(c, a)",
         "y, z",
         0,

@@ -1,28 +1,30 @@
 """Find where a convolution's result will lie in a Concat, so that it can be written there."""
 
 from flowrt.graph import Graph, Node
-from flowrt_kernels.simd.kernels.movement.concat import Joint, Slot
+from flowrt_kernels.simd.kernels.movement.concat import ChannelConcat, ConcatSlice
 
 
-def joint_of(graph: Graph, node: Node) -> Joint | None:
+def as_channel_concat(graph: Graph, node: Node) -> ChannelConcat | None:
     """The node, if it joins known numbers of channels."""
     if node.op != "Concat" or not _is_along_channels(graph, node):
         return None
     channels = [_channels(graph, value) for value in node.inputs]
-    return Joint(node, tuple(channels)) if all(channels) else None
+    return ChannelConcat(node, tuple(channels)) if all(channels) else None
 
 
-def slot_of(graph: Graph, value: str) -> Slot | None:
-    """Its place in the first joint that takes it whole, or in the pieces of a Split."""
+def concat_slice_of(graph: Graph, value: str) -> ConcatSlice | None:
+    """Its place in the first concat that takes it whole, or in the pieces of a Split."""
     readers = graph.consumers(value)
     splits = [n for n in readers if n.op == "Split" and _is_along_channels(graph, n)]
     for pieces in [(value,), *[split.outputs for split in splits]]:
         for node in sorted(graph.consumers(pieces[0]), key=lambda reader: reader.position):
-            joint = joint_of(graph, node)
-            first = node.inputs.index(pieces[0]) if joint else 0
-            if joint and node.inputs[first : first + len(pieces)] == pieces:
-                start = sum(joint.channels[:first])
-                return Slot(joint, start, start + sum(joint.channels[first : first + len(pieces)]))
+            concat = as_channel_concat(graph, node)
+            first = node.inputs.index(pieces[0]) if concat else 0
+            if concat and node.inputs[first : first + len(pieces)] == pieces:
+                start = sum(concat.channels[:first])
+                return ConcatSlice(
+                    concat, start, start + sum(concat.channels[first : first + len(pieces)])
+                )
     return None
 
 

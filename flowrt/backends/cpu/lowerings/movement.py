@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from flowrt.backends.cpu.lowerings.concat_in_place import joint_of
+from flowrt.backends.cpu.lowerings.concat_in_place import as_channel_concat
 from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
-from flowrt.backends.cpu.runtime.shape_only import stand_in
+from flowrt.backends.cpu.runtime.shape_only import shape_only_array
 from flowrt_kernels.dtypes import INT64, STRING, Array, DType
 from flowrt_kernels.registry import Operator
 from flowrt_kernels.simd.kernels.movement import copy, gather
@@ -43,8 +43,8 @@ def _view(site: Site, finish: _Finish, wrap: Callable[[View], Any]) -> Lowered |
     return Lowered(launch, node.inputs[:1], node.inputs[1:], free=True)
 
 
-def _hollow(x: View) -> Array:
-    return stand_in(x.shape)
+def _shape_only(x: View) -> Array:
+    return shape_only_array(x.shape)
 
 
 @lowering("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -69,19 +69,19 @@ def _new_shape(
 ) -> Shape:
     """Remembered, because each layer of a model asks the same."""
     given = [np.frombuffer(stored[2], stored[0]).reshape(stored[1])] if stored else []
-    return tuple(operator.bind(dict(attributes), 1, list)(stand_in(shape), *given).shape)
+    return tuple(operator.bind(dict(attributes), 1, list)(shape_only_array(shape), *given).shape)
 
 
 @lowering("Expand")
 def expand(site: Site) -> Lowered | None:
-    return _view(site, lambda tape, x, result: x.broadcast_to(result.shape), _hollow)
+    return _view(site, lambda tape, x, result: x.broadcast_to(result.shape), _shape_only)
 
 
 @lowering("Split")
 def split(site: Site) -> Lowered | None:
     axis = site.node.attribute("axis")
     return _view(
-        site, lambda tape, x, parts: x.split(axis, [p.shape[axis] for p in parts]), _hollow
+        site, lambda tape, x, parts: x.split(axis, [p.shape[axis] for p in parts]), _shape_only
     )
 
 
@@ -121,12 +121,12 @@ def concat(site: Site) -> Lowered | None:
     axis = site.node.attribute("axis")
     if not _is_plain_data(site):
         return None
-    joint = joint_of(site.graph, site.node)
+    planned = as_channel_concat(site.graph, site.node)
     return Lowered(
-        lambda tape, *parts: concatenate(tape, parts, axis, joint),
+        lambda tape, *parts: concatenate(tape, parts, axis, planned),
         site.node.inputs,
         free=True,
-        kind=None if joint else site.kind,
+        kind=None if planned else site.kind,
     )
 
 

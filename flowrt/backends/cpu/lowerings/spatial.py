@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from flowrt.backends.cpu.lowerings.concat_in_place import slot_of
+from flowrt.backends.cpu.lowerings.concat_in_place import concat_slice_of
 from flowrt.backends.cpu.lowerings.formulas import fused_activation
 from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
 from flowrt.graph import Weight
@@ -66,7 +66,7 @@ def convolution(site: Site) -> Lowered | None:
         return pack_filters(w, window, groups, side if side and winograd.suits(w) else 0)
 
     filters = site.packed(weight, ("filters", window, groups, side), pack)
-    slot = slot_of(site.graph, site.node.outputs[0])
+    slot = concat_slice_of(site.graph, site.node.outputs[0])
     return _with_epilogue(site, partial(convolve, filters=filters, slot=slot))
 
 

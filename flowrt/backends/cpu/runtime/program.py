@@ -50,7 +50,7 @@ class CpuProgram:
         ]
         self.steps = steps
         self.output_specs = [graph.spec(name) for name in graph.outputs]
-        self.uses_team = any(step.native for step in steps)
+        self.uses_thread_pool = any(step.native for step in steps)
         self._uses_numpy = not all(step.native for step in steps)
         self._may_use_blas = any(step.may_use_blas for step in steps)
 
@@ -64,7 +64,7 @@ class CpuProgram:
         if not self._may_use_blas:  # Setting its threads costs more than a small operator does.
             return self.run_steps(inputs, context)
         # BLAS threads spin after each product, which would take cores from the vector kernels.
-        threads = 1 if self.uses_team else context.threads
+        threads = 1 if self.uses_thread_pool else context.threads
         return with_blas_threads(threads, self.run_steps, inputs, context)
 
     def run_steps(self, inputs: Sequence[Value], context: RunContext) -> list[Value]:

@@ -11,7 +11,7 @@ import numpy as np
 from flowrt.backends.cpu.lowerings.registry import Lowered
 from flowrt.backends.cpu.runtime.fallback import warn_no_native_code
 from flowrt.backends.cpu.runtime.program import CpuProgram
-from flowrt.backends.cpu.runtime.shape_only import stand_in
+from flowrt.backends.cpu.runtime.shape_only import shape_only_array
 from flowrt.device.backend import RunContext
 from flowrt.graph import Graph, Node
 from flowrt.graph.evaluate import bind_node, failure
@@ -69,7 +69,7 @@ class Segment:
         self._constants = {
             name: weights.array(weight)
             if name in as_views or name in as_arrays
-            else stand_in(weight.shape)
+            else shape_only_array(weight.shape)
             for name, weight in region.constants.items()
         }
         # A constant's view holds nothing of the tape that made it, so all recordings share it.
@@ -78,7 +78,9 @@ class Segment:
             for name, array in self._constants.items()
             if name in as_views
         }
-        self._decisive = [index for index, name in enumerate(self.inputs) if name in as_arrays]
+        self._value_dependent = [
+            index for index, name in enumerate(self.inputs) if name in as_arrays
+        ]
         self._cache, self._owner = recordings.cache, recordings.owner
         self._in_numpy = in_numpy
         self._fallback: CpuProgram | None = None
@@ -93,7 +95,7 @@ class Segment:
         return self._fallback.run(inputs, context)
 
     def _recording_for(self, inputs: Sequence[Array], context: RunContext) -> "_Bound":
-        contents = [inputs[index].tobytes() for index in self._decisive]
+        contents = [inputs[index].tobytes() for index in self._value_dependent]
         key = self._owner, *[(array.shape, array.strides) for array in inputs], *contents
         bound, traced = self._cache.get(key), context.recorder is not None
         if bound is None or (traced and bound.specs is None):
@@ -106,13 +108,13 @@ class Segment:
 
     def _record(self, inputs: Sequence[Array]) -> "_Scope":
         tape, constants = RepeatingTape(self._lowered), (self._constants, self._constant_views)
-        scope = _Scope(tape, self._region, *constants, inputs, self._decisive)
+        scope = _Scope(tape, self._region, *constants, inputs, self._value_dependent)
         with np.errstate(all="ignore"):
             for index, node in enumerate(self._nodes):
                 if node in self._lowered:
                     scope.launch(index, node, self._lowered[node])
                 else:
-                    read = scope.hollow if node.op in SHAPE_READERS else scope.array
+                    read = scope.shape_only if node.op in SHAPE_READERS else scope.array
                     results = self._kernels[node]([read(name) for name in node.inputs])
                     scope.arrays.update(zip(node.outputs, map(read_only, results), strict=True))
         return scope
@@ -169,7 +171,7 @@ class _Scope:
         constants: Mapping[str, Array],
         constant_views: Mapping[str, View],
         inputs: Sequence[Array],
-        decisive: Collection[int],
+        value_dependent: Collection[int],
     ) -> None:
         names = region.inputs
         self._region = region
@@ -178,15 +180,20 @@ class _Scope:
         self._views = dict(constant_views)
         self._sources: list[tuple[int, Sequence[int] | None]] = []
         # Copied, because the recording may outlive the caller's array or its contents.
-        self.arrays = {**constants, **{names[i]: read_only(inputs[i].copy()) for i in decisive}}
+        self.arrays = {
+            **constants,
+            **{names[i]: read_only(inputs[i].copy()) for i in value_dependent},
+        }
 
     def array(self, name: str) -> Array | None:
         return self.arrays[name] if name else None
 
-    def hollow(self, name: str) -> Array:
+    def shape_only(self, name: str) -> Array:
         if name in self._inputs:
             return self._inputs[name][1]
-        return self.arrays[name] if name in self.arrays else stand_in(self._views[name].shape)
+        return (
+            self.arrays[name] if name in self.arrays else shape_only_array(self._views[name].shape)
+        )
 
     def view(self, name: str) -> View | None:
         if name and name not in self._views:

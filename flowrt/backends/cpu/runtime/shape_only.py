@@ -7,5 +7,5 @@ from flowrt_kernels.dtypes import Array
 _NO_BYTES = np.dtype([])
 
 
-def stand_in(shape: tuple[int, ...]) -> Array:
+def shape_only_array(shape: tuple[int, ...]) -> Array:
     return np.empty(shape, _NO_BYTES)

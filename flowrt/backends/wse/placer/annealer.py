@@ -9,7 +9,7 @@ import numpy as np
 from flowrt.backends.wse.placer import annealing
 from flowrt.backends.wse.placer.catalogue import Integers
 from flowrt.backends.wse.placer.curves import Curves
-from flowrt.backends.wse.placer.problem import Placement, Spot
+from flowrt.backends.wse.placer.problem import Solution, Spot
 from flowrt.backends.wse.placer.sizing import Problem
 from flowrt.backends.wse.placer.tree import Table
 from flowrt_kernels.dtypes import Array
@@ -31,7 +31,7 @@ class Draft(NamedTuple):
     curves: Curves
     tree: Table
     overflow: int
-    placement: Placement
+    placement: Solution
     boxes: Integers
 
 

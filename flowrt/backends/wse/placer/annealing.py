@@ -13,7 +13,7 @@ from flowrt.backends.wse.placer.sizing import (
     wiring_cost,
 )
 from flowrt.backends.wse.placer.tree import FIELDS, Tree, view
-from flowrt_kernels.simd.compiler.kernel import inline, outline, routine
+from flowrt_kernels.simd.compiler.kernel import inline, noinline, routine
 from flowrt_kernels.simd.compiler.language import Int16s, Int32s, Ints, copy_bytes
 
 STAGES = 256
@@ -69,7 +69,7 @@ def _attempt(problem: Problem, tree: Tree, price: int, allowed: int) -> tuple[in
     return (excess if cost + price * excess <= allowed else -1), cost
 
 
-@outline
+@noinline
 def _rebuild(problem: Problem, tree: Tree) -> int:
     for joint in range(problem.blocks, problem.top):
         problem.stale[joint] = 1

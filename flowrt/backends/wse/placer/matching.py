@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from flowrt.backends.wse.placer.catalogue import Integers
-from flowrt.backends.wse.placer.problem import Placement
+from flowrt.backends.wse.placer.problem import Solution
 from flowrt.backends.wse.placer.task import Kind, Task, X, Y
 
 _STYLES_PER_LENGTH = 3
@@ -48,7 +48,7 @@ def _in_style(kind: Kind, style: Style) -> Kind:
     return kind.only((kind.catalogue.takes[kind.shape, : len(style)] == style).all(axis=1))
 
 
-def match_layouts(task: Task, placement: Placement, boxes: Integers) -> Placement:
+def match_layouts(task: Task, placement: Solution, boxes: Integers) -> Solution:
     """Choose shapes anew, no slower and each within its box: an x, y, width and height."""
     options = [
         _fitting_poses(task.kind(block), placement.cycles, box) for block, box in enumerate(boxes)
@@ -74,7 +74,7 @@ def _fitting_poses(kind: Kind, limit: float, box: Integers) -> Integers:
     return np.asarray(poses[np.sort(firsts)[:_MOST_OPTIONS]])
 
 
-def _best_chain(task: Task, placement: Placement, options: Sequence[Integers]) -> list[int]:
+def _best_chain(task: Task, placement: Solution, options: Sequence[Integers]) -> list[int]:
     """Viterbi's algorithm along the order of blocks. Longer wires see their far end as fixed."""
     takes, gives = [], []
     for block, poses in enumerate(options):

@@ -2,7 +2,7 @@
 
 from flowrt.backends.wse.placer.sizing import Problem
 from flowrt.backends.wse.placer.tree import Tree
-from flowrt_kernels.simd.compiler.kernel import inline, outline
+from flowrt_kernels.simd.compiler.kernel import inline, noinline
 from flowrt_kernels.simd.compiler.language import Ints
 
 _LOW_HALF = 0xFFFF_FFFF
@@ -17,7 +17,7 @@ def draw(seed: Ints, count: int) -> int:
     return (seed[0] & _LOW_HALF) * count >> 32
 
 
-@outline
+@noinline
 def mutate(problem: Problem, tree: Tree, seed: Ints) -> None:
     blocks = problem.blocks
     choice = draw(seed, 100)
@@ -55,14 +55,14 @@ def _related_nodes(problem: Problem, tree: Tree, seed: Ints) -> tuple[int, int]:
     return _climb(problem, tree, one, seed, 30), _climb(problem, tree, other, seed, 55)
 
 
-@outline
+@noinline
 def _climb(problem: Problem, tree: Tree, node: int, seed: Ints, percent: int) -> int:
     while tree.parent[node] != problem.top and draw(seed, 100) < percent:
         node = tree.parent[node]
     return node
 
 
-@outline
+@noinline
 def _holds(problem: Problem, tree: Tree, ancestor: int, node: int) -> bool:
     while node != ancestor and node != problem.top:
         node = tree.parent[node]
@@ -75,7 +75,7 @@ def _sibling(tree: Tree, node: int) -> int:
     return tree.first[parent] + tree.second[parent] - node
 
 
-@outline
+@noinline
 def _replace(tree: Tree, parent: int, old: int, new: int) -> None:
     if tree.first[parent] == old:
         tree.first[parent] = new
@@ -126,7 +126,7 @@ def _regroup(problem: Problem, tree: Tree, node: int) -> None:
     _relocate(problem, tree, node, uncle, tree.axis[parent], int(follows))
 
 
-@outline
+@noinline
 def _relocate(problem: Problem, tree: Tree, node: int, beside: int, axis: int, after: int) -> None:
     """Cut a part out with its joint, and use that joint to set it beside another."""
     if _holds(problem, tree, node, beside):

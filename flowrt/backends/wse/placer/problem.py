@@ -57,7 +57,7 @@ class Spot(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Placement:
+class Solution:
     """`wire_length` sums the weighted L1 distances between the centres of connected blocks."""
 
     spots: tuple[Spot, ...]

@@ -13,7 +13,7 @@ from flowrt.backends.wse.placer.annealer import Draft, Schedule, anneal
 from flowrt.backends.wse.placer.curves import Curves
 from flowrt.backends.wse.placer.limits import Limits
 from flowrt.backends.wse.placer.matching import match_layouts, uniform_tasks
-from flowrt.backends.wse.placer.problem import Placement
+from flowrt.backends.wse.placer.problem import Solution
 from flowrt.backends.wse.placer.rows import packings
 from flowrt.backends.wse.placer.sliding import slide
 from flowrt.backends.wse.placer.task import Task
@@ -31,7 +31,7 @@ _RUN_PER_PAIR = 400
 _HOT, _COLD = (0.5, 1.0, 0.25), 0.03
 
 
-def race(task: Task, limits: Limits, known: Placement | None, effort: float) -> Placement | None:
+def race(task: Task, limits: Limits, known: Solution | None, effort: float) -> Solution | None:
     """The best placement found, which is `known` if none is better."""
     field = heapq.nsmallest(_FIELD_SIZES[0], _entrants(task, limits, known), key=_promise)
     legal = [draft for draft in field if not draft.overflow]
@@ -48,7 +48,7 @@ def race(task: Task, limits: Limits, known: Placement | None, effort: float) -> 
     return min(placements, key=lambda placement: placement.cost, default=None)
 
 
-def _entrants(task: Task, limits: Limits, known: Placement | None) -> Iterator[Draft]:
+def _entrants(task: Task, limits: Limits, known: Solution | None) -> Iterator[Draft]:
     contests = [(task, limits)]
     if known and task.objective.adapter:
         contests += [(narrow, Limits(narrow)) for narrow in uniform_tasks(task, known.cycles)]
@@ -66,7 +66,7 @@ def _entrants(task: Task, limits: Limits, known: Placement | None) -> Iterator[D
                 yield draft
 
 
-def _time_bound(task: Task, placement: Placement) -> float:
+def _time_bound(task: Task, placement: Solution) -> float:
     """Beyond this cost of time, a rival would have to halve the placement's wire to beat it."""
     return placement.cost - task.objective.wire * placement.wire_length / 2
 
@@ -99,7 +99,7 @@ def _share_trees(field: list[Draft]) -> list[Draft]:
     ]
 
 
-def _finish(task: Task, draft: Draft) -> Placement:
+def _finish(task: Task, draft: Draft) -> Solution:
     placement = draft.placement
     if task.objective.adapter and task.tag_count:
         placement = match_layouts(task, placement, draft.boxes)

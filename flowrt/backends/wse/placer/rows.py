@@ -19,7 +19,7 @@ _IMPOSSIBLE = 1 << 40
 _LOOSER_PACKINGS = 5
 
 
-class Rows(NamedTuple):
+class RowPacking(NamedTuple):
     """Rows run along `axis`, and each holds the blocks from one cut up to the next."""
 
     axis: int
@@ -40,7 +40,7 @@ def fitting_prefix(curves: Curves) -> int:
     return int(max(counts))
 
 
-def packings(curves: Curves) -> Iterator[Rows]:
+def packings(curves: Curves) -> Iterator[RowPacking]:
     """The tightest packing, and looser ones with fewer rows and so shorter wires.
 
     Some may overflow the fabric.
@@ -54,10 +54,10 @@ def packings(curves: Curves) -> Iterator[Rows]:
         fewer = itertools.islice(_with_few_rows(depths, len(tightest) - 2), _LOOSER_PACKINGS)
         for cuts in dict.fromkeys([*fewer, tightest]):
             depth = int(depths[cuts[1:], cuts[:-1]].sum())
-            yield Rows(axis, cuts, max(depth - curves.task.fabric[1 - axis], 0))
+            yield RowPacking(axis, cuts, max(depth - curves.task.fabric[1 - axis], 0))
 
 
-def lay_out(curves: Curves, rows: Rows) -> list[Spot]:
+def lay_out(curves: Curves, rows: RowPacking) -> list[Spot]:
     """Rows that fit are made as short as the fabric's depth allows, since wires run along them."""
     task, axis, winding = curves.task, rows.axis, rows.winding()
     extents = curves.of_blocks(axis)[:, : task.fabric[1 - axis] + 1]

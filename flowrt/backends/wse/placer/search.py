@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from flowrt.backends.wse.placer.curves import Curves
 from flowrt.backends.wse.placer.limits import Limits
-from flowrt.backends.wse.placer.problem import Block, DoesNotFit, Objective, Placement, Wire
+from flowrt.backends.wse.placer.problem import Block, DoesNotFit, Objective, Solution, Wire
 from flowrt.backends.wse.placer.rows import fitting_prefix, lay_out, packings
 from flowrt.backends.wse.placer.task import MAX_BLOCKS, Task
 from flowrt.errors import InvalidArgument
@@ -22,7 +22,7 @@ def place(
     objective: Objective = _EVEN,
     *,
     effort: float = 1.0,
-) -> Placement:
+) -> Solution:
     """Give each block a shape and a spot, at the least cost that can be found.
 
     Blocks should come in the order in which data flows. `effort` scales a count of annealing
@@ -63,7 +63,7 @@ def least_cycles(blocks: Sequence[Block], width: int, height: int) -> float | No
     return Limits(task).tightest_in_rows() if blocks else 0.0
 
 
-def _best_in_rows(task: Task, limits: Limits) -> Placement | None:
+def _best_in_rows(task: Task, limits: Limits) -> Solution | None:
     tightest = limits.tightest_in_rows()
     if tightest is None:
         return None

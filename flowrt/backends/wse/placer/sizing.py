@@ -7,7 +7,7 @@ room, and takes the shape that is shortest along its joint's axis, which keeps n
 from typing import NamedTuple
 
 from flowrt.backends.wse.placer.tree import Tree
-from flowrt_kernels.simd.compiler.kernel import inline, outline
+from flowrt_kernels.simd.compiler.kernel import inline, noinline
 from flowrt_kernels.simd.compiler.language import Int16s, Int32s, Ints
 
 
@@ -59,7 +59,7 @@ def mark_changes(problem: Problem, tree: Tree, before: Tree) -> None:
                 joint = tree.parent[joint]
 
 
-@outline
+@noinline
 def renew_curves(problem: Problem, tree: Tree) -> None:
     queue, count, done = problem.queue, 0, 0
     if problem.stale[tree.first[problem.top]]:
@@ -107,7 +107,7 @@ def overflow(problem: Problem, tree: Tree) -> int:
     return -1 if extent == problem.points - 1 else max(extent - problem.fabric[axis], 0)
 
 
-@outline
+@noinline
 def share_room(problem: Problem, tree: Tree) -> None:
     """Give each node a box, in `corners` and `sizes`. The tree must be within the curves."""
     corners, sizes, queue = problem.corners, problem.sizes, problem.queue
@@ -133,7 +133,7 @@ def share_room(problem: Problem, tree: Tree) -> None:
             count += child >= problem.blocks
 
 
-@outline
+@noinline
 def wiring_cost(problem: Problem, tree: Tree) -> int:
     """What wires and mismatches cost, with each block in the middle of its box."""
     corners, sizes, cost = problem.corners, problem.sizes, 0

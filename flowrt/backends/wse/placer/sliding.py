@@ -6,13 +6,13 @@ import numpy as np
 from scipy import optimize, sparse
 
 from flowrt.backends.wse.placer.catalogue import Integers
-from flowrt.backends.wse.placer.problem import Placement
+from flowrt.backends.wse.placer.problem import Solution
 from flowrt.backends.wse.placer.task import Task, X, Y
 
 _SWEEPS = 4
 
 
-def slide(task: Task, placement: Placement) -> Placement:
+def slide(task: Task, placement: Solution) -> Solution:
     if not placement.wire_length:
         return placement
     corners = np.array([(spot.x, spot.y) for spot in placement.spots]).T

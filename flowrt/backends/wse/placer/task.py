@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flowrt.backends.wse.placer.catalogue import Catalogue, Integers, Reals
-from flowrt.backends.wse.placer.problem import Block, Objective, Placement, Spot, Wire
+from flowrt.backends.wse.placer.problem import Block, Objective, Solution, Spot, Wire
 from flowrt.errors import InvalidArgument
 
 X, Y = 0, 1
@@ -93,7 +93,7 @@ class Task:
     def kind(self, block: int) -> Kind:
         return self.kinds[self.kind_of[block]]
 
-    def appraise(self, spots: Sequence[Spot]) -> Placement:
+    def appraise(self, spots: Sequence[Spot]) -> Solution:
         chosen = [(self.kind(block).catalogue, spot.shape) for block, spot in enumerate(spots)]
         cycles = float(max((shapes.cycles[shape] for shapes, shape in chosen), default=0))
         takes = [shapes.takes[shape].tolist() for shapes, shape in chosen]
@@ -108,7 +108,7 @@ class Task:
         )
         price = self.objective
         cost = price.time * cycles + price.wire * length + price.adapter * mismatches
-        return Placement(tuple(spots), cycles, length, mismatches, cost)
+        return Solution(tuple(spots), cycles, length, mismatches, cost)
 
 
 def _distance(a: Spot, b: Spot) -> float:

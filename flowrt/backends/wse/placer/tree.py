@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from flowrt.backends.wse.placer.rows import Rows
+from flowrt.backends.wse.placer.rows import RowPacking
 from flowrt_kernels.simd.compiler.kernel import inline
 from flowrt_kernels.simd.compiler.language import Int32s
 
@@ -38,7 +38,7 @@ def view(table: Int32s, nodes: int) -> Tree:
     return Tree(table, table + nodes, table + 2 * nodes, table + 3 * nodes, table + 4 * nodes)
 
 
-def tree_of(rows: Rows, shorten: bool) -> Table:
+def tree_of(rows: RowPacking, shorten: bool) -> Table:
     """A balanced tree, so that a move has few curves to renew.
 
     It makes the rows as short as it can, or else as shallow. Only depth can measure the overflow

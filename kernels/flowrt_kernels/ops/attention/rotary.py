@@ -11,7 +11,7 @@ from flowrt_kernels.ops.attention.core import merge_heads, require_shape, split_
 from flowrt_kernels.ops.common.precision import widen
 from flowrt_kernels.ops.common.row_rules import given, leading
 from flowrt_kernels.ops.common.shape_rules import like_input
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 
 
 def rows_at(table: Array, positions: Array, name: str) -> Array:
@@ -45,7 +45,7 @@ def rotate(x: Array, cos: Array, sin: Array, *, interleaved: int, width: int) ->
     return y
 
 
-def _rotary_rows(call: Call) -> Iterable[Lane]:
+def _rotary_rows(call: Call) -> Iterable[BatchAxis]:
     """Without positions, the caches themselves hold an angle for each token."""
     placed = given(call, [3]) or [1, 2]
     return leading(0, *placed, broadcast=placed)(call)

@@ -10,7 +10,7 @@ from flowrt_kernels.dtypes import FLOAT32, Array, DType, from_code
 from flowrt_kernels.ops.attention import core as core
 from flowrt_kernels.ops.common.precision import is_float, narrow, widen
 from flowrt_kernels.ops.common.row_rules import given, leading, rank_of
-from flowrt_kernels.registry import Body, Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Body, Call, op
 from flowrt_kernels.sizes import Shape
 from flowrt_kernels.specs import Spec, describe
 
@@ -79,7 +79,7 @@ def _softmax_dtype(code: int) -> DType:
     return from_code(code)
 
 
-def _attention_rows(call: Call) -> Iterator[Lane]:
+def _attention_rows(call: Call) -> Iterator[BatchAxis]:
     mask = [index for index in given(call, [3]) if rank_of(call, index) == 4]
     return iter(leading(0, 1, 2, 4, 5, 6, *mask, broadcast=mask)(call))
 

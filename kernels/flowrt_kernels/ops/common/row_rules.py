@@ -1,4 +1,4 @@
-"""Row rules that many operator families share. Each lists the lanes of a node: see `Lane`.
+"""Row rules that many operator families share. Each lists the lanes of a node: see `BatchAxis`.
 
 A rule is only asked about a node whose inputs all have a known rank.
 """
@@ -6,9 +6,9 @@ A rule is only asked about a node whose inputs all have a known rank.
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 from flowrt_kernels.ops.common.shape_rules import normalize_axis
-from flowrt_kernels.registry import Call, Lane
+from flowrt_kernels.registry import BatchAxis, Call
 
-Lanes = Callable[[Call], Iterable[Lane]]
+Lanes = Callable[[Call], Iterable[BatchAxis]]
 
 
 def rank_of(call: Call, index: int = 0) -> int:
@@ -19,16 +19,16 @@ def given(call: Call, indices: Iterable[int]) -> list[int]:
     return [index for index in indices if call.optional(index) is not None]
 
 
-def aligned_lanes(call: Call, indices: Iterable[int], core: int = 0) -> Iterator[Lane]:
+def aligned_lanes(call: Call, indices: Iterable[int], core: int = 0) -> Iterator[BatchAxis]:
     """These inputs broadcast together, and the operator works within their last `core` axes."""
     ranks = {index: rank_of(call, index) for index in given(call, indices)}
     rank = max(ranks.values())
     for axis in range(rank - core):
         axes = {index: axis - rank + own for index, own in ranks.items() if axis >= rank - own}
-        yield Lane(axes, axis, broadcast=axes)
+        yield BatchAxis(axes, axis, broadcast=axes)
 
 
-def elementwise(call: Call) -> Iterator[Lane]:
+def elementwise(call: Call) -> Iterator[BatchAxis]:
     """All inputs broadcast together."""
     return aligned_lanes(call, range(len(call.inputs)))
 
@@ -39,36 +39,38 @@ def aligned(*indices: int, core: int = 0) -> Lanes:
 
 def leading(*indices: int, broadcast: Collection[int] = ()) -> Lanes:
     """The first axis of these inputs, and of every output."""
-    return lambda call: [Lane(dict.fromkeys(given(call, indices), 0), 0, broadcast)]
+    return lambda call: [BatchAxis(dict.fromkeys(given(call, indices), 0), 0, broadcast)]
 
 
-def lanes_outside(call: Call, axes: Iterable[int], inputs: Sequence[int] = (0,)) -> Iterator[Lane]:
+def lanes_outside(
+    call: Call, axes: Iterable[int], inputs: Sequence[int] = (0,)
+) -> Iterator[BatchAxis]:
     """Every axis but these, in inputs and outputs that all have one rank."""
     rank = rank_of(call)
     worked = {normalize_axis(axis, rank) for axis in axes}
     for axis in range(rank):
         if axis not in worked:
-            yield Lane(dict.fromkeys(inputs, axis), axis)
+            yield BatchAxis(dict.fromkeys(inputs, axis), axis)
 
 
-def outside_axis(call: Call) -> Iterator[Lane]:
+def outside_axis(call: Call) -> Iterator[BatchAxis]:
     """The first input's axes, but for the attribute `axis`."""
     return lanes_outside(call, [call.attributes["axis"]])
 
 
-def before_axis(call: Call) -> Iterator[Lane]:
+def before_axis(call: Call) -> Iterator[BatchAxis]:
     """The axes before the attribute `axis`. Other inputs broadcast to the first."""
     rank = rank_of(call)
     core = rank - normalize_axis(call.attributes["axis"], rank)
     return aligned_lanes(call, range(len(call.inputs)), core)
 
 
-def first_input(call: Call) -> Iterator[Lane]:
+def first_input(call: Call) -> Iterator[BatchAxis]:
     """Every axis of the first input. The others hold settings for all its elements."""
     return lanes_outside(call, [])
 
 
-def before_last(call: Call) -> Iterator[Lane]:
+def before_last(call: Call) -> Iterator[BatchAxis]:
     """Every axis of the first input but the last, which holds a row's features."""
     return aligned_lanes(call, [0], core=1)
 
@@ -82,7 +84,7 @@ def matrix_product(
     at most a vector. Otherwise they may hold a zero point or a scale for each row.
     """
 
-    def lanes(call: Call) -> Iterator[Lane]:
+    def lanes(call: Call) -> Iterator[BatchAxis]:
         if any(call[index].size != 1 for index in given(call, scalars)):
             return
         if any(rank_of(call, index) > 1 for index in given(call, columns)):
@@ -92,9 +94,9 @@ def matrix_product(
             yield from before_last(call)
         elif a > 1 and b > 1:
             yield from aligned_lanes(call, (0, right), core=2)
-            yield Lane({0: a - 2}, max(a, b) - 2)
+            yield BatchAxis({0: a - 2}, max(a, b) - 2)
             if not columns:
-                yield Lane({right: b - 1}, max(a, b) - 1)
+                yield BatchAxis({right: b - 1}, max(a, b) - 1)
 
     return lanes
 
@@ -102,10 +104,10 @@ def matrix_product(
 def general_product(addend: int = 2) -> Lanes:
     """As in Gemm: the rows of the result."""
 
-    def lanes(call: Call) -> Iterator[Lane]:
+    def lanes(call: Call) -> Iterator[BatchAxis]:
         axes = {0: 1 if call.attributes["transA"] else 0}
         if given(call, [addend]) and rank_of(call, addend) == 2:
             axes[addend] = 0
-        yield Lane(axes, 0, broadcast=[addend])
+        yield BatchAxis(axes, 0, broadcast=[addend])
 
     return lanes

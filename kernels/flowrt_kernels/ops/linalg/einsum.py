@@ -17,7 +17,7 @@ from flowrt_kernels.ops.common.elementwise import common_type, type_of
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.row_rules import rank_of
 from flowrt_kernels.ops.common.summation import LONGEST_PRODUCT, LONGEST_RUN
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Dim, Shape
 from flowrt_kernels.specs import Spec
 
@@ -93,13 +93,13 @@ def _infer_einsum(call: Call) -> Spec:
     return Spec(dtype, tuple(lengths[label] for label in output))
 
 
-def _einsum_rows(call: Call) -> Iterator[Lane]:
+def _einsum_rows(call: Call) -> Iterator[BatchAxis]:
     ranks = tuple(rank_of(call, index) for index in range(len(call.inputs)))
     terms, output = parse_equation(call.attributes["equation"], ranks)
     for axis, label in enumerate(output):
         if all(term.count(label) <= 1 for term in terms):
             axes = {index: term.index(label) for index, term in enumerate(terms) if label in term}
-            yield Lane(axes, axis, broadcast=axes)
+            yield BatchAxis(axes, axis, broadcast=axes)
 
 
 @op("Einsum", since=12, infer=_infer_einsum, rows=_einsum_rows)

@@ -18,7 +18,7 @@ from flowrt_kernels.ops.microsoft.integer_products import real_product
 from flowrt_kernels.ops.quantization.products import matrix_weights
 from flowrt_kernels.ops.quantization.quantize import single
 from flowrt_kernels.ops.quantization.weight_cache import Once, weights_at
-from flowrt_kernels.registry import Call, Lane
+from flowrt_kernels.registry import BatchAxis, Call
 from flowrt_kernels.specs import Spec
 
 _MASKED = -10000.0
@@ -99,10 +99,10 @@ def _self_attention_specs(call: Call, dtype: DType | None, past: Spec | None) ->
     ]
 
 
-def _packed_rows(call: Call) -> Iterator[Lane]:
+def _packed_rows(call: Call) -> Iterator[BatchAxis]:
     """The cache stacks keys on values, so its batch axis is the second."""
     axes = dict.fromkeys(given(call, [0, 3, 5]), 0) | dict.fromkeys(given(call, [4]), 1)
-    yield Lane(axes, (0, 1), broadcast=[5])
+    yield BatchAxis(axes, (0, 1), broadcast=[5])
 
 
 @microsoft_op(
@@ -249,7 +249,7 @@ def _heads_of(
     ]
 
 
-def _multi_head_rows(call: Call) -> Iterable[Lane]:
+def _multi_head_rows(call: Call) -> Iterable[BatchAxis]:
     return leading(0, 1, 2, 4, 5, 6, 7, broadcast=[5])(call)
 
 

@@ -20,7 +20,7 @@ from flowrt_kernels.ops.microsoft.fused import with_bias
 from flowrt_kernels.ops.quantization.packing import split_bytes
 from flowrt_kernels.ops.quantization.quantize import centered
 from flowrt_kernels.ops.quantization.weight_cache import Once, weights_at
-from flowrt_kernels.registry import Call, Lane
+from flowrt_kernels.registry import BatchAxis, Call
 from flowrt_kernels.specs import Spec
 
 
@@ -108,9 +108,9 @@ def _infer_gather(call: Call) -> Spec:
     return Spec(call[2].dtype, gathered.shape)
 
 
-def _gather_rows(call: Call) -> Iterator[Lane]:
+def _gather_rows(call: Call) -> Iterator[BatchAxis]:
     first = normalize_axis(call.attributes["gather_axis"], rank_of(call))
-    return (Lane({1: axis}, first + axis) for axis in range(rank_of(call, 1)))
+    return (BatchAxis({1: axis}, first + axis) for axis in range(rank_of(call, 1)))
 
 
 @microsoft_op("GatherBlockQuantized", infer=_infer_gather, rows=_gather_rows)

@@ -25,7 +25,7 @@ from flowrt_kernels.ops.microsoft.domain import infer_as, microsoft_op
 from flowrt_kernels.ops.pointwise import activations
 from flowrt_kernels.ops.spatial.convolution import conv, infer_conv
 from flowrt_kernels.ops.spatial.windows import Ints
-from flowrt_kernels.registry import Call, Lane
+from flowrt_kernels.registry import BatchAxis, Call
 from flowrt_kernels.sizes import Shape
 from flowrt_kernels.specs import Spec
 
@@ -82,7 +82,7 @@ def _infer_fused_matmul(call: Call) -> Spec:
     return Spec(call[0].dtype, shape)
 
 
-def _fused_matmul_rows(call: Call) -> Iterable[Lane]:
+def _fused_matmul_rows(call: Call) -> Iterable[BatchAxis]:
     if call.attributes["transBatchA"] or call.attributes["transBatchB"]:
         return []
     if call.attributes["transA"] or call.attributes["transB"]:

@@ -20,7 +20,7 @@ from flowrt_kernels.ops.ml.domain import (
     require_choice,
     row_count,
 )
-from flowrt_kernels.registry import Call, Lane
+from flowrt_kernels.registry import BatchAxis, Call
 from flowrt_kernels.specs import Spec
 
 
@@ -94,10 +94,10 @@ def _infer_extractor(call: Call) -> Spec:
     return Spec(x.dtype, (*(x.shape[:-1] or (1,)), sizes.unknown() if count is None else count))
 
 
-def _extractor_rows(call: Call) -> Iterator[Lane]:
+def _extractor_rows(call: Call) -> Iterator[BatchAxis]:
     yield from before_last(call)
     last = max(rank_of(call), 2) - 1
-    yield from (Lane({1: axis}, last) for axis in range(rank_of(call, 1)))
+    yield from (BatchAxis({1: axis}, last) for axis in range(rank_of(call, 1)))
 
 
 @ml_op("ArrayFeatureExtractor", infer=_infer_extractor, rows=_extractor_rows)
@@ -121,7 +121,7 @@ def _widths(inputdimensions: Ints) -> Ints:
     return inputdimensions
 
 
-def _vectorizer_rows(call: Call) -> Iterable[Lane]:
+def _vectorizer_rows(call: Call) -> Iterable[BatchAxis]:
     inputs = range(len(call.inputs))
     return leading(*inputs)(call) if all(rank_of(call, index) > 1 for index in inputs) else []
 

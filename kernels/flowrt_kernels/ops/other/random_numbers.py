@@ -19,7 +19,7 @@ from flowrt_kernels.ops.common.operands import require_sizes, scalar
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.row_rules import first_input
 from flowrt_kernels.ops.common.shape_rules import like_input
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.specs import Spec
 
 _Shape = tuple[int, ...]
@@ -172,7 +172,7 @@ def _infer_dropout(call: Call) -> tuple[Spec, Spec]:
     return like_input(call), Spec(BOOL, call[0].shape)
 
 
-def _dropout_rows(call: Call) -> Iterable[Lane]:
+def _dropout_rows(call: Call) -> Iterable[BatchAxis]:
     training_mode = call.optional(2)
     return first_input(call) if training_mode is None or training_mode.dims == (False,) else []
 

@@ -18,7 +18,7 @@ from flowrt_kernels.ops.common.operands import fixed, replaced, scalar
 from flowrt_kernels.ops.common.precision import narrow, widened
 from flowrt_kernels.ops.common.row_rules import lanes_outside, leading
 from flowrt_kernels.ops.common.shape_rules import normalize_axis, unknown_shape
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Dim
 from flowrt_kernels.specs import Spec
 
@@ -74,7 +74,7 @@ def _infer_dft(call: Call) -> Spec:
     return Spec(x.dtype, (*replaced(x.shape[:-1], axis, bins), parts))
 
 
-def _dft_rows(call: Call) -> Iterable[Lane]:
+def _dft_rows(call: Call) -> Iterable[BatchAxis]:
     chosen = call.optional(2)
     axes = [call.attributes.get("axis", -2)] if chosen is None else fixed(chosen.dims)
     return [] if axes is None else lanes_outside(call, [*axes, -1])

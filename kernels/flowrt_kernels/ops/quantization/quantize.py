@@ -12,7 +12,7 @@ from flowrt_kernels.dtypes import FLOAT32, Array, DType, display_name, from_code
 from flowrt_kernels.ops.common.precision import is_float, narrow, widen
 from flowrt_kernels.ops.common.row_rules import first_input, given, lanes_outside, outside_axis
 from flowrt_kernels.ops.common.shape_rules import normalize_axis
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.specs import Spec
 
 UINT8: DType = np.dtype(np.uint8)
@@ -93,7 +93,7 @@ def infer_quantize(call: Call) -> Spec:
     return Spec(_code_type(None if zero is None else zero.dtype, output_dtype), call[0].shape)
 
 
-def quantization_rows(call: Call) -> Iterator[Lane]:
+def quantization_rows(call: Call) -> Iterator[BatchAxis]:
     if call.attributes.get("block_size"):
         return lanes_outside(call, [call.attributes["axis"]], inputs=given(call, range(3)))
     return first_input(call) if call[1].size == 1 else outside_axis(call)

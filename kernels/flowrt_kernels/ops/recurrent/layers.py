@@ -15,7 +15,7 @@ from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.common.operands import require_choice
 from flowrt_kernels.ops.common.row_rules import given
-from flowrt_kernels.registry import Call, Lane
+from flowrt_kernels.registry import BatchAxis, Call
 from flowrt_kernels.specs import Spec
 
 Function: TypeAlias = Callable[[Array], Array]
@@ -184,8 +184,8 @@ def infer_recurrent(call: Call) -> list[Spec]:
     return [Spec(x.dtype, shape) for shape in (y, state, state)[: call.output_count]]
 
 
-def recurrent_rows(call: Call) -> Iterator[Lane]:
+def recurrent_rows(call: Call) -> Iterator[BatchAxis]:
     batch_first = call.attributes.get("layout")
     axis = 0 if batch_first else 1
     axes = dict.fromkeys(given(call, [0, 5, 6]), axis) | dict.fromkeys(given(call, [4]), 0)
-    yield Lane(axes, 0 if batch_first else (2, 1, 1))
+    yield BatchAxis(axes, 0 if batch_first else (2, 1, 1))

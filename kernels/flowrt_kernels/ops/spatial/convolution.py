@@ -11,7 +11,7 @@ from flowrt_kernels.ops.common.operands import integers, listed_dims, require_ch
 from flowrt_kernels.ops.common.precision import widen
 from flowrt_kernels.ops.common.row_rules import leading
 from flowrt_kernels.ops.common.shape_rules import unknown_shape
-from flowrt_kernels.ops.spatial.windows import Ints, Placement, Window, per_axis, tiles
+from flowrt_kernels.ops.spatial.windows import Ints, Window, WindowGrid, per_axis, tiles
 from flowrt_kernels.registry import Call, op
 from flowrt_kernels.sizes import Dim, Shape
 from flowrt_kernels.specs import Spec
@@ -104,12 +104,12 @@ def conv(
 
 
 def _correlate(x: Array, w: Array, window: Window, group: int) -> Array:
-    placement = window.place(x.shape[2:])
-    output = placement.output
+    grid = window.place(x.shape[2:])
+    output = grid.output
     if 0 in output and 0 not in x.shape[2:]:
         raise window.too_large_for(x.shape[2:])
     batch, filters, depth, row = len(x), len(w), math.prod(w.shape[1:]), math.prod(output[1:])
-    patches = window.unfold(x, placement)
+    patches = window.unfold(x, grid)
     patches = patches.reshape(batch, group, w.shape[1], *patches.shape[2:])
     matrices = w.reshape(group, filters // group, depth)
     y = np.empty((batch, group, filters // group, output[0] * row), x.dtype)
@@ -162,34 +162,34 @@ def conv_transpose(
     check_filters(x.shape, w.shape, group, transposed=True)
     window = Window.of(kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
     wanted = spatial_part(output_shape, x.ndim)
-    placement = window.place_transposed(x.shape[2:], output_padding, wanted)
-    y = _spread(widen(x), widen(w), window, placement, group)
+    grid = window.place_transposed(x.shape[2:], output_padding, wanted)
+    y = _spread(widen(x), widen(w), window, grid, group)
     return add_bias(y, bias).astype(x.dtype, copy=False)
 
 
-def _spread(x: Array, w: Array, window: Window, placement: Placement, group: int) -> Array:
+def _spread(x: Array, w: Array, window: Window, grid: WindowGrid, group: int) -> Array:
     batch, channels, *shape = x.shape
     depth, row = math.prod(w.shape[1:]), math.prod(shape[1:])
     matrices = w.reshape(group, channels // group, depth).swapaxes(1, 2)
     cells = x.reshape(batch, group, channels // group, shape[0] * row)
-    canvas = _Canvas((batch, group, w.shape[1]), window, shape, placement, x.dtype)
+    canvas = _Canvas((batch, group, w.shape[1]), window, shape, grid, x.dtype)
     for images, groups, rows in blocks((batch, group, shape[0]), depth * row):
         part = cells[images, groups, :, rows.start * row : rows.stop * row]
         # With one channel a group the product is an outer one, which matmul does without BLAS.
         columns = matrices[groups] * part if channels == group else matrices[groups] @ part
         patches = columns.reshape(*part.shape[:2], *w.shape[1:], rows.stop - rows.start, *shape[1:])
         canvas.add(patches, (images, groups), rows.start)
-    return np.ascontiguousarray(canvas.kept).reshape(batch, group * w.shape[1], *placement.output)
+    return np.ascontiguousarray(canvas.kept).reshape(batch, group * w.shape[1], *grid.output)
 
 
 class _Canvas:
     """Zeros to which patches are added. `kept` is what is left of them after cropping."""
 
     def __init__(
-        self, lead: Ints, window: Window, counts: Sequence[int], placement: Placement, dtype: DType
+        self, lead: Ints, window: Window, counts: Sequence[int], grid: WindowGrid, dtype: DType
     ) -> None:
-        self._window, self._placement = window, placement
-        before, _, output = placement
+        self._window, self._placement = window, grid
+        before, _, output = grid
         kept: tuple[slice, ...] = (slice(None),) * len(lead)
         kept += tuple(slice(b, b + size) for b, size in zip(before, output, strict=True))
         shape = window.padded_shape(output, before, counts)
@@ -242,7 +242,7 @@ def col2im(
         raise ValueError(f"the input must have shape [N, C*{taps}, {places}], got {list(x.shape)}")
     lead = (len(x), x.shape[1] // taps)
     patches = widen(x).reshape(lead + window.kernel + counts)
-    canvas = _Canvas(lead, window, counts, Placement(before, after, image), patches.dtype)
+    canvas = _Canvas(lead, window, counts, WindowGrid(before, after, image), patches.dtype)
     canvas.add(patches)
     return canvas.kept.astype(x.dtype, copy=False)
 

@@ -12,7 +12,7 @@ from flowrt_kernels.ops.common.precision import widen
 from flowrt_kernels.ops.common.row_rules import leading
 from flowrt_kernels.ops.common.shape_rules import unknown_shape
 from flowrt_kernels.ops.spatial.windows import Ints, Line, Window
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Shape
 from flowrt_kernels.specs import Spec
 
@@ -77,7 +77,7 @@ def _lowest(x: Array) -> float:
     return np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
 
 
-def _max_pool_rows(call: Call) -> Iterable[Lane]:
+def _max_pool_rows(call: Call) -> Iterable[BatchAxis]:
     """The indices count through the whole batch."""
     return leading(0)(call) if call.output_count == 1 else []
 
@@ -133,9 +133,9 @@ def _first_at_peak(x: Array, numbers: Array, axis: int, line: Line) -> tuple[Arr
 
 def cells_per_window(window: Window, shape: Ints, count_padding: bool) -> Array:
     """An average's divisors. What `ceil_mode` reads beyond the padding never counts."""
-    placement = window.place(shape)
+    grid = window.place(shape)
     counts = []
-    for axis, (before, after, count) in enumerate(zip(*placement, strict=True)):
+    for axis, (before, after, count) in enumerate(zip(*grid, strict=True)):
         low, high = (-before, shape[axis] + after) if count_padding else (0, shape[axis])
         starts, gap = np.arange(count) * window.strides[axis] - before, window.dilations[axis]
         first, stop = (

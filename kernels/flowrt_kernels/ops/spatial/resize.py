@@ -20,7 +20,7 @@ from flowrt_kernels.ops.common.row_rules import given, lanes_outside, leading, r
 from flowrt_kernels.ops.common.shape_rules import unknown_shape
 from flowrt_kernels.ops.spatial.interpolation import Taps, blendable, filter_taps, saturate
 from flowrt_kernels.ops.spatial.windows import Ints
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Dim, unknown
 from flowrt_kernels.specs import Spec
 
@@ -254,7 +254,7 @@ def _by_scales(
     return [(_scaled_length(n, scale, abs(end - start)), scale) for n, scale, (start, end) in axes]
 
 
-def _resize_rows(call: Call) -> Iterator[Lane]:
+def _resize_rows(call: Call) -> Iterator[BatchAxis]:
     """An axis whose scale is 1, or whose size is given and stays, is left as it is."""
     attributes, rank = call.attributes, rank_of(call)
     transform = attributes.get("coordinate_transformation_mode")
@@ -266,7 +266,7 @@ def _resize_rows(call: Call) -> Iterator[Lane]:
     scales = given_dims(call, 1 if transform is None else 2, "scales") or ()
     for place, axis in enumerate(axes):
         if by_size or scales[place : place + 1] == (1,):
-            yield Lane({0: axis}, axis, stated=[(3, place)])
+            yield BatchAxis({0: axis}, axis, stated=[(3, place)])
 
 
 @op("Resize", since=11, infer=_infer_resize, rows=_resize_rows)

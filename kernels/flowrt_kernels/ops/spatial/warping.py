@@ -25,7 +25,7 @@ from flowrt_kernels.ops.spatial.interpolation import (
     saturate,
 )
 from flowrt_kernels.ops.spatial.windows import Ints, Window
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.specs import Spec
 
 
@@ -98,8 +98,8 @@ def _infer_affine_grid(call: Call) -> Spec:
     return Spec(call[0].dtype, (size[0], *size[2:], len(size) - 2) if size else None)
 
 
-def _grid_rows(call: Call) -> Iterator[Lane]:
-    yield Lane({0: 0}, 0, stated=[(1, 0)])
+def _grid_rows(call: Call) -> Iterator[BatchAxis]:
+    yield BatchAxis({0: 0}, 0, stated=[(1, 0)])
 
 
 @op("AffineGrid", since=20, infer=_infer_affine_grid, rows=_grid_rows)

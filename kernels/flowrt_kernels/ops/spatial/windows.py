@@ -23,7 +23,7 @@ Ints: TypeAlias = tuple[int, ...]
 _AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
 
-class Placement(NamedTuple):
+class WindowGrid(NamedTuple):
     """Windows over an input of one size, by spatial axis.
 
     Window `i` starts at `i * stride - before`. With `ceil_mode` the last may overhang `after`.
@@ -146,18 +146,18 @@ class Window:
             raise ValueError(f"pads {list(self.pads)} crop more than the result's {list(full)}")
         return kept
 
-    def place(self, shape: Ints) -> Placement:
+    def place(self, shape: Ints) -> WindowGrid:
         return _place(self, shape)
 
     def place_transposed(
         self, shape: Ints, output_padding: Ints | None = None, output_shape: Ints | None = None
-    ) -> Placement:
+    ) -> WindowGrid:
         if output_shape:
             output = per_axis("output_shape", output_shape, self.rank, least=0)
         else:
             output = _fixed(self.transposed_shape(shape, output_padding))
             if not self._same:
-                return Placement(self.pads[: self.rank], self.pads[self.rank :], output)
+                return WindowGrid(self.pads[: self.rank], self.pads[self.rank :], output)
         full = _fixed(self._full_shape(shape, output_padding))
         return self._share([have - want for have, want in zip(full, output, strict=True)], output)
 
@@ -176,11 +176,11 @@ class Window:
         axes = zip(shape, before, self.reach(counts), strict=True)
         return tuple(max(low + size, reach) for size, low, reach in axes)
 
-    def pad(self, x: Array, placement: Placement, fill: float = 0) -> Array:
+    def pad(self, x: Array, grid: WindowGrid, fill: float = 0) -> Array:
         """`x`, of shape [N, C, *spatial], with as much padding as the windows read."""
         shape = x.shape[2:]
-        inside = [slice(b, b + size) for b, size in zip(placement.before, shape, strict=True)]
-        padded_shape = self.padded_shape(shape, placement.before, placement.output)
+        inside = [slice(b, b + size) for b, size in zip(grid.before, shape, strict=True)]
+        padded_shape = self.padded_shape(shape, grid.before, grid.output)
         if padded_shape == shape:
             return x
         padded = np.full(x.shape[:2] + padded_shape, fill, x.dtype)
@@ -195,12 +195,12 @@ class Window:
         shape = padded.shape[:lead] + self.kernel + counts
         return as_strided(padded, shape, (*padded.strides[:lead], *strides))
 
-    def unfold(self, x: Array, placement: Placement) -> Array:
+    def unfold(self, x: Array, grid: WindowGrid) -> Array:
         """[N, C, *kernel, *counts], the windows over `x` with zeros around it."""
-        if not self.mostly_gaps(x.shape[2:], placement.before, placement.output):
-            return self.patches(self.pad(x, placement), placement.output)
-        patches = np.zeros(x.shape[:2] + self.kernel + placement.output, x.dtype)
-        for places, cells in self.taps(x.shape[2:], placement.before, placement.output):
+        if not self.mostly_gaps(x.shape[2:], grid.before, grid.output):
+            return self.patches(self.pad(x, grid), grid.output)
+        patches = np.zeros(x.shape[:2] + self.kernel + grid.output, x.dtype)
+        for places, cells in self.taps(x.shape[2:], grid.before, grid.output):
             patches[places] = x[cells]
         return patches
 
@@ -253,11 +253,11 @@ class Window:
         axes = zip(shape, self.strides, self.spans, extras, strict=True)
         return tuple((size - 1) * stride + span + extra for size, stride, span, extra in axes)
 
-    def _share(self, totals: Sequence[int], output: Ints) -> Placement:
+    def _share(self, totals: Sequence[int], output: Ints) -> WindowGrid:
         """Split each axis's padding between its ends. A shortfall goes to the far end."""
         odd_first = self.auto_pad != "SAME_UPPER"
         before = tuple(max(total + odd_first, 0) // 2 for total in totals)
-        return Placement(before, tuple(t - b for t, b in zip(totals, before, strict=True)), output)
+        return WindowGrid(before, tuple(t - b for t, b in zip(totals, before, strict=True)), output)
 
     def _check_rank(self, shape: Shape) -> None:
         if len(shape) != self.rank:
@@ -268,10 +268,10 @@ class Window:
 
 
 @lru_cache(maxsize=4096)
-def _place(window: Window, shape: Ints) -> Placement:
+def _place(window: Window, shape: Ints) -> WindowGrid:
     output = _fixed(window.output_shape(shape))
     if not window._same:
-        return Placement(window.pads[: window.rank], window.pads[window.rank :], output)
+        return WindowGrid(window.pads[: window.rank], window.pads[window.rank :], output)
     totals = [max(r - size, 0) for r, size in zip(window.reach(output), shape, strict=True)]
     return window._share(totals, output)
 

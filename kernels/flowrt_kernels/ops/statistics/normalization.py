@@ -10,7 +10,7 @@ from flowrt_kernels.ops.common.row_rules import before_axis, lanes_outside, lead
 from flowrt_kernels.ops.common.shape_rules import like_input, normalize_axis
 from flowrt_kernels.ops.common.summation import Standardized, standardize, unit_vectors
 from flowrt_kernels.ops.spatial.windows import Ints
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.specs import Spec
 
 # Sums of the squares of larger numbers may overflow float32.
@@ -76,7 +76,7 @@ def _batch_normalize(
     return y.astype(x.dtype, copy=False), *stored
 
 
-def _batch_normalization_rows(call: Call) -> Iterable[Lane]:
+def _batch_normalization_rows(call: Call) -> Iterable[BatchAxis]:
     training = call.attributes.get("training_mode") or call.output_count > 1
     return [] if training else leading(0)(call)
 
@@ -241,7 +241,7 @@ def lp_normalization(x: Array, /, *, axis: int = -1, p: int = 2) -> Array:
     return y.astype(x.dtype, copy=False)
 
 
-def _standardized_rows(call: Call) -> Iterable[Lane]:
+def _standardized_rows(call: Call) -> Iterable[BatchAxis]:
     axes = call.attributes["axes"]
     return lanes_outside(call, axes) if axes else []
 

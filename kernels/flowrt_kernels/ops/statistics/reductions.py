@@ -19,7 +19,7 @@ from flowrt_kernels.ops.common.row_rules import lanes_outside, outside_axis, ran
 from flowrt_kernels.ops.common.shape_rules import like_input, normalize_axis, unknown_shape
 from flowrt_kernels.ops.pointwise.activations import infer_along_axis
 from flowrt_kernels.ops.pointwise.arithmetic import divide
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Dim, Shape
 from flowrt_kernels.specs import Spec
 
@@ -66,13 +66,13 @@ def _shape_for_unknown_axes(shape: Shape | None, axes: Spec, keepdims: int) -> S
     return unknown_shape(len(shape) - 1) if axes.size == 1 and shape else None
 
 
-def _kept_lanes(call: Call, reduced: _Axes) -> Iterator[Lane]:
+def _kept_lanes(call: Call, reduced: _Axes) -> Iterator[BatchAxis]:
     kept = [axis for axis in range(rank_of(call)) if axis not in reduced]
     for place, axis in enumerate(kept):
-        yield Lane({0: axis}, axis if call.attributes["keepdims"] else place)
+        yield BatchAxis({0: axis}, axis if call.attributes["keepdims"] else place)
 
 
-def _reduction_rows(call: Call) -> Iterator[Lane]:
+def _reduction_rows(call: Call) -> Iterator[BatchAxis]:
     axes = fixed(given_dims(call, 1, "axes", default=()))
     if axes is not None:
         none_if_empty = call.attributes.get("noop_with_empty_axes", 0)
@@ -202,7 +202,7 @@ def _infer_position(call: Call) -> Spec:
     return Spec(INT64, _reduced_shape(shape, (axis,), call.attributes["keepdims"]))
 
 
-def _position_rows(call: Call) -> Iterator[Lane]:
+def _position_rows(call: Call) -> Iterator[BatchAxis]:
     return _kept_lanes(call, (normalize_axis(call.attributes["axis"], rank_of(call)),))
 
 
@@ -223,7 +223,7 @@ _declare_position("ArgMax", np.ndarray.argmax)
 _declare_position("ArgMin", np.ndarray.argmin)
 
 
-def _running_rows(call: Call) -> Iterable[Lane]:
+def _running_rows(call: Call) -> Iterable[BatchAxis]:
     axes = fixed(call[1].dims)
     return [] if axes is None else lanes_outside(call, axes)
 

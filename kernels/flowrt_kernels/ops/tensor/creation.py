@@ -16,7 +16,7 @@ from flowrt_kernels.ops.common.operands import (
 )
 from flowrt_kernels.ops.common.row_rules import rank_of
 from flowrt_kernels.ops.common.shape_rules import normalize_axis
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Dim
 from flowrt_kernels.specs import Spec, describe
 
@@ -55,9 +55,9 @@ def _infer_constant_of_shape(call: Call) -> Spec:
     return Spec(_fill_value(call.attributes["value"]).dtype, shape)
 
 
-def _filled_rows(call: Call) -> Iterator[Lane]:
+def _filled_rows(call: Call) -> Iterator[BatchAxis]:
     for axis in range(len(listed_dims(call[0]) or ())):
-        yield Lane({}, axis, stated=[(0, axis)])
+        yield BatchAxis({}, axis, stated=[(0, axis)])
 
 
 @op("ConstantOfShape", since=9, infer=_infer_constant_of_shape, rows=_filled_rows)
@@ -132,10 +132,10 @@ def _infer_one_hot(call: Call) -> Spec:
     return Spec(call[2].dtype, (*shape[:axis], classes, *shape[axis:]))
 
 
-def _one_hot_rows(call: Call) -> Iterator[Lane]:
+def _one_hot_rows(call: Call) -> Iterator[BatchAxis]:
     rank = rank_of(call)
     classes = normalize_axis(call.attributes["axis"], rank + 1)
-    return (Lane({0: axis}, axis + (axis >= classes)) for axis in range(rank))
+    return (BatchAxis({0: axis}, axis + (axis >= classes)) for axis in range(rank))
 
 
 @op("OneHot", since=9, infer=_infer_one_hot, rows=_one_hot_rows)

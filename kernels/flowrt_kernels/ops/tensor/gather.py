@@ -9,7 +9,7 @@ from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.common.operands import carry, replaced, require_indices
 from flowrt_kernels.ops.common.row_rules import lanes_outside, rank_of
 from flowrt_kernels.ops.common.shape_rules import normalize_axis
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Dim
 from flowrt_kernels.specs import Spec, describe
 
@@ -26,12 +26,12 @@ def _infer_gather(call: Call) -> Spec:
     return carry(result, lambda content: gather(content, chosen, axis=axis), x)
 
 
-def gather_rows(call: Call) -> Iterator[Lane]:
+def gather_rows(call: Call) -> Iterator[BatchAxis]:
     rank, added = rank_of(call), rank_of(call, 1)
     chosen = normalize_axis(call.attributes["axis"], rank)
-    yield from (Lane({0: axis}, axis) for axis in range(chosen))
-    yield from (Lane({1: axis}, chosen + axis) for axis in range(added))
-    yield from (Lane({0: axis}, axis + added - 1) for axis in range(chosen + 1, rank))
+    yield from (BatchAxis({0: axis}, axis) for axis in range(chosen))
+    yield from (BatchAxis({1: axis}, chosen + axis) for axis in range(added))
+    yield from (BatchAxis({0: axis}, axis + added - 1) for axis in range(chosen + 1, rank))
 
 
 @op("Gather", infer=_infer_gather, rows=gather_rows)
@@ -46,10 +46,10 @@ def gather(x: Array, indices: Array, /, *, axis: int = 0) -> Array:
     return np.asarray(x[index])
 
 
-def _element_rows(call: Call) -> Iterator[Lane]:
+def _element_rows(call: Call) -> Iterator[BatchAxis]:
     chosen = normalize_axis(call.attributes["axis"], rank_of(call))
     yield from lanes_outside(call, [chosen], inputs=(0, 1))
-    yield Lane({1: chosen}, chosen)
+    yield BatchAxis({1: chosen}, chosen)
 
 
 @op(
@@ -90,10 +90,10 @@ def _infer_gather_nd(call: Call) -> Spec:
     return Spec(x.dtype, indices.shape[:-1] + x.shape[batch_dims + indices.shape[-1] :])
 
 
-def _tuple_rows(call: Call) -> Iterator[Lane]:
+def _tuple_rows(call: Call) -> Iterator[BatchAxis]:
     shared, tuples = call.attributes["batch_dims"], rank_of(call, 1) - 1
-    yield from (Lane({0: axis, 1: axis}, axis) for axis in range(shared))
-    yield from (Lane({1: axis}, axis) for axis in range(shared, tuples))
+    yield from (BatchAxis({0: axis, 1: axis}, axis) for axis in range(shared))
+    yield from (BatchAxis({1: axis}, axis) for axis in range(shared, tuples))
 
 
 @op("GatherND", since=11, infer=_infer_gather_nd, rows=_tuple_rows)

@@ -20,7 +20,7 @@ from flowrt_kernels.ops.common.operands import (
 )
 from flowrt_kernels.ops.common.row_rules import lanes_outside, rank_of
 from flowrt_kernels.ops.common.shape_rules import unknown_shape
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.specs import Spec
 
 Mode = Literal["constant", "reflect", "edge", "wrap"]
@@ -44,7 +44,7 @@ def _infer_pad(call: Call) -> Spec:
     return Spec(x.dtype, shape)
 
 
-def _pad_rows(call: Call) -> Iterator[Lane]:
+def _pad_rows(call: Call) -> Iterator[BatchAxis]:
     rank, pads = rank_of(call), given_dims(call, 1, "pads")
     axes = fixed(given_dims(call, 3, "axes", default=tuple(range(rank))))
     if pads is not None and axes is not None:

@@ -8,7 +8,7 @@ from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.common.operands import integers, require_choice, scalar, zero
 from flowrt_kernels.ops.common.row_rules import aligned, leading
 from flowrt_kernels.ops.common.shape_rules import like_input, unknown_shape
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Dim, Shape
 from flowrt_kernels.specs import Spec, describe
 
@@ -66,9 +66,9 @@ def space_to_depth(x: Array, /, *, blocksize: int, mode: str = "DCR") -> Array:
     return blocks.reshape(batch, channels * blocksize**2, rows, columns)
 
 
-def _reversal_rows(call: Call) -> Iterator[Lane]:
+def _reversal_rows(call: Call) -> Iterator[BatchAxis]:
     axis = call.attributes["batch_axis"]
-    yield Lane({0: axis, 1: 0}, axis)
+    yield BatchAxis({0: axis, 1: 0}, axis)
 
 
 @op("ReverseSequence", since=10, infer=like_input, rows=_reversal_rows)

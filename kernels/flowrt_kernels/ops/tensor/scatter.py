@@ -10,7 +10,7 @@ from flowrt_kernels.ops.common.precision import is_float, narrow, widen
 from flowrt_kernels.ops.common.row_rules import lanes_outside, leading
 from flowrt_kernels.ops.common.shape_rules import like_input, normalize_axis
 from flowrt_kernels.ops.tensor.gather import element_index, tuple_index
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.specs import describe
 
 _REDUCTIONS: dict[str, np.ufunc] = {
@@ -21,7 +21,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 }
 
 
-def _element_rows(call: Call) -> Iterator[Lane]:
+def _element_rows(call: Call) -> Iterator[BatchAxis]:
     return lanes_outside(call, [call.attributes["axis"]], inputs=(0, 1, 2))
 
 

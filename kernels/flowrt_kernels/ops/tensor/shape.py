@@ -21,7 +21,7 @@ from flowrt_kernels.ops.common.operands import (
 )
 from flowrt_kernels.ops.common.row_rules import rank_of
 from flowrt_kernels.ops.common.shape_rules import broadcast_shapes, normalize_axis, unknown_shape
-from flowrt_kernels.registry import IN_ORDER, Call, Lane, op
+from flowrt_kernels.registry import IN_ORDER, BatchAxis, Call, op
 from flowrt_kernels.sizes import Dim, Size
 from flowrt_kernels.specs import Spec, Value
 
@@ -147,10 +147,10 @@ def _infer_transpose(call: Call) -> Spec:
     return carry(result, lambda content: content.transpose(perm), x)
 
 
-def _transpose_rows(call: Call) -> Iterator[Lane]:
+def _transpose_rows(call: Call) -> Iterator[BatchAxis]:
     rank = rank_of(call)
     perm = distinct_axes(call.attributes["perm"] or range(rank)[::-1], rank)
-    return (Lane({0: source}, axis) for axis, source in enumerate(perm))
+    return (BatchAxis({0: source}, axis) for axis, source in enumerate(perm))
 
 
 @op("Transpose", infer=_infer_transpose, rows=_transpose_rows)
@@ -165,14 +165,14 @@ def _infer_expand(call: Call) -> Spec:
     return carry(result, lambda content: np.broadcast_to(content, result.static_shape or ()), x)
 
 
-def _expand_rows(call: Call) -> Iterator[Lane]:
+def _expand_rows(call: Call) -> Iterator[BatchAxis]:
     target = listed_dims(call[1])
     if target is None:
         return
     own, rank = rank_of(call), max(rank_of(call), len(target))
     for axis in range(rank):
         source = {0: axis - rank + own} if axis >= rank - own else {}
-        yield Lane(source, axis, broadcast=[0], stated=[(1, axis - rank + len(target))])
+        yield BatchAxis(source, axis, broadcast=[0], stated=[(1, axis - rank + len(target))])
 
 
 @op("Expand", since=8, infer=_infer_expand, rows=_expand_rows)

@@ -20,7 +20,7 @@ from flowrt_kernels.ops.common.operands import (
 )
 from flowrt_kernels.ops.common.row_rules import lanes_outside, outside_axis, rank_of
 from flowrt_kernels.ops.common.shape_rules import normalize_axis, unknown_shape
-from flowrt_kernels.registry import Call, Lane, op
+from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Dim, Size
 from flowrt_kernels.specs import Spec, describe
 
@@ -77,7 +77,7 @@ def _clamp(index: Dim, size: Dim, shift: int) -> Dim:
     return sizes.maximum(sizes.minimum(index + shift + size * is_negative, size), 0)
 
 
-def _slice_rows(call: Call) -> Iterator[Lane]:
+def _slice_rows(call: Call) -> Iterator[BatchAxis]:
     """Going forwards, a slice as long as its axis is the whole axis."""
     count = len(given_dims(call, 1, "starts") or ())
     axes = fixed(given_dims(call, 3, "axes", default=tuple(range(count))))
@@ -86,7 +86,7 @@ def _slice_rows(call: Call) -> Iterator[Lane]:
         yield from lanes_outside(call, axes)
         for place, axis in enumerate(distinct_axes(axes, rank_of(call))):
             if steps[place] == 1:
-                yield Lane({0: axis}, axis, stated=[(2, place)])
+                yield BatchAxis({0: axis}, axis, stated=[(2, place)])
 
 
 @op("Slice", infer=_infer_slice, rows=_slice_rows)
@@ -244,7 +244,7 @@ def _agreed(dims: Sequence[Dim], axis: int) -> Dim:
     return numbers[0] if numbers else dims[0]
 
 
-def _concat_rows(call: Call) -> Iterator[Lane]:
+def _concat_rows(call: Call) -> Iterator[BatchAxis]:
     return lanes_outside(call, [call.attributes["axis"]], inputs=range(len(call.inputs)))
 
 
@@ -295,9 +295,9 @@ def _infer_tile(call: Call) -> Spec:
     return result if counts is None else carry(result, lambda content: tile(content, counts), x)
 
 
-def _tile_rows(call: Call) -> Iterator[Lane]:
+def _tile_rows(call: Call) -> Iterator[BatchAxis]:
     for axis in range(rank_of(call)):
-        yield Lane({0: axis}, axis, broadcast=[0], stated=[(1, axis)])
+        yield BatchAxis({0: axis}, axis, broadcast=[0], stated=[(1, axis)])
 
 
 @op("Tile", since=6, infer=_infer_tile, rows=_tile_rows)

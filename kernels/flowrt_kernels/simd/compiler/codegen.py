@@ -23,7 +23,7 @@ from numba.core.types.containers import BaseTuple
 from numba.extending import typeof_impl
 from numba.np import linalg
 
-from flowrt_kernels.simd.compiler import host  # noqa: F401 (register)
+from flowrt_kernels.simd.compiler import host
 from flowrt_kernels.simd.compiler.llvm import floats as lowering  # noqa: F401 (register)
 from flowrt_kernels.simd.compiler.llvm import (
     integers,  # noqa: F401 (register)

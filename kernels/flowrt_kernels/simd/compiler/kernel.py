@@ -32,7 +32,7 @@ def inline(function: _Function) -> _Function:
     return function
 
 
-def outline(function: _Function) -> _Function:
+def noinline(function: _Function) -> _Function:
     """A large helper for compiled code, of which a kernel holds one copy."""
     vars(function)["linkage"] = "noinline"
     return function

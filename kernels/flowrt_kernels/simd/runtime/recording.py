@@ -28,7 +28,7 @@ from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.simd.compiler.kernel import inline, routine
 from flowrt_kernels.simd.compiler.language import Ints, address_of, call_address, copy_bytes
 from flowrt_kernels.simd.runtime import memory
-from flowrt_kernels.simd.runtime.threads import MAX_THREADS, TEAM, share
+from flowrt_kernels.simd.runtime.threads import MAX_THREADS, POOL, share
 from flowrt_kernels.simd.runtime.view import Shape, View
 
 HEADER_WORDS, CALL_WORDS = 3, 5
@@ -75,7 +75,7 @@ def _read_clock(times: Ints, index: int) -> None:
 
 @routine
 def _play(
-    script: Ints, arrays: Ints, board: Ints, threads: int, first: int, end: int, times: Ints
+    script: Ints, arrays: Ints, shared_state: Ints, threads: int, first: int, end: int, times: Ints
 ) -> int:
     """Make calls `first` to `end - 1`. Returns the number of the one that failed, or -1.
 
@@ -92,7 +92,9 @@ def _play(
         call = script + calls + CALL_WORDS * number
         record, jobs, rounds = address_of(records + call[1]), call[2], call[3]
         for turn in range(rounds):
-            if share(board, call[0], record, turn * jobs, jobs, min(threads, call[4]), rounds > 1):
+            if share(
+                shared_state, call[0], record, turn * jobs, jobs, min(threads, call[4]), rounds > 1
+            ):
                 return number
         if times:
             _read_clock(times, number + 2)
@@ -181,7 +183,9 @@ class Recording:
         if first == end:
             return
         script = self.script.buffer_info()[0]
-        failed = _play.call(script, id(memories), TEAM.board(threads), threads, first, end, times)
+        failed = _play.call(
+            script, id(memories), POOL.shared_state(threads), threads, first, end, times
+        )
         if failed >= 0:
             memory.return_arena(memories[ARENA])
             labels = [label for label, start in self.marks if start <= failed]

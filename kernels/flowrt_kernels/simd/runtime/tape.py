@@ -256,7 +256,7 @@ class Tape:
         buffers = [buffer for buffer in self._temporaries if buffer.base == ARENA]
         for buffer in buffers:
             block = block_of.get(buffer.replaces)
-            # A buffer that an earlier call began to fill, such as a joint, never passes this test.
+            # A buffer that an earlier call began to fill, such as a Concat, never passes this test.
             if block is not None and blocks[block][1] == buffer.first_use:
                 first_use, _, size = blocks[block]
                 blocks[block] = first_use, buffer.last_use, max(size, buffer.size)

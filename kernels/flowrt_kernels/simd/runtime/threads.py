@@ -1,10 +1,10 @@
-"""The process's one team of threads, which share the jobs of a kernel call.
+"""The process's one thread pool, whose threads share the jobs of each kernel call.
 
-The caller posts the call on a board, with its jobs cut into one queue for each thread. A thread
-works through its own queue, so from call to call it keeps to the rows that are in its cache, and
-then helps with the others. The caller waits only for jobs already claimed, never for a helper to
-arrive, so helpers that are asleep or starved do not hold it up. A caller that finds the board taken
-does its jobs alone.
+The caller writes the call into the pool's shared state, with its jobs divided into one queue for
+each thread. A thread empties its own queue first, so from call to call it keeps to the rows that
+are in its cache. Then it steals from the others. The caller waits only for jobs that a thread has
+claimed, so a worker that is asleep or has no core does not hold it up. If another caller is using
+the pool, this one does its jobs alone.
 """
 
 import atexit
@@ -17,7 +17,7 @@ import numpy as np
 
 from flowrt_kernels.interrupts import uninterrupted
 from flowrt_kernels.locks import after_fork
-from flowrt_kernels.simd.compiler.kernel import inline, outline, routine
+from flowrt_kernels.simd.compiler.kernel import inline, noinline, routine
 from flowrt_kernels.simd.compiler.language import (
     Ints,
     atomic_add,
@@ -33,138 +33,138 @@ MAX_THREADS = 255
 # About a tenth of a millisecond: longer than the gaps inside a run, and short beside a time slice.
 _SPINS = 3000
 
-# Posting to a queue moves a cache line, so a larger team shares this many.
+# Writing to a queue moves a cache line, so a larger pool shares this many.
 _MOST_QUEUES = 8
 
-# Slots of the board. Those that different threads write lie `_APART`, which is 128 bytes.
+# Indices into the shared state. What different threads write lies `_APART`, which is 128 bytes.
 _APART = 16
 _TAKEN = 0
 _FIRST, _JOBS, _CODE, _RECORD, _CLAIMS = range(16, 21)
 _DONE, _FAILED = range(32, 34)
-_STOP, _NAP_LOCK, _ACQUIRE, _RELEASE, _YIELD = range(48, 53)
-_OFFERS = 64  # For each queue.
-_BEDS = _OFFERS + _MOST_QUEUES * _APART  # For each thread, whether it sleeps, and on which lock.
+_STOP, _TIMED_WAIT_LOCK, _ACQUIRE, _RELEASE, _YIELD = range(48, 53)
+_QUEUES = 64
+_SLEEP_SLOTS = _QUEUES + _MOST_QUEUES * _APART  # For each thread: if it sleeps, and on which lock.
 
-# An offer is `jobs left * _JOB + threads allowed`, so that one swap claims jobs and checks both.
+# A queue is one word, `jobs left * _JOB + threads allowed`, so one swap checks both and claims.
 _JOB = MAX_THREADS + 1
 
 
-@outline
+@noinline
 def share(
-    board: Ints, code: int, record: int, first: int, jobs: int, threads: int, at_once: bool
+    state: Ints, code: int, record: int, first: int, jobs: int, threads: int, at_once: bool
 ) -> bool:
     """Do a kernel's `jobs`, numbered from `first`, on up to `threads` threads. True if any failed.
 
     A thread claims half of what is left of its part, or all of it `at_once`.
     """
-    if threads < 2 or not compare_and_swap(board + _TAKEN, 0, 1):
+    if threads < 2 or not compare_and_swap(state + _TAKEN, 0, 1):
         return call_address(code, first, first + jobs, 0, record) != 0
-    board[_FIRST], board[_JOBS], board[_CODE], board[_RECORD] = first, jobs, code, record
-    board[_CLAIMS] = 1 if at_once else 2
-    board[_DONE] = board[_FAILED] = 0
+    state[_FIRST], state[_JOBS], state[_CODE], state[_RECORD] = first, jobs, code, record
+    state[_CLAIMS] = 1 if at_once else 2
+    state[_DONE] = state[_FAILED] = 0
     queues = min(threads, _MOST_QUEUES)
     for queue in range(queues - 1, -1, -1):
-        offer, count = _offer(board, queue), jobs * (queue + 1) // queues - jobs * queue // queues
-        atomic_add(offer, count * _JOB + threads - offer[0])
-    _wake(board, threads)
-    _work(board, 0, threads)
+        word, count = _queue(state, queue), jobs * (queue + 1) // queues - jobs * queue // queues
+        atomic_add(word, count * _JOB + threads - word[0])
+    _wake(state, threads)
+    _work(state, 0, threads)
     waited = 0
-    while atomic_load(board + _DONE) < jobs:
-        waited = _spin(board, waited)
-        if waited > _SPINS:  # The helper may have lost its core: offer it ours.
-            call_address(board[_ACQUIRE], board[_NAP_LOCK], 50)
-    failed = board[_FAILED] != 0
-    atomic_add(board + _TAKEN, -1)
+    while atomic_load(state + _DONE) < jobs:
+        waited = _spin(state, waited)
+        if waited > _SPINS:  # The worker may have lost its core: yield ours to it.
+            call_address(state[_ACQUIRE], state[_TIMED_WAIT_LOCK], 50)
+    failed = state[_FAILED] != 0
+    atomic_add(state + _TAKEN, -1)
     return failed
 
 
 @inline
-def _offer(board: Ints, thread: int) -> Ints:
-    return board + _OFFERS + thread % _MOST_QUEUES * _APART
+def _queue(state: Ints, thread: int) -> Ints:
+    return state + _QUEUES + thread % _MOST_QUEUES * _APART
 
 
 @inline
-def _is_open(offer: int, thread: int) -> bool:
-    return offer >= _JOB and thread < offer % _JOB
+def _is_open(pending: int, thread: int) -> bool:
+    return pending >= _JOB and thread < pending % _JOB
 
 
 @inline
-def _work(board: Ints, thread: int, threads: int) -> None:
+def _work(state: Ints, thread: int, threads: int) -> None:
     queues = min(threads, _MOST_QUEUES)
     for turn in range(queues):
-        if not _drain(board, thread, (thread + turn) % queues):
+        if not _drain(state, thread, (thread + turn) % queues):
             return
 
 
 @inline
-def _drain(board: Ints, thread: int, queue: int) -> bool:
+def _drain(state: Ints, thread: int, queue: int) -> bool:
     """Claim shrinking runs of jobs. False if the call is over, so that the next starts afresh.
 
-    The posting is read after a claim, which holds it in place.
+    The call is read only after a claim, since its caller cannot leave while one is unfinished.
     """
     while True:
-        offer = atomic_load(_offer(board, queue))
-        if not _is_open(offer, thread):
+        pending = atomic_load(_queue(state, queue))
+        if not _is_open(pending, thread):
             return True
-        left, threads = offer // _JOB, offer % _JOB
+        left, threads = pending // _JOB, pending % _JOB
         queues = min(threads, _MOST_QUEUES)
-        count = max(1, left * queues // (board[_CLAIMS] * threads))
-        if compare_and_swap(_offer(board, queue), offer, offer - count * _JOB):
-            jobs = board[_JOBS]
-            lo = board[_FIRST] + jobs * (queue + 1) // queues - left
-            if call_address(board[_CODE], lo, lo + count, thread, board[_RECORD]):
-                atomic_add(board + _FAILED, 1)
-            if atomic_add(board + _DONE, count) + count == jobs:
+        count = max(1, left * queues // (state[_CLAIMS] * threads))
+        if compare_and_swap(_queue(state, queue), pending, pending - count * _JOB):
+            jobs = state[_JOBS]
+            lo = state[_FIRST] + jobs * (queue + 1) // queues - left
+            if call_address(state[_CODE], lo, lo + count, thread, state[_RECORD]):
+                atomic_add(state + _FAILED, 1)
+            if atomic_add(state + _DONE, count) + count == jobs:
                 return False
 
 
 @inline
-def _spin(board: Ints, count: int) -> int:
+def _spin(state: Ints, count: int) -> int:
     """Yielding lets a busy machine preempt us between jobs rather than in the middle of one."""
     pause()
     if count % 32 == 31:
-        call_address(board[_YIELD])
+        call_address(state[_YIELD])
     return count + 1
 
 
 @inline
-def _wake(board: Ints, threads: int) -> None:
+def _wake(state: Ints, threads: int) -> None:
     for thread in range(1, threads):
-        bed = board + _BEDS + 2 * thread
-        if atomic_load(bed) and compare_and_swap(bed, 1, 0):
-            call_address(board[_RELEASE], bed[1])
+        sleep_slot = state + _SLEEP_SLOTS + 2 * thread
+        if atomic_load(sleep_slot) and compare_and_swap(sleep_slot, 1, 0):
+            call_address(state[_RELEASE], sleep_slot[1])
 
 
 @inline
-def _sleep(board: Ints, thread: int) -> None:
-    """Announce it, look again, and sleep unless the announcement can be taken back."""
-    bed = board + _BEDS + 2 * thread
-    atomic_add(bed, 1)
-    offer = atomic_load(_offer(board, thread))
-    wanted = _is_open(offer, thread) or atomic_load(board + _STOP) != 0
-    if not (wanted and compare_and_swap(bed, 1, 0)):
-        call_address(board[_ACQUIRE], bed[1], -1)
+def _sleep(state: Ints, thread: int) -> None:
+    """Mark this thread as asleep, then check for work once more, so that no wake-up is lost."""
+    sleep_slot = state + _SLEEP_SLOTS + 2 * thread
+    atomic_add(sleep_slot, 1)
+    pending = atomic_load(_queue(state, thread))
+    wanted = _is_open(pending, thread) or atomic_load(state + _STOP) != 0
+    if not (wanted and compare_and_swap(sleep_slot, 1, 0)):
+        call_address(state[_ACQUIRE], sleep_slot[1], -1)
 
 
 @routine
-def _serve(board: Ints, thread: int) -> None:
+def _serve(state: Ints, thread: int) -> None:
     idle = 0
-    while not atomic_load(board + _STOP):
-        offer = atomic_load(_offer(board, thread))
-        if _is_open(offer, thread):
-            _work(board, thread, offer % _JOB)
+    while not atomic_load(state + _STOP):
+        pending = atomic_load(_queue(state, thread))
+        if _is_open(pending, thread):
+            _work(state, thread, pending % _JOB)
             idle = 0
         elif idle < _SPINS:
-            idle = _spin(board, idle)
+            idle = _spin(state, idle)
         else:
-            _sleep(board, thread)
+            _sleep(state, thread)
             idle = 0
 
 
 @routine
-def _dismiss(board: Ints) -> None:
-    atomic_add(board + _STOP, 1)
-    _wake(board, MAX_THREADS)
+def _stop(state: Ints) -> None:
+    atomic_add(state + _STOP, 1)
+    _wake(state, MAX_THREADS)
 
 
 def _held_lock() -> int:
@@ -176,17 +176,17 @@ def _held_lock() -> int:
     return lock
 
 
-class _Team:
-    """Starts helpers as runs ask for them. A forked child begins again with none."""
+class _ThreadPool:
+    """Starts workers as runs ask for them. A forked child begins again with none."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self._helpers: list[threading.Thread] = []
-        self._slots = memory.aligned(_BEDS + 2 * MAX_THREADS, np.dtype(np.int64))
+        self._workers: list[threading.Thread] = []
+        self._slots = memory.aligned(_SLEEP_SLOTS + 2 * MAX_THREADS, np.dtype(np.int64))
         self._slots[:] = 0
-        self._slots[_NAP_LOCK] = _held_lock()
+        self._slots[_TIMED_WAIT_LOCK] = _held_lock()
         system = ctypes.CDLL("kernel32" if os.name == "nt" else None)
         for slot, function in (
             (_ACQUIRE, ctypes.pythonapi.PyThread_acquire_lock_timed),
@@ -194,35 +194,35 @@ class _Team:
             (_YIELD, system.SwitchToThread if os.name == "nt" else system.sched_yield),
         ):
             self._slots[slot] = ctypes.cast(function, ctypes.c_void_p).value
-        self._board: int = self._slots.ctypes.data
+        self._address: int = self._slots.ctypes.data
 
-    def board(self, threads: int) -> int:
-        """The board's address, once there are helpers enough for a run on `threads`."""
-        if len(self._helpers) < threads - 1:
-            # A helper that started but was not listed would get a twin, with the same scratch.
+    def shared_state(self, threads: int) -> int:
+        """Its address, once there are workers enough for a run on `threads`."""
+        if len(self._workers) < threads - 1:
+            # A worker that started but was not listed would be started twice, on one scratch.
             uninterrupted(self._grow, _serve.call, threads)
-        return self._board
+        return self._address
 
     def _grow(self, serve: Callable[..., int], threads: int) -> None:
-        for thread in range(len(self._helpers) + 1, threads):
-            self._slots[_BEDS + 2 * thread + 1] = _held_lock()
-            helper = threading.Thread(
-                target=serve, args=(self._board, thread), name=f"flowrt-{thread}", daemon=True
+        for thread in range(len(self._workers) + 1, threads):
+            self._slots[_SLEEP_SLOTS + 2 * thread + 1] = _held_lock()
+            worker = threading.Thread(
+                target=serve, args=(self._address, thread), name=f"flowrt-{thread}", daemon=True
             )
             try:
-                helper.start()
+                worker.start()
             except RuntimeError:  # No more threads are allowed, and the jobs need none.
                 return
-            self._helpers.append(helper)
+            self._workers.append(worker)
 
-    def dismiss(self) -> None:
-        """Stop the helpers. Later runs still work, on the calling thread alone."""
-        if self._helpers:
-            _dismiss.call(self._board)
-            for helper in self._helpers:
-                helper.join()
+    def stop(self) -> None:
+        """Stop the workers. Later runs still work, on the calling thread alone."""
+        if self._workers:
+            _stop.call(self._address)
+            for worker in self._workers:
+                worker.join()
 
 
-TEAM = _Team()
-atexit.register(TEAM.dismiss)
-after_fork(TEAM.reset)
+POOL = _ThreadPool()
+atexit.register(POOL.stop)
+after_fork(POOL.reset)

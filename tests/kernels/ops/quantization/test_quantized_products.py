@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 import flowrt
-from flowrt_kernels.ops.quantization import products as quantized_products
+from flowrt_kernels.ops.quantization import products
 from tests.kernels.ops.nodes import Node, codes
 from tests.support import assert_match, normal, run, run_onnxruntime
 
@@ -42,10 +42,8 @@ def test_zero_points_for_rows_and_columns(a, b, a_zero, b_zero):
 def test_weights_are_kept_only_if_they_and_their_zero_point_are_constant(
     constant, decodings, monkeypatch
 ):
-    seen, decode = [], quantized_products.matrix_weights
-    monkeypatch.setattr(
-        quantized_products, "matrix_weights", lambda *x: seen.append(1) or decode(*x)
-    )
+    seen, decode = [], products.matrix_weights
+    monkeypatch.setattr(products, "matrix_weights", lambda *x: seen.append(1) or decode(*x))
     node = Node("MatMulInteger", codes(u8, 20, 9), codes(u8, 9, 20), None, u8(3), constant=constant)
     with flowrt.InferenceSession(node.model) as session:
         for feeds in (node.feeds, {name: np.asarray(x // 2) for name, x in node.feeds.items()}):
@@ -104,7 +102,7 @@ def test_qlinear_conv(x, w, attributes, dtype):
 
 def test_operands_wider_than_a_byte_are_refused():
     with pytest.raises(ValueError, match="8 bits"):
-        quantized_products.matrix_weights(codes(np.int16, 2, 2), None)
+        products.matrix_weights(codes(np.int16, 2, 2), None)
 
 
 @pytest.mark.minilm

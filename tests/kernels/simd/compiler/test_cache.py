@@ -107,7 +107,7 @@ def test_it_works_without_a_home(answer, monkeypatch):
 
 
 def test_after_warming_no_kernel_needs_numba():
-    program = "import sys, flowrt_kernels.simd.compiler.kernel as k; print(k.warm(), 'numba' in sys.modules)"
+    program = f"import sys, {warm.__module__} as k; print(k.warm(), 'numba' in sys.modules)"
     count = warm()
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.split() == [str(count), "False"], done.stderr

@@ -14,7 +14,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.spatial.convolution import check_filters
-from flowrt_kernels.ops.spatial.windows import Placement, Window
+from flowrt_kernels.ops.spatial.windows import Window, WindowGrid
 from flowrt_kernels.simd.kernels.convolution.depthwise import convolve_depthwise, pack_depthwise
 from flowrt_kernels.simd.kernels.convolution.direct import convolve_directly, pack_direct
 from flowrt_kernels.simd.kernels.convolution.grouped import (
@@ -24,14 +24,14 @@ from flowrt_kernels.simd.kernels.convolution.grouped import (
 )
 from flowrt_kernels.simd.kernels.convolution.windows import CHANNELS_LAST
 from flowrt_kernels.simd.kernels.convolution.winograd import convolve_winograd, pack_winograd
-from flowrt_kernels.simd.kernels.movement.concat import Slot, images_in
+from flowrt_kernels.simd.kernels.movement.concat import ConcatSlice, images_in
 from flowrt_kernels.simd.kernels.movement.copy import contiguous
 from flowrt_kernels.simd.kernels.pointwise.activation import NONE, Activation
 from flowrt_kernels.simd.kernels.products.gemm import Ending, Packed, as_epilogue, matmul
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import Shape, View
 
-_Method = Callable[[Tape, View, View, Packed, Window, Placement, View, Ending], None]
+_Method = Callable[[Tape, View, View, Packed, Window, WindowGrid, View, Ending], None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,13 +85,13 @@ def convolve(
     bias: View | None = None,
     residual: View | None = None,
     activation: Activation = NONE,
-    slot: Slot | None = None,
+    slot: ConcatSlice | None = None,
 ) -> View:
     """`bias` has a value for each filter, and `residual` broadcasts to the result."""
     check_filters(x.shape, filters.shape, filters.groups)
     window, order = filters.window, CHANNELS_LAST[x.ndim]
-    placement = place_windows(x, window)
-    shape = (x.shape[0], filters.shape[0], *placement.output)
+    grid = place_windows(x, window)
+    shape = (x.shape[0], filters.shape[0], *grid.output)
     bias = per_channel(tape, "the bias", bias, shape[1])
     if residual is not None:
         residual = residual.broadcast_to(shape).transpose(order)
@@ -104,15 +104,15 @@ def convolve(
         return y
     epilogue = as_epilogue(tape, (shape[0], *shape[2:], shape[1]), bias, residual, activation)
     zeros = tape.constant(filters.zeros)
-    filters.method(tape, x, y, filters.weights, window, placement, zeros, epilogue)
+    filters.method(tape, x, y, filters.weights, window, grid, zeros, epilogue)
     return y
 
 
-def place_windows(x: View, window: Window) -> Placement:
-    placement = window.place(x.shape[2:])
-    if 0 in placement.output and 0 not in x.shape[2:]:
+def place_windows(x: View, window: Window) -> WindowGrid:
+    grid = window.place(x.shape[2:])
+    if 0 in grid.output and 0 not in x.shape[2:]:
         raise window.too_large_for(x.shape[2:])
-    return placement
+    return grid
 
 
 def per_channel(tape: Tape, name: str, values: View | None, channels: int) -> View | None:

@@ -1,7 +1,7 @@
 """Convolution in which each channel has one filter of its own, so that lanes are channels."""
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.spatial.windows import Placement, Window
+from flowrt_kernels.ops.spatial.windows import Window, WindowGrid
 from flowrt_kernels.simd.compiler.kernel import inline, kernel
 from flowrt_kernels.simd.compiler.language import (
     LANES,
@@ -50,7 +50,7 @@ def convolve_depthwise(
     y: View,
     weights: Packed,
     window: Window,
-    placement: Placement,
+    grid: WindowGrid,
     zeros: View,
     epilogue: Argument,
 ) -> None:
@@ -60,7 +60,7 @@ def convolve_depthwise(
     tape.call(
         _depthwise,
         -(-pixels // height),
-        (x, zeros, x.strides[0], axes_of(x, window, placement)),
+        (x, zeros, x.strides[0], axes_of(x, window, grid)),
         (tape.constant(weights.panels), y, y.strides[-1], pixels, channels, skips_padding),
         (table_scratch(tape, taps, height), height, epilogue),
         work=y.size * (1 + taps // LANES),

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.spatial.windows import Placement, Window
-from flowrt_kernels.simd.compiler.kernel import inline, kernel, outline
+from flowrt_kernels.ops.spatial.windows import Window, WindowGrid
+from flowrt_kernels.simd.compiler.kernel import inline, kernel, noinline
 from flowrt_kernels.simd.compiler.language import (
     LANES,
     LINE,
@@ -86,7 +86,7 @@ def convolve_directly(
     y: View,
     weights: Packed,
     window: Window,
-    placement: Placement,
+    grid: WindowGrid,
     zeros: View,
     epilogue: Ending,
 ) -> None:
@@ -99,10 +99,10 @@ def convolve_directly(
         window.spans[-1] == window.kernel[-1] > 1 and window.strides[-1] <= 2 * window.kernel[-1]
     )
     if groups == 1 and channels < _FEW_CHANNELS and joinable:
-        x, image_step, rows, columns = _join_taps(tape, x, *axes_of(x, window, placement))
+        x, image_step, rows, columns = _join_taps(tape, x, *axes_of(x, window, grid))
     else:
         x = channels_last(tape, x)
-        image_step, (rows, columns) = x.strides[0], axes_of(x, window, placement)
+        image_step, (rows, columns) = x.strides[0], axes_of(x, window, grid)
     taps = rows.taps * columns.taps
     panels = groups * -(-weights.columns // PANEL)
     run, slices = weights.depth // taps, min(taps, -(-weights.depth // _MOST_DEPTH))
@@ -214,7 +214,7 @@ def _direct(
         group, column = panel // across, panel % across * PANEL
         channel, start = group * columns + column, weights + first_tap * run * PANEL
         _multiply(
-            Rows(table + first_tap * pitch, pitch, taps, group * run, run, skipped),
+            _TapRows(table + first_tap * pitch, pitch, taps, group * run, run, skipped),
             start + panel * panel_floats,
             start + (panel + 1) % (groups * across) * panel_floats,
             y + first * y_stride + channel,
@@ -225,7 +225,7 @@ def _direct(
         )
 
 
-class Rows(NamedTuple):
+class _TapRows(NamedTuple):
     """A table of addresses. Of what each points to, `run` floats from `start` are to be read."""
 
     table: Ints
@@ -236,9 +236,9 @@ class Rows(NamedTuple):
     skipped: int  # A tap is left out of a tile whose rows all have this address for it.
 
 
-@outline
+@noinline
 def _multiply(
-    a: Rows,
+    a: _TapRows,
     panel: Floats,
     ahead: Floats,
     c: Floats,
@@ -257,7 +257,7 @@ def _multiply(
         height = short + (tile < tall_tiles)
         part, target = shifted(epilogue, row, 0), c + row * stride
         prefetch_tile(target, stride, height, part)
-        a = Rows(table + row, pitch, taps, start, run, skipped)
+        a = _TapRows(table + row, pitch, taps, start, run, skipped)
         if width <= LANES and height >= TILE_ROWS - 1:
             _sum_tile(TILE_ROWS, False, a, panel, ahead, pace, sums)
         elif TILE_ROWS > 6 and height >= 11:
@@ -282,7 +282,7 @@ def _multiply(
 
 @inline
 def _sum_tile(
-    height: int, wide: bool, a: Rows, panel: Floats, ahead: Floats, pace: int, result: Vectors
+    height: int, wide: bool, a: _TapRows, panel: Floats, ahead: Floats, pace: int, result: Vectors
 ) -> None:
     table, pitch, taps, start, run, skipped = a
     sums, sources = stack(_SUMS), Ints(stack(TILE_ROWS))

@@ -7,7 +7,7 @@ filter `c ^ turn`, as a depthwise convolution would. At the end, the sums are sw
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.spatial.windows import Placement, Window
+from flowrt_kernels.ops.spatial.windows import Window, WindowGrid
 from flowrt_kernels.simd.compiler.kernel import inline, kernel
 from flowrt_kernels.simd.compiler.language import (
     LANES,
@@ -65,13 +65,13 @@ def convolve_grouped(
     y: View,
     weights: Packed,
     window: Window,
-    placement: Placement,
+    grid: WindowGrid,
     zeros: View,
     epilogue: Argument,
 ) -> None:
     """Fill the channels-last `y`. `zeros` is as long as a pixel."""
     x, channels = channels_last(tape, x), weights.columns
-    rows, columns = axes_of(x, window, placement)
+    rows, columns = axes_of(x, window, grid)
     taps, pixels = rows.taps * columns.taps, y.size // channels
     height = block_pixels(taps, _BLOCK_PIXELS)
     tape.call(

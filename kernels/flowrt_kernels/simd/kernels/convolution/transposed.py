@@ -68,11 +68,11 @@ def convolve_transposed(
     """`output_shape` has the spatial sizes only."""
     window, groups, width = filters.window, filters.plain.groups, filters.shape[1]
     check_filters(x.shape, filters.shape, groups, transposed=True)
-    placement = window.place_transposed(x.shape[2:], output_padding, output_shape)
+    grid = window.place_transposed(x.shape[2:], output_padding, output_shape)
     bias = per_channel(tape, "the bias", bias, groups * width)
     windows = convolve(tape, x, filters.plain)
-    y = empty_images(tape, (x.shape[0], groups * width, *placement.output))
-    rows, columns = axes_of(windows, filters.spread, placement)
+    y = empty_images(tape, (x.shape[0], groups * width, *grid.output))
+    rows, columns = axes_of(windows, filters.spread, grid)
     length = -(-_BLOCK_FLOATS // y.shape[1])
     tape.call(
         _overlap,

@@ -6,7 +6,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.spatial.convolution import check_filters
-from flowrt_kernels.ops.spatial.windows import Placement, Window
+from flowrt_kernels.ops.spatial.windows import Window, WindowGrid
 from flowrt_kernels.simd.kernels.convolution.conv import (
     Filters,
     convolve,
@@ -56,11 +56,11 @@ def convolve_volume(
 ) -> View:
     """As `conv.convolve`."""
     check_filters(x.shape, filters.shape, 1)
-    placement = place_windows(x, filters.window)
-    shape = (x.shape[0], filters.shape[0], *placement.output)
+    grid = place_windows(x, filters.window)
+    shape = (x.shape[0], filters.shape[0], *grid.output)
     if 0 in shape:
         return tape.empty(shape)
-    slices = _stack_taps(tape, x.transpose(_CHANNELS_LAST), filters.window, placement)
+    slices = _stack_taps(tape, x.transpose(_CHANNELS_LAST), filters.window, grid)
     residual = residual and _as_images(tape, residual.broadcast_to(shape).transpose(_CHANNELS_LAST))
     images = _as_images(tape, slices)
     y = convolve(tape, images, filters.flat, bias=bias, residual=residual, activation=activation)
@@ -73,13 +73,13 @@ def _as_images(tape: Tape, x: View) -> View:
     return reshape(tape, x, (x.shape[0] * x.shape[1], *x.shape[2:])).transpose((0, 3, 1, 2))
 
 
-def _stack_taps(tape: Tape, x: View, window: Window, placement: Placement) -> View:
+def _stack_taps(tape: Tape, x: View, window: Window, grid: WindowGrid) -> View:
     """For each slice of the result, the slices of the channels-last `x` that it reads."""
     batch, depth, height, width, channels = x.shape
-    taps, stride, count = window.kernel[0], window.strides[0], placement.output[0]
+    taps, stride, count = window.kernel[0], window.strides[0], grid.output[0]
     stacked, zero = tape.empty((batch, count, height, width, taps, channels)), tape.constant(_ZERO)
     for tap in range(taps):
-        target, start = select(stacked, 4, tap), tap * window.dilations[0] - placement.before[0]
+        target, start = select(stacked, 4, tap), tap * window.dilations[0] - grid.before[0]
         first = min(len(range(start, 0, stride)), count)
         end = min(len(range(start, depth, stride)), count)
         source = x.slice(1, start + first * stride, None, stride).slice(1, 0, end - first)

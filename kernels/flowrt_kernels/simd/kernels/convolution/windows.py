@@ -7,8 +7,8 @@ the loops that follow know nothing of borders, strides or dilations.
 
 from typing import NamedTuple
 
-from flowrt_kernels.ops.spatial.windows import Placement, Window
-from flowrt_kernels.simd.compiler.kernel import inline, outline
+from flowrt_kernels.ops.spatial.windows import Window, WindowGrid
+from flowrt_kernels.simd.compiler.kernel import inline, noinline
 from flowrt_kernels.simd.compiler.language import Floats, Ints, address_of
 from flowrt_kernels.simd.kernels.movement.copy import contiguous
 from flowrt_kernels.simd.kernels.products.gemm import spaced_rows
@@ -70,10 +70,10 @@ def empty_images(tape: Tape, shape: Shape, spaced: bool = False) -> View:
     return pixels.transpose((0, rank - 1, *range(1, rank - 1)))
 
 
-def axes_of(x: View, window: Window, placement: Placement) -> tuple[Axis, Axis]:
+def axes_of(x: View, window: Window, grid: WindowGrid) -> tuple[Axis, Axis]:
     """The rows and the columns. A sequence is an image of one row."""
-    spacing = window.kernel, window.strides, window.dilations, placement.before
-    axes = [*map(Axis, x.shape[2:], x.strides[2:], placement.output, *spacing)]
+    spacing = window.kernel, window.strides, window.dilations, grid.before
+    axes = [*map(Axis, x.shape[2:], x.strides[2:], grid.output, *spacing)]
     return axes[0] if len(axes) == 2 else _ONE_ROW, axes[-1]
 
 
@@ -87,7 +87,7 @@ def table_scratch(tape: Tape, taps: int, pitch: int) -> tuple[View, int]:
     return tape.scratch(2 * taps * pitch)
 
 
-@outline
+@noinline
 def locate(sweep: Sweep, first: int, count: int, table: Ints, pitch: int) -> None:
     """Set `table[tap * pitch + i]` for pixel `first + i`. Those from `count` on get padding."""
     x, padding, image_step, rows, columns = sweep

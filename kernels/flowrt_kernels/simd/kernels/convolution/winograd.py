@@ -14,8 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.spatial.windows import Placement, Window
-from flowrt_kernels.simd.compiler.kernel import inline, kernel, outline
+from flowrt_kernels.ops.spatial.windows import Window, WindowGrid
+from flowrt_kernels.simd.compiler.kernel import inline, kernel, noinline
 from flowrt_kernels.simd.compiler.language import (
     LANES,
     Floats,
@@ -155,13 +155,13 @@ def convolve_winograd(
     y: View,
     weights: Packed,
     window: Window,
-    placement: Placement,
+    grid: WindowGrid,
     zeros: View,
     epilogue: Argument,
 ) -> None:
     """Fill the channels-last `y`. `zeros` is as long as a pixel."""
     x, channels, filters = channels_last(tape, x), weights.depth, weights.columns
-    sweep = x, zeros, x.strides[0], axes_of(x, window, placement)
+    sweep = x, zeros, x.strides[0], axes_of(x, window, grid)
     layer = (
         sweep,
         tape.constant(weights.panels),
@@ -300,7 +300,7 @@ def _corner(layer: Layer, tile: int) -> tuple[int, int, int]:
     return tile // across // down, tile // across % down * side, tile % across * side
 
 
-@outline
+@noinline
 def _spread(layer: Layer, first: int, lo: int, hi: int, planes: Planes) -> None:
     """Fill rows `lo` to `hi - 1` of the planes, whose row 0 is tile `first`."""
     x, padding, image_step, rows, columns = layer.sweep
@@ -337,7 +337,7 @@ def _spread_tile(
         spread_line(side, half + i * span, target + i * span * step + channel, step)
 
 
-@outline
+@noinline
 def _gather(layer: Layer, first: int, lo: int, hi: int, planes: Planes) -> None:
     """Store the results of rows `lo` to `hi - 1` of the planes, whose row 0 is tile `first`."""
     side, filters, epilogue = layer.side, layer.filters, layer.epilogue
@@ -382,7 +382,7 @@ def _may_have_zero_window(layer: Layer, image: int, top: int, left: int) -> bool
     return False
 
 
-@outline
+@noinline
 def _redo_zero_windows(
     layer: Layer, image: int, top: int, left: int, height: int, width: int
 ) -> None:

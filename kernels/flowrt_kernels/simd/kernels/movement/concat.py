@@ -16,32 +16,34 @@ from flowrt_kernels.simd.runtime.view import Shape, View
 _SHORT_ROW = 4096
 
 
-class Joint(NamedTuple):
+class ChannelConcat(NamedTuple):
     """A Concat of images along their channels, and how many each part is expected to have."""
 
     name: Hashable
     channels: tuple[int, ...]
 
 
-class Slot(NamedTuple):
-    """Where a result will lie in a joint: from channel `start` up to `stop`."""
+class ConcatSlice(NamedTuple):
+    """Where a result will lie in a concat: from channel `start` up to `stop`."""
 
-    joint: Joint
+    concat: ChannelConcat
     start: int
     stop: int
 
 
-def images_in(tape: Tape, shape: Shape, slot: Slot | None) -> View:
-    """Room for channels-last images: their slot, if they fit it and this tape makes the joint."""
-    if slot is None or slot.joint.name not in tape.planned or shape[1] != slot.stop - slot.start:
+def images_in(tape: Tape, shape: Shape, slot: ConcatSlice | None) -> View:
+    """Room for channels-last images: their slot, if they fit it and this tape makes the concat."""
+    if slot is None or slot.concat.name not in tape.planned or shape[1] != slot.stop - slot.start:
         return empty_images(tape, shape, spaced=True)
-    whole = (shape[0], sum(slot.joint.channels), *shape[2:])
-    if (slot.joint, whole) not in tape.reserved:
-        tape.reserved[slot.joint, whole] = empty_images(tape, whole, spaced=True)
-    return tape.reserved[slot.joint, whole].slice(1, slot.start, slot.stop)
+    whole = (shape[0], sum(slot.concat.channels), *shape[2:])
+    if (slot.concat, whole) not in tape.reserved:
+        tape.reserved[slot.concat, whole] = empty_images(tape, whole, spaced=True)
+    return tape.reserved[slot.concat, whole].slice(1, slot.start, slot.stop)
 
 
-def concatenate(tape: Tape, parts: Sequence[View], axis: int, joint: Joint | None = None) -> View:
+def concatenate(
+    tape: Tape, parts: Sequence[View], axis: int, concat: ChannelConcat | None = None
+) -> View:
     """The result is laid out like the largest part, so channels-last stays channels-last."""
     shape = joined_shape([part.shape for part in parts], axis)
     first, axis = parts[0], parts[0].axis(axis)
@@ -50,8 +52,8 @@ def concatenate(tape: Tape, parts: Sequence[View], axis: int, joint: Joint | Non
     parts = [part for part in parts if part.size]
     lengths = [part.shape[axis] for part in parts]
     _interleave.load()
-    result = tape.reserved.get((joint, shape))
-    if result and joint and (axis, tuple(lengths)) == (1, joint.channels):
+    result = tape.reserved.get((concat, shape))
+    if result and concat and (axis, tuple(lengths)) == (1, concat.channels):
         for part, place in zip(parts, result.split(axis, lengths), strict=True):
             if part.buffer is not place.buffer or part.layout != place.layout:
                 copy(tape, part, place)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from flowrt_kernels.simd.compiler.kernel import inline, outline
+from flowrt_kernels.simd.compiler.kernel import inline, noinline
 from flowrt_kernels.simd.compiler.language import (
     LANES,
     Floats,
@@ -92,7 +92,7 @@ def activate_late(x: Floats, stride: int, rows: int, width: int, activation: Act
         _activate_block(x, stride, rows, width, activation)
 
 
-@outline
+@noinline
 def _activate_block(x: Floats, stride: int, rows: int, width: int, activation: Activation) -> None:
     """The commonest get loops of their own, with nothing to decide inside."""
     kind, alpha, beta = activation

@@ -27,7 +27,7 @@ from flowrt_kernels.simd.kernels.pointwise import formula
 from flowrt_kernels.simd.kernels.pointwise.activation import Activation
 from flowrt_kernels.simd.kernels.pointwise.formula import (
     INSTRUCTION_FLOATS,
-    Program,
+    Bytecode,
     narrow,
     operate,
     widen,
@@ -40,7 +40,7 @@ from flowrt_kernels.simd.runtime.view import View, broadcast_shapes, merge_axes
 _BLOCK = 1024
 
 
-def evaluate(tape: Tape, program: Program, inputs: Sequence[View]) -> View:
+def evaluate(tape: Tape, program: Bytecode, inputs: Sequence[View]) -> View:
     """The result is laid out like the largest input, so channels-last stays channels-last."""
     shape = broadcast_shapes(*[x.shape for x in inputs])
     full = [x for x in inputs if x.shape == shape]

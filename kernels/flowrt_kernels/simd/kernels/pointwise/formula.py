@@ -85,7 +85,7 @@ INSTRUCTION_FLOATS = 7
 """A code, three operands, and the kind, alpha and beta that an Activation has."""
 
 
-class Program(NamedTuple):
+class Bytecode(NamedTuple):
     instructions: Array
     input_types: tuple[DType, ...]
     result_type: DType
@@ -96,7 +96,7 @@ def named_activation(name: str, params: Sequence[float]) -> Activation:
     return _ACTIVATIONS[name](*params)
 
 
-def assemble(terms: Sequence[Term], input_types: Sequence[DType]) -> Program:
+def assemble(terms: Sequence[Term], input_types: Sequence[DType]) -> Bytecode:
     """Operands count the inputs, then the instructions. The last instruction writes the result."""
     rows: list[tuple[float, ...]] = []
 
@@ -116,7 +116,7 @@ def assemble(terms: Sequence[Term], input_types: Sequence[DType]) -> Program:
             places.append(emit(_CODES[name], sources, Activation(0, *_BOUNDS.get(name, params))))
     if result_type(terms) != FLOAT32:
         emit(NARROW, places[-1:], activations.NONE)
-    return Program(np.array(rows, FLOAT32), tuple(input_types), result_type(terms))
+    return Bytecode(np.array(rows, FLOAT32), tuple(input_types), result_type(terms))
 
 
 @inline

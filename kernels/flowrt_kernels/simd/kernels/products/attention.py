@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowrt_kernels.simd.compiler.kernel import inline, kernel, outline
+from flowrt_kernels.simd.compiler.kernel import inline, kernel, noinline
 from flowrt_kernels.simd.compiler.language import (
     LANES,
     LINE,
@@ -241,7 +241,7 @@ def _prefetch_rows(matrices: tuple[Matrix, Matrix, Matrix], row: int, length: in
             prefetch(_row(x, row) + at)
 
 
-@outline
+@noinline
 def _guard(target: Matrix, rows: int, sums: Floats, values: Matrix, plan: _Plan) -> None:
     """Give a row with no valid weights the values times zero, through which a NaN still comes."""
     blank = Floats(0)

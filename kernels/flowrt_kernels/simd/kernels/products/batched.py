@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from flowrt_kernels.simd.compiler.kernel import inline, kernel, outline
+from flowrt_kernels.simd.compiler.kernel import inline, kernel, noinline
 from flowrt_kernels.simd.compiler.language import (
     LANES,
     Floats,
@@ -121,7 +121,7 @@ def _batched(
                 )
 
 
-@outline
+@noinline
 def multiply_row(a: Floats, b: Matrix, c: Floats, depth: int, columns: int) -> None:
     """`c = a @ b` for one row, reading `b` where it lies. One of its strides must be 1."""
     for k in range(0, max(depth, 1), LONGEST_SUM):

@@ -6,7 +6,7 @@ reads it straight through. A needs no packing: its values are broadcast from whe
 
 from typing import NamedTuple
 
-from flowrt_kernels.simd.compiler.kernel import inline, outline
+from flowrt_kernels.simd.compiler.kernel import inline, noinline
 from flowrt_kernels.simd.compiler.language import (
     LANES,
     LINE,
@@ -85,7 +85,7 @@ def shifted(epilogue: Epilogue, row: int, column: int) -> Epilogue:
     )
 
 
-@outline
+@noinline
 def pack_panel(
     b: Floats, row_stride: int, column_stride: int, depth: int, width: int, panel: Floats
 ) -> None:
@@ -118,7 +118,7 @@ class _Product(NamedTuple):
     near: bool
 
 
-@outline
+@noinline
 def multiply_panel(
     a: Floats,
     a_stride: int,
@@ -296,7 +296,7 @@ def finish_tile(
     _finish_narrow(spilled, c, stride, height, width, epilogue)
 
 
-@outline
+@noinline
 def _finish_narrow(
     sums: Vectors, c: Floats, stride: int, height: int, width: int, epilogue: Epilogue
 ) -> None:

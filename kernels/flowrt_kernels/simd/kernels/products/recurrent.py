@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
-from flowrt_kernels.simd.compiler.kernel import inline, kernel, outline
+from flowrt_kernels.simd.compiler.kernel import inline, kernel, noinline
 from flowrt_kernels.simd.compiler.language import LANES, Floats, Int32s, Vector, load, splat, store
 from flowrt_kernels.simd.kernels.movement.copy import as_rows, contiguous
 from flowrt_kernels.simd.kernels.pointwise.functions import load_pair, sigmoid, store_pair, tanh
@@ -245,7 +245,7 @@ def _step(
         _copy_row(new_h + cell, result, count)
 
 
-@outline
+@noinline
 def _multiply(
     a: Floats, rows: int, depth: int, panels: Floats, c: Floats, stride: int, columns: int, t: int
 ) -> None:

@@ -57,15 +57,15 @@ def average_pool(tape: Tape, x: View, window: Window, count_padding: bool = Fals
 
 
 def _launch(tape: Tape, x: View, window: Window, kind: int) -> View:
-    x, placement = channels_last(tape, x), window.place(x.shape[2:])
-    y = empty_images(tape, x.shape[:2] + placement.output)
+    x, grid = channels_last(tape, x), window.place(x.shape[2:])
+    y = empty_images(tape, x.shape[:2] + grid.output)
     channels, cells = x.shape[1], math.prod(map(min, window.kernel, x.shape[2:]))
     pixels = y.size // max(channels, 1)
     block = max(_BLOCK_FLOATS // max(channels * (1 + cells // 16), 1), 1)
     tape.call(
         _pool,
         -(-pixels // block),
-        (kind, x, x.strides[0], axes_of(x, window, placement), (0, *placement.after)[-2:]),
+        (kind, x, x.strides[0], axes_of(x, window, grid), (0, *grid.after)[-2:]),
         (y, pixels, channels, block),
         work=y.size * (1 + cells // 4),
     )

@@ -2,7 +2,7 @@
 
 import math
 
-from flowrt_kernels.simd.compiler.kernel import inline, kernel, outline
+from flowrt_kernels.simd.compiler.kernel import inline, kernel, noinline
 from flowrt_kernels.simd.compiler.language import (
     LANES,
     Floats,
@@ -122,7 +122,7 @@ def fits_float32(variance: float) -> bool:
     return _LEAST_VARIANCE < variance < _MOST_VARIANCE
 
 
-@outline
+@noinline
 def standardize_in_float64(
     x: Floats, y: Floats, rows: int, stride: int, width: int, epsilon: float, centered: bool
 ) -> None:

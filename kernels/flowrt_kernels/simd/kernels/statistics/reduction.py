@@ -7,7 +7,7 @@ over the middle. Vectors run along `inner`, or along `count` when `inner` is 1.
 import math
 from collections.abc import Collection
 
-from flowrt_kernels.simd.compiler.kernel import inline, kernel, outline
+from flowrt_kernels.simd.compiler.kernel import inline, kernel, noinline
 from flowrt_kernels.simd.compiler.language import (
     LANES,
     Floats,
@@ -166,7 +166,7 @@ def _correct_means(x: Floats, stride: int, count: int, width: int, means: Floats
                     means[column] = _float64_mean(x + column, stride, count)
 
 
-@outline
+@noinline
 def _float64_mean(x: Floats, stride: int, count: int) -> float:
     result = 0.0
     for row in range(count):
@@ -174,7 +174,7 @@ def _float64_mean(x: Floats, stride: int, count: int) -> float:
     return result / count
 
 
-@outline
+@noinline
 def _mean_distance(x: Floats, stride: int, count: int, width: int, centres: Floats) -> Vector:
     result, centre = splat(0.0), load(centres, width)
     step = _TERMS * _WIDE if stride == 1 else _TERMS
