@@ -36,10 +36,9 @@ class BoundedCache(Generic[_Value]):
             self._entries[key] = value, size
         return value
 
-    def clear(self) -> None:
+    def discard(self, key: Hashable) -> None:
         with self._lock:
-            self._entries.clear()
-            self.size = 0
+            self.size -= self._entries.pop(key, (None, 0))[1]
 
     def __len__(self) -> int:
         return len(self._entries)

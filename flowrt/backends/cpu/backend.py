@@ -70,14 +70,14 @@ class CpuBackend:
         if growing := growing_nodes(graph):
             for node in growing & opening_nodes(graph, lowered):
                 lowered.pop(node, None)
-        owners: defaultdict[Hashable, object] = defaultdict(object)
+        new = partial(Recordings, self._recordings)
+        shared: defaultdict[Hashable, Recordings] = defaultdict(new)
         in_numpy = partial(self._numpy_program, weights=weights)
         for nodes, launches in divide(graph, lowered, growing):
             if launches:
                 region = extract(graph, nodes, graph.name)
                 grows = not growing.isdisjoint(launches)
-                owner = owners[signature(region, nodes, launches)] if grows else object()
-                kept = Recordings(self._recordings, owner)
+                kept = shared[signature(region, nodes, launches)] if grows else new()
                 steps.append(Segment(region, nodes, launches, weights, kept, in_numpy))
             else:
                 steps += [self._numpy_step(graph, node, weights) for node in nodes]

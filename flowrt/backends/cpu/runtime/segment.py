@@ -3,7 +3,8 @@
 Recording works from the actual inputs, so a wrong inferred shape can never misplace a pointer.
 """
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +29,8 @@ from flowrt_kernels.specs import Spec, Value, read_only
 SHAPE_READERS = frozenset({"Shape", "Size", "flowrt.Sizes"})
 
 _BYTES_PER_DESCRIBED_STEP = 1024
+# For each segment. A decoder has a new shape for every token, and seldom meets one again.
+_MOST_SHAPES = 256
 
 _StepSpecs = tuple[list[Spec], list[Spec]]
 
@@ -35,12 +38,22 @@ _StepSpecs = tuple[list[Spec], list[Spec]]
 RecordingCache = BoundedCache["_Bound"]
 
 
-@dataclass(frozen=True)
 class Recordings:
-    """Where a segment keeps its recordings. Segments that differ only in names have one `owner`."""
+    """A segment's share of the session's cache. Segments that differ only in names have one."""
 
-    cache: RecordingCache
-    owner: object
+    def __init__(self, cache: RecordingCache) -> None:
+        self._cache = cache
+        self._keys: deque[Hashable] = deque()
+        self._owner = object()
+
+    def get(self, shapes: Hashable) -> "_Bound | None":
+        return self._cache.get((self._owner, shapes))
+
+    def put(self, shapes: Hashable, bound: "_Bound", size: int) -> None:
+        self._keys.append((self._owner, shapes))
+        self._cache.put((self._owner, shapes), bound, size)
+        if len(self._keys) > _MOST_SHAPES:
+            self._cache.discard(self._keys.popleft())
 
 
 class Segment:
@@ -81,7 +94,7 @@ class Segment:
         self._value_dependent = [
             index for index, name in enumerate(self.inputs) if name in as_arrays
         ]
-        self._cache, self._owner = recordings.cache, recordings.owner
+        self._recordings = recordings
         self._in_numpy = in_numpy
         self._fallback: CpuProgram | None = None
 
@@ -96,14 +109,14 @@ class Segment:
 
     def _recording_for(self, inputs: Sequence[Array], context: RunContext) -> "_Bound":
         contents = [inputs[index].tobytes() for index in self._value_dependent]
-        key = self._owner, *[(array.shape, array.strides) for array in inputs], *contents
-        bound, traced = self._cache.get(key), context.recorder is not None
+        key = *[(array.shape, array.strides) for array in inputs], *contents
+        bound, traced = self._recordings.get(key), context.recorder is not None
         if bound is None or (traced and bound.specs is None):
             scope = self._record(inputs)
             bound = scope.finish(self.outputs)
             if traced:
                 bound.specs = [*map(scope.specs, self._nodes)]
-            self._cache.put(key, bound, bound.nbytes + sum(map(len, contents)))
+            self._recordings.put(key, bound, bound.nbytes + sum(map(len, contents)))
         return bound
 
     def _record(self, inputs: Sequence[Array]) -> "_Scope":

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from tests.kernels.simd.test_copy import scrambled
+from tests.kernels.simd.kernels.test_copy import scrambled
 
 from flowrt_kernels.simd.kernels.products.batched import batched_matmul
 

@@ -77,5 +77,5 @@ def test_concatenate_joins_short_rows_in_one_pass(run, rng, dtype):
 
 
 def test_parts_that_do_not_line_up_are_refused(run):
-    with pytest.raises(ValueError, match="same shape apart from axis 0"):
+    with pytest.raises(ValueError, match="same sizes except on axis 0"):
         run(concatenate, [np.zeros((2, 3), np.float32), np.zeros((2, 1), np.float32)], 0)
