@@ -10,10 +10,13 @@ import networkx as nx
 from flowrt.errors import InvalidGraph
 from flowrt.graph.node import Node
 from flowrt.graph.weights import Weight
+from flowrt_kernels.locks import after_fork, renew_cached_properties
 from flowrt_kernels.specs import Spec
 
 _NOTHING_KNOWN = Spec()
 _CYCLE_NODES_SHOWN = 12
+
+after_fork(lambda: renew_cached_properties(nx.Graph, nx.DiGraph))
 
 
 class Graph:

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
+from flowrt_kernels.locks import after_fork, renew_cached_properties
+
 Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 
@@ -78,3 +80,6 @@ def storable(values: Array) -> Array:
 
 def display_name(dtype: DType) -> str:
     return "string" if dtype == STRING else dtype.name
+
+
+after_fork(lambda: renew_cached_properties(np.finfo))

@@ -3,6 +3,7 @@
 Every fork hook of both packages is registered here.
 """
 
+import functools
 import logging  # noqa: F401  # Its fork hook must be registered before ours.
 import os
 import threading
@@ -99,6 +100,14 @@ def _renew_all() -> None:
 
 
 after_fork(_renew_all)
+
+
+def renew_cached_properties(*classes: type) -> None:
+    """Give each `functools.cached_property` of a library's classes a new lock, if it has one."""
+    for owner in classes:
+        for member in vars(owner).values():
+            if isinstance(member, functools.cached_property) and "lock" in vars(member):
+                vars(member)["lock"] = threading.RLock()
 
 
 class cached_property(Generic[_Result]):

@@ -66,6 +66,24 @@ print(*set(results))
 
 
 @forks
+def test_a_child_forked_inside_a_cached_property_of_networkx_can_load():
+    program = """
+inside, forked = threading.Event(), threading.Event()
+
+def pause(frame, event, argument):
+    if event == "call" and frame.f_code.co_name == "in_degree":
+        inside.set()
+        forked.wait()
+
+thread = threading.Thread(target=lambda: (sys.setprofile(pause), load()))
+thread.start()
+print(inside.wait(60), in_child(load))
+forked.set()
+"""
+    assert printed(IN_CHILD + program) == ["True", "0"]
+
+
+@forks
 def test_a_fork_waits_for_a_product_on_the_threads_of_blas():
     program = """
 import time
