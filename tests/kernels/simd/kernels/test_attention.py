@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from tests.kernels.simd.kernels.test_batched import operand
-from tests.kernels.simd.kernels.test_rows import plain_softmax
 
 from flowrt_kernels.simd.kernels.products.attention import attention
 from flowrt_kernels.simd.runtime.tape import Tape
+from tests.kernels.simd.kernels.test_batched import operand
+from tests.kernels.simd.kernels.test_rows import plain_softmax
 
 
 def check(run, q, k, v, bias, scale=0.3):

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from tests.kernels.simd.kernels.test_copy import scrambled
 
 from flowrt_kernels.simd.kernels.products.batched import batched_matmul
+from tests.kernels.simd.kernels.test_copy import scrambled
 
 
 def operand(rng, *shape):
