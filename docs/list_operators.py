@@ -1,4 +1,4 @@
-"""Write operators.md from the operators' own declarations: `python docs/list_operators.py`."""
+"""Write the page of operators from their declarations: `python docs/list_operators.py`."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -7,7 +7,7 @@ from onnx import defs
 
 from flowrt_kernels.registry import Operator, all_operators
 
-PAGE = Path(__file__).with_name("operators.md")
+PAGE = Path(__file__).parent / "reference" / "operators.md"
 
 INTRODUCTION = """\
 # Operators
@@ -16,8 +16,8 @@ INTRODUCTION = """\
 
 flowrt runs every operator of ONNX's standard domains except {missing}, in every version from
 opset 7 to opset {newest}. It also runs model-local functions, and
-[operators of your own](custom-operators.md). A model that needs anything else is refused when it
-loads, with a list of all that is missing.
+[operators of your own](../guides/custom-operators.md). A model that needs anything else is
+refused when it loads, with a list of all that is missing.
 
 - **From** is the first version of the domain in which the operator runs. Further numbers are the
   versions at which it takes a new kernel.
@@ -27,7 +27,8 @@ loads, with a list of all that is missing.
 
 Of `com.microsoft`, some variants are refused by name: shared past and present buffers, quantized
 caches, rotary embeddings inside Attention, and weights packed for a GPU.
-[Adding an operator](adding-an-operator.md) says how the operators are tested against ONNX's suite.
+[Adding an operator](../development/adding-an-operator.md)
+says how the operators are tested against ONNX's suite.
 """
 
 

@@ -57,7 +57,7 @@ def recording(tmp_path_factory, model_path):
 
 def test_magika(answers):
     root = Path(__file__).parents[2]
-    files = [PROGRAMS, root / "pyproject.toml", root / "docs" / "models.md"]
+    files = [PROGRAMS, root / "pyproject.toml", root / "docs" / "reference/models.md"]
     (labels, scores), (their_labels, their_scores) = answers("magika", *files)
     assert labels == their_labels == ["python", "toml", "markdown"]
     assert scores == pytest.approx(their_scores, abs=1e-4)

@@ -9,12 +9,12 @@ from pathlib import Path
 from tests.conformance.expected_failures import EXPECTED_FAILURES
 
 DOCS = Path(__file__).parents[2] / "docs"
-GUIDE = (DOCS / "adding-an-operator.md").read_text(encoding="utf-8")
+GUIDE = (DOCS / "development/adding-an-operator.md").read_text(encoding="utf-8")
 
 
 def test_the_list_of_operators_is_current():
     written = runpy.run_path(DOCS / "list_operators.py")["page"]()
-    current = (DOCS / "operators.md").read_text(encoding="utf-8")
+    current = (DOCS / "reference/operators.md").read_text(encoding="utf-8")
     assert current == written, "run: python docs/list_operators.py"
 
 

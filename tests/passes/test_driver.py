@@ -115,7 +115,7 @@ def test_a_wide_node_reads_past_its_no_ops():
 
 
 def test_the_guide_lists_every_rule():
-    guide = (Path(__file__).parents[2] / "docs" / "rewrites.md").read_text()
+    guide = (Path(__file__).parents[2] / "docs" / "reference/rewrites.md").read_text()
     assert [name for name in rule_names() if f"`{name}`" not in guide] == []
 
 

@@ -1,4 +1,4 @@
-"""Write runs as Chrome trace events, in ONNX Runtime's schema. docs/profiling.md describes it."""
+"""Write runs as Chrome trace events, in ONNX Runtime's schema. See docs/guides/profiling.md."""
 
 from __future__ import annotations
 

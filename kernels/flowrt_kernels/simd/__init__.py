@@ -21,5 +21,5 @@ on a tape. Nothing else checks bounds, so the launcher must.
     [result] = recording.run([features], threads=2)
 
 `compiler` has the language and the decorators, `runtime` the tape and the views that launchers use,
-and `kernels` the kernels themselves. docs/kernels.md tells the rest.
+and `kernels` the kernels themselves. docs/development/kernels.md tells the rest.
 """

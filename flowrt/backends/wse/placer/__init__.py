@@ -1,6 +1,6 @@
 """Lays blocks out on a grid of cores, for ONNX models and the ISPD 2020 contest alike.
 
-docs/wafer-contest.md describes the method.
+docs/development/wafer-contest.md describes the method.
 """
 
 from flowrt.backends.wse.placer.catalogue import Catalogue
