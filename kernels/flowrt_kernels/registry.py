@@ -1,5 +1,5 @@
-"""Each operator is declared once, here: its versions, its NumPy kernel, its shapes, and the
-axes along which it keeps rows separate.
+"""Each operator is declared once, here: its versions, its NumPy kernel, its shapes, the axes
+along which it keeps rows separate, and the kind and amount of work that it does.
 
 A kernel's signature is its schema. Inputs are positional and attributes keyword-only, so an
 attribute that the kernel would not read is refused when the model loads.
@@ -10,9 +10,9 @@ from __future__ import annotations
 import importlib
 import inspect
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Any, Final, Literal, Protocol, TypeVar
+from typing import Any, Final, Literal, NamedTuple, Protocol, TypeVar
 
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.locks import cached_property
@@ -86,6 +86,19 @@ IN_ORDER: Final = "in order"
 
 RowRule = Callable[[Call], Iterable[BatchAxis]] | Literal["in order"]
 
+Kind = Literal["shape", "view", "move", "elementwise", "product", "other"]
+"""What an operator does: read only its inputs' shapes (Shape), give a view of its first input
+(Reshape, Slice), copy elements (Concat, Gather), compute each element from the matching ones
+(Add, Relu), sum products (MatMul, Conv, Attention), or anything else."""
+
+
+class Shapes(NamedTuple):
+    """A node as a count of its arithmetic sees it. An omitted input has the shape `()`."""
+
+    inputs: Sequence[tuple[int, ...]]
+    output: tuple[int, ...]
+    attributes: Mapping[str, Any]
+
 
 @dataclass(frozen=True, eq=False)
 class Operator:
@@ -100,7 +113,17 @@ class Operator:
     """`kernel` takes the constant inputs (None for the others) and returns the real kernel."""
     custom: bool = False
     rows: RowRule | None = None
-    """The node's lanes. Without a rule, the rows of a batch are taken to interact."""
+    """The node's batch axes. Without a rule, the rows of a batch are taken to interact."""
+    kind: Kind = "other"
+    multiply_adds: Callable[[Shapes], int] | None = None
+    """How many a product does."""
+    epilogue: tuple[str, ...] | None = None
+    """For an activation that a product can apply to its result: its parameters' names, in order."""
+
+    @property
+    def computes(self) -> bool:
+        """False if it only reads shapes or moves data."""
+        return self.kind not in ("shape", "view", "move")
 
     @cached_property
     def qualified_name(self) -> str:
@@ -184,11 +207,19 @@ def op(
     pure: bool = True,
     prepared: bool = False,
     rows: RowRule | None = None,
+    kind: Kind = "other",
+    multiply_adds: Callable[[Shapes], int] | None = None,
+    epilogue: tuple[str, ...] | None = None,
 ) -> Callable[[Kernel], Kernel]:
-    """Declare an operator from opset `since` until its next declaration."""
+    """Declare an operator from opset `since` until its next declaration.
+
+    `Operator` explains the keywords. Giving `multiply_adds` makes the kind "product".
+    """
 
     def declare(kernel: Kernel) -> Kernel:
-        register(Operator(name, domain, since, kernel, infer, pure, prepared, rows=rows))
+        operator = Operator(name, domain, since, kernel, infer, pure, prepared, rows=rows)
+        work = "product" if multiply_adds else kind
+        register(replace(operator, kind=work, multiply_adds=multiply_adds, epilogue=epilogue))
         return kernel
 
     return declare
