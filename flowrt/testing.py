@@ -55,7 +55,8 @@ class _Case:
 
     def __init__(self, body: str, device: str, tolerance: float) -> None:
         model, self._tolerance = _model(body), tolerance
-        plain = SessionOptions(graph_optimization_level=GraphOptimizationLevel.ORT_DISABLE_ALL)
+        plain = SessionOptions(kernels="numpy")
+        plain.graph_optimization_level = GraphOptimizationLevel.ORT_DISABLE_ALL
         self._reference = InferenceSession(model, plain)
         self.session = InferenceSession(model, SessionOptions(placement={"*": device}))
         nodes = [data for _, data in self.session.plan().graph.nodes(data=True)]

@@ -17,9 +17,11 @@ def parse(text, opset=18, **weights):
 
 
 def options(optimize=True, **fields):
+    """`optimize=False` is the oracle: the model as written, on the plain NumPy operators."""
     chosen = flowrt.SessionOptions()
     if not optimize:
         chosen.graph_optimization_level = flowrt.GraphOptimizationLevel.ORT_DISABLE_ALL
+        chosen.kernels = "numpy"
     for name, value in fields.items():
         setattr(chosen, name, value)
     return chosen

@@ -11,16 +11,19 @@ import flowrt
 from tests.support import options
 
 CASES = sorted((Path(__file__).parent / "data" / "cases").glob("*.onnxtxt"))
+LEVELS = list(flowrt.GraphOptimizationLevel)
+WAYS = [*((level, "vector") for level in LEVELS), (LEVELS[0], "numpy"), (LEVELS[-1], "numpy")]
 
 
 @pytest.mark.parametrize("stages", [1, 2])
 @pytest.mark.parametrize("scheduler", ["threads", "synchronous"])
-@pytest.mark.parametrize("level", list(flowrt.GraphOptimizationLevel), ids=lambda level: level.name)
+@pytest.mark.parametrize(("level", "kernels"), WAYS, ids=lambda way: getattr(way, "name", way))
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
-def test_case(path, level, scheduler, stages):
+def test_case(path, level, kernels, scheduler, stages):
     feeds, expected = stored(path, "in:"), stored(path, "out:")
     tolerance = stored(path, "").get("tolerance", (1e-5, 1e-6))
     chosen = options(graph_optimization_level=level, scheduler=scheduler, stages=stages)
+    chosen.kernels = kernels
     with flowrt.InferenceSession(onnx.parser.parse_model(path.read_text()), chosen) as session:
         names = [output.name for output in session.get_outputs()]
 

@@ -21,7 +21,7 @@ WORKER_WAIT = 30.0
 
 
 class GraphOptimizationLevel(IntEnum):
-    """Every level above `ORT_DISABLE_ALL` turns on all rewrites and the vector kernels."""
+    """Every level above `ORT_DISABLE_ALL` turns on all rewrites."""
 
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
@@ -62,6 +62,8 @@ class SessionOptions(PyFlameSessionNames):
     wafer_dtype: str = "float32"
     disabled_rewrites: Collection[str] = field(default_factory=set)
     strict_math: bool = False
+    kernels: str = "vector"
+    """Or "numpy", for the plain operators that the vector kernels are tested against."""
 
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     enable_profiling: bool = False
@@ -198,6 +200,8 @@ def settings_from(options: SessionOptions, rewrites: Collection[str]) -> Setting
         raise InvalidArgument(
             f"disabled_rewrites has no rewrite {unknown[0]!r}; they are {', '.join(rewrites)}"
         )
+    if not isinstance(options.kernels, str) or options.kernels not in ("vector", "numpy"):
+        raise InvalidArgument(f"kernels must be 'vector' or 'numpy', got {options.kernels!r}")
     return Settings(
         device=options.device,
         stages=whole_number("stages", options.stages, least=1),
@@ -205,6 +209,7 @@ def settings_from(options: SessionOptions, rewrites: Collection[str]) -> Setting
         optimize=int(options.graph_optimization_level) != GraphOptimizationLevel.ORT_DISABLE_ALL,
         disabled_rewrites=frozenset(options.disabled_rewrites),
         strict_math=bool(options.strict_math),
+        kernels=options.kernels,
         fabric=None if options.fabric is None else os.fspath(options.fabric),
         wafer_dtype=options.wafer_dtype,
     )

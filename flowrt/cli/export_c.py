@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from flowrt.api.options import SessionOptions
 from flowrt.api.session import InferenceSession
 from flowrt.cgen.settings import Accumulation, Settings, Storage
 from flowrt.cli import flags
@@ -101,7 +102,7 @@ def _verify(
 ) -> dict[str, Any]:
     from flowrt.cgen.verify import compare, trials, usual_tolerance
 
-    with InferenceSession(model) as session:
+    with InferenceSession(model, SessionOptions(kernels="numpy")) as session:
         given = read_inputs(session, inputs)
         if made_up := [f"{p.name} {p.type}" for p in done.inputs if p.name not in given]:
             notice(f"Made-up inputs: {', '.join(made_up)}. Give real ones with --input.")

@@ -79,12 +79,15 @@ class Job:
         parts = {name: source.selection for name, source in self._sources.items()}
         fabric = identity.file_digest(settings.fabric)
         placement = [*map(list, settings.placement)]
+        # The default is left out, so that state saved without this key still matches.
+        kernels = {} if settings.kernels == "vector" else {"choice of kernels": settings.kernels}
         return {
             "model": [identity.model_digest(model), identity.attributes_digest(model)],
             "input": {n: [digests[p], parts.get(n, "")] for n, (p, _) in self._inputs.items()},
             "choice of outputs": self.names,
             "batch size": self.batch_size,
             "device": [settings.device, placement, fabric, settings.wafer_dtype],
+            **kernels,
         }
 
     def run(self, on_progress: Callable[[int], None], *, overwrite: bool = False) -> None:

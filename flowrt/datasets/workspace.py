@@ -53,7 +53,8 @@ class Workspace:
         state = self._read_state(upgrade)
         if not self._holds_rows():
             state = {}
-        differing = [key for key in identity if state and state["job"].get(key) != identity[key]]
+        stored = state["job"] if state else identity
+        differing = [key for key in {**identity, **stored} if stored.get(key) != identity.get(key)]
         if differing and not self._overwrite:
             raise InvalidArgument(
                 f"an unfinished job for {str(self._destination.path)!r} had another "

@@ -10,9 +10,11 @@ class Settings:
     placement: tuple[tuple[str, str], ...] = ()
     """Node-name patterns with their devices. Of several that match, the last wins."""
     optimize: bool = True
-    """False runs the model as written, on the plain NumPy operators."""
+    """False runs the model as written, with no rewrites."""
     disabled_rewrites: frozenset[str] = frozenset()
     strict_math: bool = False
     fabric: str | None = None
     """The path of a wafer profile."""
     wafer_dtype: str = "float32"
+    kernels: str = "vector"
+    """Or "numpy", for the plain operators on the CPU."""

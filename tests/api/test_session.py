@@ -91,6 +91,7 @@ def test_a_wrong_call_names_its_cause(names, feeds, kind, message):
         ({"num_threads": 1.5}, "num_threads must be"),
         ({"device": "gpu"}, "unknown device 'gpu'"),
         ({"disabled_rewrites": {"fuse_everything"}}, "no rewrite 'fuse_everything'"),
+        ({"kernels": "simd"}, "kernels must be 'vector' or 'numpy', got 'simd'"),
         ({"disabled_rewrites": "fuse_bias"}, "set of names"),
     ],
 )

@@ -17,14 +17,19 @@ from tests.conformance.suite import assert_same
 from tests.support import assert_match, run, run_onnxruntime
 
 
-@pytest.mark.parametrize("optimize", [False, True], ids=["plain", "rewritten"])
-def test_case(request, case, optimize):
+@pytest.mark.parametrize(
+    ("optimize", "kernels"),
+    [(False, "numpy"), (False, "vector"), (True, "vector")],
+    ids=["plain", "as written", "rewritten"],
+)
+def test_case(request, case, optimize, kernels):
     failure = FlowrtError if case.name in UNSUPPORTED else AssertionError
     widened = optimize and "widen_float16" in rule_names()
     if not (widened and case.name in PASS_WHEN_WIDENED):
         expect_failure(request, case, EXPECTED_FAILURES, failure)
     feeds = copy.deepcopy(case.feeds)
-    assert_same(run(case.model, feeds, optimize=optimize), case.outputs, case.rtol, case.atol)
+    results = run(case.model, feeds, optimize=optimize, kernels=kernels)
+    assert_same(results, case.outputs, case.rtol, case.atol)
     assert_same(list(feeds.values()), list(case.feeds.values()), rtol=0, atol=0)
 
 

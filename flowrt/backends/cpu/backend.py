@@ -54,7 +54,7 @@ class CpuBackend:
 
     def compile(self, partition: Partition, weights: WeightStore) -> CpuProgram:
         graph = partition.graph.copy()
-        if self._settings.optimize:
+        if self._settings.optimize and self._settings.kernels == "vector":
             inexact = fusions.NOT_STRICT if self._settings.strict_math else frozenset()
             disabled = self._settings.disabled_rewrites | inexact
             try:
@@ -65,7 +65,7 @@ class CpuBackend:
         return self._program(graph, weights)
 
     def _program(self, graph: Graph, weights: WeightStore) -> CpuProgram:
-        lowered = self._lowered(graph, weights) if self._settings.optimize else {}
+        lowered = self._lowered(graph, weights) if self._settings.kernels == "vector" else {}
         steps: list[Step] = []
         if growing := growing_nodes(graph):
             for node in growing & opening_nodes(graph, lowered):

@@ -68,7 +68,7 @@ class NumpyWay:
 
     def compute(self, names: Sequence[str]) -> Values:
         graph, _ = self.rewritten(names)
-        backend = CpuBackend(Settings(optimize=False))
+        backend = CpuBackend(Settings(kernels="numpy"))
         program = backend.compile(Partition("verify", "cpu:0", graph), WeightStore())
         results = program.run([self.feeds[name] for name in graph.inputs], RunContext())
         return dict(zip(names, results, strict=True))

@@ -16,7 +16,7 @@ images = np.random.default_rng(0).random((5, 1, 8, 8), np.float32)
 def run(rows=5, **fields):
     session = flowrt.InferenceSession(demo + "/digits.onnx", flowrt.SessionOptions(**fields))
     return session.run(None, {{"images": images[:rows]}})[0]
-plain = run(graph_optimization_level=flowrt.GraphOptimizationLevel.ORT_DISABLE_ALL)
+plain = run(kernels="numpy", graph_optimization_level=flowrt.GraphOptimizationLevel.ORT_DISABLE_ALL)
 """
 CHECK = "for rows in (5, 3): np.testing.assert_allclose(run(rows), plain[:rows], 1e-4, 1e-5)"
 REFUSE = """

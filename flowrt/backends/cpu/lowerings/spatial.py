@@ -48,6 +48,11 @@ def _constant_filters(
     return weight, window, groups
 
 
+def _allows_winograd(site: Site) -> bool:
+    """Winograd's method rounds differently, so it counts as a rewrite."""
+    return site.settings.optimize and not site.settings.strict_math
+
+
 def _output_size(site: Site) -> Shape | None:
     shape = site.graph.spec(site.node.outputs[0]).shape
     return Spec(shape=shape and shape[2:]).static_shape
@@ -59,7 +64,7 @@ def convolution(site: Site) -> Lowered | None:
         return None
     weight, window, groups = found
     side = 0
-    if groups == 1 and not site.settings.strict_math:
+    if groups == 1 and _allows_winograd(site):
         side = winograd.tile_side(weight.shape, window, _output_size(site))
 
     def pack(w: Array) -> Filters:
@@ -75,7 +80,7 @@ def volume_convolution(site: Site) -> Lowered | None:
     if site.node.attribute("group") != 1 or (found := _constant_filters(site, _VOLUMES)) is None:
         return None
     weight, window, _ = found
-    method = not site.settings.strict_math, _output_size(site)
+    method = _allows_winograd(site), _output_size(site)
     filters = site.packed(
         weight, ("volume", window, method), lambda w: pack_volume(w, window, *method)
     )
