@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from flowrt.cli import bench, demo, export_c, map, place, plan, profile, run, verify, warm
+from flowrt.cli import bench, demo, export_c, flags, map, place, plan, profile, run, verify, warm
 from flowrt.cli.output import notice
 from flowrt.errors import FlowrtError
 from flowrt.version import __version__
@@ -15,7 +15,7 @@ for _command in (
     *(demo.demo, run.run, plan.plan, profile.profile, verify.verify),
     *(bench.bench, map.map, place.place, warm.warm, export_c.export_c),
 ):
-    app.command()(_command)
+    app.command()(flags.with_session_flags(_command))
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,5 +1,6 @@
 """`flowrt bench`: latency and throughput, beside the other runtimes that are installed."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
 from typer import Option
@@ -21,31 +22,15 @@ def bench(
     rounds: Annotated[int, Option(min=1, help="How many turns each runtime gets.")] = 12,
     seconds: Annotated[float, Option(min=0, help="How long each turn lasts.")] = 0.4,
     dims: flags.Dims = None,
-    threads: flags.Threads = 0,
-    device: flags.Device = "cpu",
-    scheduler: flags.Scheduler = "threads",
-    stages: flags.Stages = 1,
-    place: flags.Place = None,
-    fabric: flags.Fabric = None,
-    wafer_dtype: flags.WaferDtype = "float32",
-    worker_wait: flags.WorkerWait = flags.WORKER_WAIT,
+    *,
+    shared: flags.SessionFlags,
     json: flags.Json = False,
 ) -> None:
     """Time a model, in alternating rounds with onnxruntime and OpenVINO if they are installed."""
-    threads = threads or default_thread_count()
-    with flags.open_session(
-        model,
-        threads,
-        device,
-        scheduler,
-        stages,
-        place=place,
-        fabric=fabric,
-        wafer_dtype=wafer_dtype,
-        worker_wait=worker_wait,
-    ) as session:
+    threads = shared.threads or default_thread_count()
+    with replace(shared, threads=threads).open(model) as session:
         feeds = complete_inputs(session, inputs, dims)
-        if device.startswith("wse"):
+        if shared.device.startswith("wse"):
             notice("This times the wafer's simulation. `flowrt place` gives its modelled time.")
         ours = session.run(None, feeds)
         calls: dict[str, Any] = {"flowrt": lambda: session.run(None, feeds)}

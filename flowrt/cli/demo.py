@@ -1,5 +1,6 @@
 """`flowrt demo`: the whole job on a small trained model, with no network."""
 
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 from typing import Annotated
@@ -25,27 +26,18 @@ def demo(
         Path,
         Option("--output", "-o", help="The folder for the report and the pictures."),
     ] = Path("flowrt-demo"),
-    threads: flags.Threads = 0,
-    device: flags.Device = "cpu",
-    scheduler: flags.Scheduler = "threads",
-    stages: flags.Stages = 1,
-    place: flags.Place = None,
-    fabric: flags.Fabric = None,
-    wafer_dtype: flags.WaferDtype = "float32",
+    *,
+    shared: flags.SessionFlags,
     json: flags.Json = False,
 ) -> None:
     """Classify handwritten digits on the CPU and a simulated wafer, and show what ran where."""
     output.mkdir(parents=True, exist_ok=True)
-    rules = place or [f"{_CONVOLUTIONS}={'wse' if device == 'cpu' else device}"]
+    device = "wse" if shared.device == "cpu" else shared.device
+    rules = shared.place or [f"{_CONVOLUTIONS}={device}"]
     with resources.as_file(resources.files("flowrt") / "demo") as folder:
         with np.load(folder / "test_digits.npz") as digits:
             images, labels = digits["images"], digits["labels"]
-        session = flags.open_session(
-            *(str(folder / "digits.onnx"), threads, device, scheduler, stages),
-            place=rules,
-            fabric=fabric,
-            wafer_dtype=wafer_dtype,
-        )
+        session = replace(shared, place=rules).open(str(folder / "digits.onnx"))
     with session:
         feeds = {"images": images[:, None].astype(np.float32)}
         predictions = session.run(["probabilities"], feeds)[0].argmax(axis=1)

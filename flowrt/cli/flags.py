@@ -1,13 +1,15 @@
 """The arguments that the commands share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from functools import wraps
+from inspect import Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from flowrt.api.options import WORKER_WAIT as WORKER_WAIT
-from flowrt.api.options import SessionOptions
+from flowrt.api.options import WORKER_WAIT, SessionOptions
 from flowrt.api.session import InferenceSession
 from flowrt.errors import InvalidArgument
 
@@ -19,19 +21,6 @@ Inputs = Annotated[
 Dims = Annotated[
     list[str] | None, Option("--dim", metavar="NAME=SIZE", help="The value of a free size.")
 ]
-Threads = Annotated[int, Option(min=0, help="The thread budget. 0 chooses for the machine.")]
-Device = Annotated[
-    str, Option(help="The device that gets every node that it can run: cpu, wse (= wse2) or wse3.")
-]
-Scheduler = Annotated[
-    str, Option(help="threads, synchronous, or a Dask scheduler's address, as tcp://HOST:8786.")
-]
-WorkerWait = Annotated[float, Option(min=0, help="Seconds to wait for a cluster to have workers.")]
-Stages = Annotated[int, Option(min=1, help="Cut the CPU graph into this many stages.")]
-Place = Annotated[
-    list[str] | None,
-    Option("--place", metavar="PATTERN=DEVICE", help="Put the nodes of these names on a device."),
-]
 Fabric = Annotated[
     Path | None, Option(metavar="FILE.toml", help="A wafer profile, in place of the device's own.")
 ]
@@ -39,29 +28,50 @@ WaferDtype = Annotated[str, Option(help="The wafer's numbers: float32, float16 o
 Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 
 
-def open_session(
-    model: str,
-    threads: int,
-    device: str,
-    scheduler: str,
-    stages: int,
-    *,
-    place: Sequence[str] | None = None,
-    fabric: Path | None = None,
-    wafer_dtype: str = "float32",
-    worker_wait: float = WORKER_WAIT,
-) -> InferenceSession:
-    options = SessionOptions(
-        num_threads=threads,
-        device=device,
-        scheduler=scheduler,
-        stages=stages,
-        placement=placement(place),
-        fabric=fabric,
-        wafer_dtype=wafer_dtype,
-        worker_wait=worker_wait,
-    )
-    return InferenceSession(model, options)
+@dataclass(frozen=True)
+class SessionFlags:
+    """The flags of each command that opens a session. A field sets the option of its name."""
+
+    threads: Annotated[int, Option(min=0, help="The thread budget. 0 chooses for the machine.")] = 0
+    device: Annotated[
+        str,
+        Option(help="The device that gets every node that it can run: cpu, wse (= wse2) or wse3."),
+    ] = "cpu"
+    scheduler: Annotated[
+        str, Option(help="threads, synchronous, or a Dask scheduler's address, as tcp://HOST:8786.")
+    ] = "threads"
+    stages: Annotated[int, Option(min=1, help="Cut the CPU graph into this many stages.")] = 1
+    place: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN=DEVICE", help="Put the nodes of these names on a device."),
+    ] = None
+    fabric: Fabric = None
+    wafer_dtype: WaferDtype = "float32"
+    worker_wait: Annotated[
+        float, Option(min=0, help="Seconds to wait for a cluster to have workers.")
+    ] = WORKER_WAIT
+
+    def open(self, model: str) -> InferenceSession:
+        options = asdict(self)
+        options.update(
+            num_threads=options.pop("threads"), placement=placement(options.pop("place"))
+        )
+        return InferenceSession(model, SessionOptions(**options))
+
+
+def with_session_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Show Typer the fields of `SessionFlags` in place of a command's parameter `shared`."""
+    own, shared = signature(command).parameters, signature(SessionFlags).parameters
+    if "shared" not in own:
+        return command
+
+    @wraps(command)
+    def gathering(**given: Any) -> None:
+        command(shared=SessionFlags(**{name: given.pop(name) for name in shared}), **given)
+
+    listed = [p for name in own for p in (shared.values() if name == "shared" else [own[name]])]
+    vars(gathering)["__signature__"] = Signature([p.replace(kind=p.KEYWORD_ONLY) for p in listed])
+    return gathering
 
 
 def placement(rules: Sequence[str] | None) -> dict[str, str]:

@@ -41,30 +41,14 @@ def map(
         bool, Option("--overwrite", help="Replace finished results, or another job's unfinished.")
     ] = False,
     dims: flags.Dims = None,
-    threads: flags.Threads = 0,
-    device: flags.Device = "cpu",
-    scheduler: flags.Scheduler = "threads",
-    stages: flags.Stages = 1,
-    place: flags.Place = None,
-    fabric: flags.Fabric = None,
-    wafer_dtype: flags.WaferDtype = "float32",
-    worker_wait: flags.WorkerWait = flags.WORKER_WAIT,
+    *,
+    shared: flags.SessionFlags,
     json: flags.Json = False,
 ) -> None:
     """Run a model over a data set, in batches. The same command resumes an interrupted job."""
     from flowrt.datasets.job import Job
 
-    with flags.open_session(
-        model,
-        threads,
-        device,
-        scheduler,
-        stages,
-        place=place,
-        fabric=fabric,
-        wafer_dtype=wafer_dtype,
-        worker_wait=worker_wait,
-    ) as session:
+    with shared.open(model) as session:
         free_sizes(session, dims, {})
         locations = _locations(inputs, [arg.name for arg in session.get_inputs()])
         job = Job(session, locations, output, batch_size, only and list(dict.fromkeys(only)))

@@ -34,27 +34,14 @@ def plan(
     ] = None,
     expand: Expand = None,
     dims: flags.Dims = None,
-    threads: flags.Threads = 0,
-    device: flags.Device = "cpu",
-    scheduler: flags.Scheduler = "threads",
-    stages: flags.Stages = 1,
-    place: flags.Place = None,
-    fabric: flags.Fabric = None,
-    wafer_dtype: flags.WaferDtype = "float32",
-    worker_wait: flags.WorkerWait = flags.WORKER_WAIT,
+    *,
+    shared: flags.SessionFlags,
     json: flags.Json = False,
 ) -> None:
     """Show what would run where, and why. Runs nothing."""
     flags.check_destination(output, PICTURES)
     check_expand(expand, [output] if output else [])
-    session = flags.open_session(
-        *(model, threads, device, scheduler, stages),
-        place=place,
-        fabric=fabric,
-        wafer_dtype=wafer_dtype,
-        worker_wait=worker_wait,
-    )
-    with session:
+    with shared.open(model) as session:
         feeds = read_inputs(session, inputs)
         planned = session.plan({**feeds, **input_shapes(session, dims, feeds)})
     if output is not None:

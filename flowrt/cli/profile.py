@@ -46,14 +46,8 @@ def profile(
     top: Annotated[int, Option(min=1, help="How many rows of each table to show.")] = 10,
     expand: Expand = None,
     dims: flags.Dims = None,
-    threads: flags.Threads = 0,
-    device: flags.Device = "cpu",
-    scheduler: flags.Scheduler = "threads",
-    stages: flags.Stages = 1,
-    place: flags.Place = None,
-    fabric: flags.Fabric = None,
-    wafer_dtype: flags.WaferDtype = "float32",
-    worker_wait: flags.WorkerWait = flags.WORKER_WAIT,
+    *,
+    shared: flags.SessionFlags,
     json: flags.Json = False,
 ) -> None:
     """Time every node of a model."""
@@ -61,14 +55,7 @@ def profile(
         flags.check_destination(output, (".html", ".json", ".csv", *PICTURES))
     check_expand(expand, outputs or ())
     baseline = None if against is None else read_baseline(against)
-    session = flags.open_session(
-        *(model, threads, device, scheduler, stages),
-        place=place,
-        fabric=fabric,
-        wafer_dtype=wafer_dtype,
-        worker_wait=worker_wait,
-    )
-    with session:
+    with shared.open(model) as session:
         trace = session.profile(complete_inputs(session, inputs, dims), runs)
     if json:
         print_json(_as_data(trace, baseline))

@@ -27,29 +27,13 @@ def run(
         Path | None, Option("--output", "-o", help="An .npz file, or .npy for a single output.")
     ] = None,
     dims: flags.Dims = None,
-    threads: flags.Threads = 0,
-    device: flags.Device = "cpu",
-    scheduler: flags.Scheduler = "threads",
-    stages: flags.Stages = 1,
-    place: flags.Place = None,
-    fabric: flags.Fabric = None,
-    wafer_dtype: flags.WaferDtype = "float32",
-    worker_wait: flags.WorkerWait = flags.WORKER_WAIT,
+    *,
+    shared: flags.SessionFlags,
     json: flags.Json = False,
 ) -> None:
     """Run a model once on the given inputs."""
     flags.check_destination(output, (".npz", ".npy"))
-    with flags.open_session(
-        model,
-        threads,
-        device,
-        scheduler,
-        stages,
-        place=place,
-        fabric=fabric,
-        wafer_dtype=wafer_dtype,
-        worker_wait=worker_wait,
-    ) as session:
+    with shared.open(model) as session:
         names = [arg.name for arg in session.get_outputs()]
         if output is not None and output.suffix.lower() == ".npy" and len(names) != 1:
             raise InvalidArgument(f"the model has {len(names)} outputs, so --output needs .npz")

@@ -51,33 +51,20 @@ def verify(
         float, Option(help="The difference allowed, as a share of a tensor's largest value.")
     ] = MATCH_TOLERANCE,
     dims: flags.Dims = None,
-    threads: flags.Threads = 0,
-    device: flags.Device = "cpu",
-    scheduler: flags.Scheduler = "threads",
-    stages: flags.Stages = 1,
-    place: flags.Place = None,
-    fabric: flags.Fabric = None,
-    wafer_dtype: flags.WaferDtype = "float32",
-    worker_wait: flags.WorkerWait = flags.WORKER_WAIT,
+    *,
+    shared: flags.SessionFlags,
     json: flags.Json = False,
 ) -> None:
     """Find the first tensor at which two ways of running a model disagree."""
     if not 0 <= tolerance < math.inf:
         raise InvalidArgument(f"--tolerance must be a finite number from 0 up, got {tolerance}")
-    against = against or (Reference.NUMPY if device.startswith("cpu") else Reference.CPU)
-    session = flags.open_session(
-        *(model, threads, device, scheduler, stages),
-        place=place,
-        fabric=fabric,
-        wafer_dtype=wafer_dtype,
-        worker_wait=worker_wait,
-    )
-    with session, ExitStack() as stack:
+    against = against or (Reference.NUMPY if shared.device.startswith("cpu") else Reference.CPU)
+    with shared.open(model) as session, ExitStack() as stack:
         feeds = complete_inputs(session, inputs, dims)
         plain = verifier.NumpyWay(session._engine.model, *session._engine.feeds.check(feeds))
         reference: verifier.Way = plain
         if against is Reference.CPU:
-            on_cpu = stack.enter_context(flags.open_session(model, threads, "cpu", "threads", 1))
+            on_cpu = stack.enter_context(flags.SessionFlags(shared.threads).open(model))
             reference = verifier.SessionWay(on_cpu, feeds)
         elif against is Reference.ONNXRUNTIME:
             onnx_file = stack.enter_context(as_onnx_file(plain.model.path))
