@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from textwrap import fill
 
 from onnx import defs
 
@@ -15,20 +16,15 @@ INTRODUCTION = """\
 <!-- Written by docs/list_operators.py. Edit that, and run it. -->
 
 flowrt runs every operator of ONNX's standard domains except {missing}, in every version from
-opset 7 to opset {newest}. It also runs model-local functions, and
-[operators of your own](../guides/custom-operators.md). A model that needs anything else is
-refused when it loads, with a list of all that is missing.
+opset 7 to opset {newest}. It also runs model-local functions and
+[custom operators](../guides/custom-operators.md). A model that needs anything else is refused when
+it loads. [Moving from ONNX Runtime](../from-onnxruntime.md#operators) lists the variants that are
+refused, and the results that differ.
 
-- **From** is the first version of the domain in which the operator runs. Further numbers are the
-  versions at which it takes a new kernel.
-- **Rows** says whether the operator declares the axes along which rows stay separate. A batch is
-  only sharded if every operator that reads it does. If, Loop and Scan are judged by their bodies,
-  and Shape and Size by the use made of their results.
-
-Of `com.microsoft`, some variants are refused by name: shared past and present buffers, quantized
-caches, rotary embeddings inside Attention, and weights packed for a GPU.
-[Adding an operator](../development/adding-an-operator.md)
-says how the operators are tested against ONNX's suite.
+`Softmax-1/13` runs from version 1 of its domain, with a new kernel at version 13. An operator
+marked † is ONNX Runtime's own. A batch is sharded only if every operator that reads it can keep
+rows separate. If, Loop and Scan are judged by their bodies, and Shape and Size by how their
+results are used.
 """
 
 
@@ -47,12 +43,13 @@ def page() -> str:
 
 def section(domain: str, operators: Mapping[str, Mapping[int, Operator]]) -> Iterator[str]:
     yield f"## {domain or 'ai.onnx'}\n"
-    yield "| Operator | From | Rows |\n|---|---|---|"
+    groups: dict[str, list[str]] = {}
     for name, versions in operators.items():
-        note = "" if domain or defs.has(name) else " (ONNX Runtime's)"
-        rows = "yes" if versions[max(versions)].rows else ""
-        yield f"| {name}{note} | {', '.join(map(str, sorted(versions)))} | {rows} |"
-    yield ""
+        mark = "" if domain or defs.has(name) else "†"
+        group = "Can keep rows separate" if versions[max(versions)].rows else "No rule for rows"
+        groups.setdefault(group, []).append(f"{name}-{'/'.join(map(str, sorted(versions)))}{mark}")
+    for group, names in sorted(groups.items()):
+        yield fill(f"**{group}:** {', '.join(names)}", 100, break_on_hyphens=False) + "\n"
 
 
 if __name__ == "__main__":
