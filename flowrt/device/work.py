@@ -1,25 +1,19 @@
 """How much a node computes and moves: the basis of cost models and of GFLOP/s in profiles."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from flowrt.graph import Graph, Node
 from flowrt_kernels import sizes
+from flowrt_kernels.registry import Shapes
 from flowrt_kernels.sizes import Dim, Size
 from flowrt_kernels.specs import Spec
 
 # What a free size is taken to be when no feed says: one sample, of a typical length.
 ASSUMED_BATCH = 1
 ASSUMED_SIZE = 128
-
-_NO_ARITHMETIC = frozenset(
-    {
-        *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand"),
-        *("Slice", "Split", "Concat", "Gather", "Tile", "Pad", "Shape", "Size", "Sizes"),
-        "Transfer",
-    }
-)
 
 
 @dataclass(frozen=True)
@@ -68,15 +62,18 @@ def node_work(graph: Graph, node: Node, given: Mapping[str, int]) -> Work:
 
 
 def work(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Work:
-    """A multiply-add counts as two operations, and any other operator as one for each element."""
-    name = node.operator.name
+    """By the operator's own rule, or else one operation for each element."""
+    operator = node.operator
     written = sum(map(byte_count, outputs))
-    if name in _NO_ARITHMETIC or not outputs or not inputs:
+    if operator.moves_data or operator.kind in ("shape", "fill") or not outputs or not inputs:
         return Work(0, 2 * written)
-    try:
-        flops = 2 * _MULTIPLY_ADDS[name](node, [_shape(spec) for spec in inputs], outputs[0])
-    except LookupError:  # an elementwise operator, or ranks that are not known
-        flops = max(_elements(inputs[0]), _elements(outputs[0]))
+    flops = max(_elements(inputs[0]), _elements(outputs[0]))
+    if operator.flops:
+        # A rank may be unknown, and guessed sizes may not fit together.
+        with suppress(LookupError, ValueError, ZeroDivisionError):
+            flops = operator.flops(
+                Shapes([*map(_shape, inputs)], _shape(outputs[0]), node.attributes)
+            )
     return Work(flops, written + sum(map(byte_count, inputs)))
 
 
@@ -89,43 +86,9 @@ def estimate(dim: Dim) -> int:
     return max(guess, 0) if isinstance(guess, int) else ASSUMED_SIZE
 
 
-def _shape(spec: Spec) -> list[int]:
-    return [estimate(dim) for dim in spec.shape or ()]
+def _shape(spec: Spec) -> tuple[int, ...]:
+    return tuple(map(estimate, spec.shape or ()))
 
 
 def _elements(spec: Spec) -> int:
     return 0 if spec.shape is None else math.prod(_shape(spec))
-
-
-_Count = Callable[[Node, list[list[int]], Spec], int]
-
-
-def _product(node: Node, shapes: list[list[int]], output: Spec) -> int:
-    return _elements(output) * shapes[0][-2 if node.attributes.get("transA") else -1]
-
-
-def _convolution(weights_at: int) -> _Count:
-    return lambda node, shapes, output: _elements(output) * math.prod(shapes[weights_at][1:])
-
-
-def _transposed_convolution(node: Node, shapes: list[list[int]], output: Spec) -> int:
-    return math.prod(shapes[0]) * math.prod(shapes[1][1:])
-
-
-def _attention(node: Node, shapes: list[list[int]], output: Spec) -> int:
-    return (math.prod(shapes[0]) + _elements(output)) * shapes[1][-2]
-
-
-def _recurrence(node: Node, shapes: list[list[int]], output: Spec) -> int:
-    return math.prod(shapes[0][:2]) * (math.prod(shapes[1]) + math.prod(shapes[2]))
-
-
-_MULTIPLY_ADDS: dict[str, _Count] = {
-    **dict.fromkeys(("MatMul", "Gemm", "Linear", "FusedMatMul", "FusedGemm", "QGemm"), _product),
-    **dict.fromkeys(("MatMulInteger", "QLinearMatMul", "MatMulNBits"), _product),
-    **dict.fromkeys(("Conv", "FusedConv", "ConvInteger"), _convolution(1)),
-    "QLinearConv": _convolution(3),
-    "ConvTranspose": _transposed_convolution,
-    **dict.fromkeys(("Attention", "MultiHeadAttention", "GroupQueryAttention"), _attention),
-    **dict.fromkeys(("RNN", "GRU", "LSTM"), _recurrence),
-}

@@ -15,7 +15,7 @@ def _hand_over(value: Value, /, *, source: str, target: str) -> Value:
 
 
 # Not registered, so that no model can name it.
-TRANSFER = Operator("Transfer", "", 1, _hand_over, lambda call: call[0], custom=True)
+TRANSFER = Operator("Transfer", "", 1, _hand_over, lambda call: call[0], custom=True, kind="view")
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,11 +28,8 @@ _NUMPY_CALL_SECONDS = 2e-5
 _COPY_BYTES_PER_SECOND = 5e9
 _LARGE_BATCH = 32
 
-_VIEWS = frozenset({"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Slice"})
-_ONE_PASS = frozenset(
-    {"Add", "Sub", "Mul", "Div", "Neg", "Relu", "Cast", "Where", "Concat", "Gather", "Expand"}
-)
-_BLAS = frozenset({"MatMul", "Gemm", "Conv", "flowrt.Linear"})
+# The elementwise operators whose NumPy kernels are one cheap pass over memory.
+_ONE_PASS = frozenset({"Add", "Sub", "Mul", "Div", "Neg", "Relu", "Cast", "Where"})
 
 
 @dataclass(frozen=True)
@@ -115,13 +112,14 @@ class Costs:
 
     def _in_numpy(self, node: Node, fixed: float, each: float, blas_threads: bool) -> Estimate:
         call = Load(locked=_NUMPY_CALL_SECONDS)
-        if node.op in _VIEWS:
+        if node.operator.kind == "view":
             return Estimate(call)
-        if node.op in _BLAS:
+        if node.operator.kind == "product" and not self._holds_the_interpreter(node):
             kind = "threaded" if blas_threads else "single"
         else:
             kind = "locked" if self._holds_the_interpreter(node) else "single"
-            slowdown = _ONE_PASS_SLOWDOWN if node.op in _ONE_PASS else _NUMPY_SLOWDOWN
+            one_pass = node.operator.moves_data or node.op in _ONE_PASS
+            slowdown = _ONE_PASS_SLOWDOWN if one_pass else _NUMPY_SLOWDOWN
             fixed, each = fixed * slowdown, each * slowdown
         return Estimate(call + Load(**{kind: fixed}), Load(**{kind: each}))
 

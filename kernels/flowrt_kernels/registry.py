@@ -86,18 +86,25 @@ IN_ORDER: Final = "in order"
 
 RowRule = Callable[[Call], Iterable[BatchAxis]] | Literal["in order"]
 
-Kind = Literal["shape", "view", "move", "elementwise", "product", "other"]
+Kind = Literal["shape", "view", "move", "fill", "elementwise", "product", "other"]
 """What an operator does: read only its inputs' shapes (Shape), give a view of its first input
-(Reshape, Slice), copy elements (Concat, Gather), compute each element from the matching ones
-(Add, Relu), sum products (MatMul, Conv, Attention), or anything else."""
+(Reshape, Slice), copy elements (Concat, Gather), fill a new tensor (Range), compute each element
+from the matching ones (Add, Relu), sum products (MatMul, Conv, Attention), or anything else."""
 
 
 class Shapes(NamedTuple):
-    """A node as a count of its arithmetic sees it. An omitted input has the shape `()`."""
+    """A node as a count of its arithmetic sees it."""
 
     inputs: Sequence[tuple[int, ...]]
     output: tuple[int, ...]
     attributes: Mapping[str, Any]
+
+    def input(self, index: int) -> tuple[int, ...]:
+        """The input's shape, or `()` if it is omitted."""
+        return self.inputs[index] if index < len(self.inputs) else ()
+
+
+FlopRule = Callable[[Shapes], int]
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,15 +122,14 @@ class Operator:
     rows: RowRule | None = None
     """The node's batch axes. Without a rule, the rows of a batch are taken to interact."""
     kind: Kind = "other"
-    multiply_adds: Callable[[Shapes], int] | None = None
-    """How many a product does."""
+    flops: FlopRule | None = None
+    """Its arithmetic. Without a rule, it is one operation for each element, or none for a move."""
     epilogue: tuple[str, ...] | None = None
     """For an activation that a product can apply to its result: its parameters' names, in order."""
 
     @property
-    def computes(self) -> bool:
-        """False if it only reads shapes or moves data."""
-        return self.kind not in ("shape", "view", "move")
+    def moves_data(self) -> bool:
+        return self.kind in ("view", "move")
 
     @cached_property
     def qualified_name(self) -> str:
@@ -207,19 +213,19 @@ def op(
     pure: bool = True,
     prepared: bool = False,
     rows: RowRule | None = None,
-    kind: Kind = "other",
-    multiply_adds: Callable[[Shapes], int] | None = None,
+    kind: Kind | None = None,
+    flops: FlopRule | None = None,
     epilogue: tuple[str, ...] | None = None,
 ) -> Callable[[Kernel], Kernel]:
     """Declare an operator from opset `since` until its next declaration.
 
-    `Operator` explains the keywords. Giving `multiply_adds` makes the kind "product".
+    `Operator` explains the keywords. With `flops`, the kind is "product" unless it is given.
     """
 
     def declare(kernel: Kernel) -> Kernel:
         operator = Operator(name, domain, since, kernel, infer, pure, prepared, rows=rows)
-        work = "product" if multiply_adds else kind
-        register(replace(operator, kind=work, multiply_adds=multiply_adds, epilogue=epilogue))
+        work = kind or ("product" if flops else "other")
+        register(replace(operator, kind=work, flops=flops, epilogue=epilogue))
         return kernel
 
     return declare

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator, Mapping
 
 from flowrt.backends.cpu.lowerings.registry import Lowered
-from flowrt.backends.cpu.runtime.segment import SHAPE_READERS
 from flowrt.graph import Graph, Node
 from flowrt.graph.regions import group_by_label
 from flowrt_kernels.specs import MAX_CONTENT
@@ -50,7 +49,7 @@ def _sizing_nodes(graph: Graph) -> set[Node]:
             continue
         sizes = [graph.spec(value).size for value in node.writes]
         small = all(isinstance(size, int) and size <= MAX_CONTENT for size in sizes)
-        if node.op in SHAPE_READERS or (small and known.issuperset(node.reads)):
+        if node.operator.kind == "shape" or (small and known.issuperset(node.reads)):
             found.add(node)
             known.update(node.writes)
     return found

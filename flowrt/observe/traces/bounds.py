@@ -9,11 +9,6 @@ from flowrt.device.work import byte_count
 from flowrt.observe.traces.timings import StepKey, Timings, step_key
 from flowrt.schedule.timeline import StepEvent, TaskEvent, Timeline
 
-# Their results are views, which take the place of their input without a moment of overlap.
-_VIEWS = frozenset(
-    {"Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Split", "Transfer"}
-)
-
 
 @dataclass(frozen=True)
 class Overhead:
@@ -75,7 +70,8 @@ def peak_tensor_bytes(run: Timeline, results: Collection[str]) -> int:
         last_read.update({(shard, value): step.end_ns for value in step.node.reads})
     changes = []
     for shard, step in steps:
-        born = step.end_ns if step.node.operator.name in _VIEWS else step.start_ns
+        # A view takes the place of its input without a moment of overlap.
+        born = step.end_ns if step.node.operator.kind == "view" else step.start_ns
         for value, spec in zip(step.node.outputs, step.outputs, strict=False):
             changes.append((born, byte_count(spec)))
             if value not in results:

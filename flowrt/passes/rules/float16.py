@@ -18,23 +18,16 @@ from flowrt.passes.driver import rewrite
 from flowrt.passes.matching import is_op, producer, sole_consumer
 from flowrt.passes.proposal import Builder, Proposal, Propose, Replace, bypass, indexed_rule
 from flowrt_kernels.dtypes import FLOAT32, DType, to_code
-from flowrt_kernels.ops.common import row_rules
 from flowrt_kernels.ops.common.precision import is_float
 
 _FLOAT16 = np.dtype(np.float16)
 _LARGEST = float(np.finfo(np.float16).max)
 
-_READING_SHAPES = ("EyeLike", "Shape", "Size", "flowrt.Sizes")
 # Their meaning depends on the type itself.
 _AS_THEY_ARE = (
-    *("BitCast", "Cast", "CastLike", "Range", *_READING_SHAPES),
+    *("BitCast", "Cast", "CastLike", "Range"),
     *("DequantizeLinear", "QuantizeLinear", "ai.onnx.ml.TreeEnsemble"),
     *("com.microsoft.DequantizeLinear", "com.microsoft.QuantizeLinear"),
-)
-# These only move elements, so a table or a cache need not be converted whole for them.
-_MOVING = (
-    *("Concat", "Expand", "Flatten", "Gather", "GatherElements", "GatherND", "Identity"),
-    *("Reshape", "Slice", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"),
 )
 # Their results are floats, but jump where an input crosses some value.
 _STEPPING = (
@@ -78,7 +71,8 @@ def _widen(graph: Graph, of_outputs: _Reach) -> Propose:
             x, wanted = node.inputs[0], graph.spec(node.outputs[0]).dtype
             if wanted in (_FLOAT16, FLOAT32):
                 return bypass(node, x if wanted == _FLOAT16 else wide[x])
-        if not halves or not _may_widen(graph, node) or (is_op(node, *_MOVING) and not wide):
+        # A table or a cache need not be converted whole for a node that only moves its elements.
+        if not halves or not _may_widen(graph, node) or (node.operator.moves_data and not wide):
             return None
         new = Builder(graph, node)
         for value in halves:
@@ -126,7 +120,7 @@ def _observed(graph: Graph, of_outputs: _Reach) -> dict[str, _Reach]:
         if later is _Reach.FORMULA and not _is_elementwise(node):
             later = _Reach.NONE
         reach = max(later, _own_reach(graph, node))
-        if reach and not is_op(node, *_READING_SHAPES):
+        if reach and not _ignores_values(node):
             for value in node.inputs[:1] if is_op(node, "CastLike") else node.reads:
                 reaches[value] = max(reach, reaches.get(value, _Reach.NONE))
     return reaches
@@ -140,7 +134,7 @@ def _own_reach(graph: Graph, node: Node) -> _Reach:
         return _Reach.NONE if _guards_attention(graph, node) else _Reach.ALL
     discrete = not all(_holds_floats(graph, value) for value in node.writes)
     decides = discrete and any(_holds_floats(graph, value) for value in node.reads)
-    if (decides and not is_op(node, *_READING_SHAPES)) or is_op(node, *_STEPPING):
+    if (decides and not _ignores_values(node)) or is_op(node, *_STEPPING):
         return _Reach.FORMULA
     return _Reach.NONE
 
@@ -151,8 +145,11 @@ def _holds_floats(graph: Graph, value: str) -> bool:
 
 
 def _is_elementwise(node: Node) -> bool:
-    by_rule = node.operator.rows in (row_rules.elementwise, row_rules.first_input)
-    return by_rule or is_op(node, *_MOVING) or bool(node.subgraphs)
+    return node.operator.kind == "elementwise" or node.operator.moves_data or bool(node.subgraphs)
+
+
+def _ignores_values(node: Node) -> bool:
+    return node.operator.kind == "shape" or is_op(node, "EyeLike")
 
 
 def _guards_attention(graph: Graph, test: Node) -> bool:
@@ -168,7 +165,7 @@ def _may_widen(graph: Graph, node: Node) -> bool:
     if not all(spec.kind == "tensor" and spec.dtype is not None for spec in specs):
         return False
     plain = node.operator.pure and not node.operator.custom and not node.subgraphs
-    return plain and not is_op(node, *_AS_THEY_ARE)
+    return plain and not is_op(node, *_AS_THEY_ARE) and not _ignores_values(node)
 
 
 def _cast(new: Builder, value: str, dtype: DType) -> str:

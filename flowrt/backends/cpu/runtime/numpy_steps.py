@@ -7,7 +7,6 @@ from time import perf_counter_ns
 
 import numpy as np
 
-from flowrt.backends.cpu.lowerings.formulas import FORMULA_OPS
 from flowrt.backends.cpu.runtime.program import CpuProgram
 from flowrt.device.backend import RunContext
 from flowrt.errors import Fail
@@ -17,15 +16,6 @@ from flowrt.graph.weights import WeightStore
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.sizes import Size
 from flowrt_kernels.specs import Spec, Value, describe, read_only, spec_of
-
-_WITHOUT_BLAS = frozenset(
-    {
-        *FORMULA_OPS,
-        *("Concat", "ConstantOfShape", "Expand", "Flatten", "Gather", "Identity", "Pad", "Range"),
-        *("Reshape", "Shape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"),
-        "flowrt.Sizes",
-    }
-)
 
 
 class NumpyStep:
@@ -39,7 +29,7 @@ class NumpyStep:
         self.inputs: Sequence[str] = node.inputs
         self.outputs: Sequence[str] = node.outputs
         self._node = node
-        self.may_use_blas = node.op not in _WITHOUT_BLAS
+        self.may_use_blas = node.operator.kind in ("product", "other")
         self._kernel = bind_node(node, constants)
         if node.operator.custom:
             self._kernel = _guarded(node, self._kernel, [*map(graph.spec, node.outputs)])

@@ -26,8 +26,6 @@ from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import View
 from flowrt_kernels.specs import Spec, Value, read_only
 
-SHAPE_READERS = frozenset({"Shape", "Size", "flowrt.Sizes"})
-
 _BYTES_PER_DESCRIBED_STEP = 1024
 # For each segment. A decoder has a new shape for every token, and seldom meets one again.
 _MOST_SHAPES = 256
@@ -78,7 +76,7 @@ class Segment:
         self._kernels = {node: bind_node(node, list) for node in nodes if node not in lowered}
         as_views = {name for low in lowered.values() for name in low.tensors}
         as_arrays = {name for low in lowered.values() for name in low.parameters}
-        as_arrays.update(v for n in self._kernels if n.op not in SHAPE_READERS for v in n.inputs)
+        as_arrays.update(v for n in self._kernels if n.operator.kind != "shape" for v in n.inputs)
         self._constants = {
             name: weights.array(weight)
             if name in as_views or name in as_arrays
@@ -127,7 +125,7 @@ class Segment:
                 if node in self._lowered:
                     scope.launch(index, node, self._lowered[node])
                 else:
-                    read = scope.shape_only if node.op in SHAPE_READERS else scope.array
+                    read = scope.shape_only if node.operator.kind == "shape" else scope.array
                     results = self._kernels[node]([read(name) for name in node.inputs])
                     scope.arrays.update(zip(node.outputs, map(read_only, results), strict=True))
         return scope

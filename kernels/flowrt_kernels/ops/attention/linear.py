@@ -8,6 +8,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.attention.core import dims_of, merge_heads, require_shape, split_heads
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.row_rules import leading
 from flowrt_kernels.registry import Call, op
@@ -56,7 +57,13 @@ def _infer(call: Call) -> list[Spec]:
     ]
 
 
-@op("LinearAttention", since=27, infer=_infer, rows=leading(0, 1, 2, 3, 4, 5))
+@op(
+    "LinearAttention",
+    since=27,
+    infer=_infer,
+    rows=leading(0, 1, 2, 3, 4, 5),
+    flops=flop_rules.linear_attention,
+)
 def linear_attention(
     query: Array,
     key: Array,

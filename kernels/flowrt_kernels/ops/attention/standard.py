@@ -8,6 +8,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array, DType, from_code
 from flowrt_kernels.ops.attention import core as core
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.precision import is_float, narrow, widen
 from flowrt_kernels.ops.common.row_rules import given, leading, rank_of
 from flowrt_kernels.registry import BatchAxis, Body, Call, op
@@ -84,7 +85,7 @@ def _attention_rows(call: Call) -> Iterator[BatchAxis]:
     return iter(leading(0, 1, 2, 4, 5, 6, *mask, broadcast=mask)(call))
 
 
-@op("Attention", since=23, infer=_infer_attention, rows=_attention_rows)
+@op("Attention", since=23, infer=_infer_attention, rows=_attention_rows, flops=flop_rules.attention)
 def attention(
     q: Array,
     k: Array,
@@ -160,7 +161,7 @@ def _modified(scores: Array, modifier: Body | None, name: str) -> Array:
     return np.array(results[0])
 
 
-@op("FlexAttention", domain="ai.onnx.preview", infer=_infer_flex)
+@op("FlexAttention", domain="ai.onnx.preview", infer=_infer_flex, flops=flop_rules.attention)
 def flex_attention(
     q: Array,
     k: Array,

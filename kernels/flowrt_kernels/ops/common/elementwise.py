@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ SIZE_TYPES = (np.dtype(np.int64), np.dtype(np.int32))
 # One element of symbolic content from the matching input elements, or None if it is not known.
 Element = Callable[..., "Dim | None"]
 Rule = Callable[[Call], Spec]
+
+elementwise_op = partial(op, kind="elementwise", rows=elementwise)
 
 
 def common_type(*dtypes: DType | None) -> DType | None:
@@ -99,7 +102,7 @@ def carrying(element: Element, rule: Rule = same_type_broadcast) -> Rule:
 def declare_unary(
     name: str, function: Callable[[Array], Any], infer: Infer = like_input, since: int = 1
 ) -> None:
-    op(name, infer=infer, since=since, rows=elementwise)(lambda x, /: np.asarray(function(x)))
+    elementwise_op(name, infer=infer, since=since)(lambda x, /: np.asarray(function(x)))
 
 
 def declare_binary(
@@ -107,7 +110,7 @@ def declare_binary(
 ) -> None:
     """Declare an operator on two tensors of one type."""
 
-    @op(name, infer=infer, since=since, rows=elementwise)
+    @elementwise_op(name, infer=infer, since=since)
     def kernel(a: Array, b: Array, /) -> Array:
         if a.dtype != b.dtype:
             common_type(a.dtype, b.dtype)

@@ -1,12 +1,13 @@
 """The CPU's fused operators. They run as vector kernels, and this is their meaning."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array, DType
-from flowrt_kernels.ops.common import row_rules
+from flowrt_kernels.ops.common import flop_rules, row_rules
 from flowrt_kernels.ops.common.row_rules import aligned, leading
 from flowrt_kernels.ops.common.shape_rules import broadcasting
 from flowrt_kernels.ops.common.summation import long_product
@@ -17,7 +18,7 @@ from flowrt_kernels.ops.quantization.products import exact_product, matrix_weigh
 from flowrt_kernels.ops.quantization.quantize import encode
 from flowrt_kernels.ops.spatial.convolution import conv, infer_conv
 from flowrt_kernels.ops.spatial.windows import Ints
-from flowrt_kernels.registry import Call, op, require_operator
+from flowrt_kernels.registry import Call, Shapes, op, require_operator
 from flowrt_kernels.specs import Spec
 
 ACTIVATIONS: dict[str, Callable[..., Array]] = {
@@ -46,7 +47,13 @@ def _infer_linear(call: Call) -> Spec:
     return Spec(x.dtype, (*x.shape[:-1], w.shape[0 if call.attributes["transposed"] else 1]))
 
 
-@op("Linear", domain=DOMAIN, infer=_infer_linear, rows=aligned(0, 3, core=1))
+@op(
+    "Linear",
+    domain=DOMAIN,
+    infer=_infer_linear,
+    rows=aligned(0, 3, core=1),
+    flops=flop_rules.matmul,
+)
 def linear(
     x: Array,
     w: Array,
@@ -63,7 +70,7 @@ def linear(
     return _finish(y if bias is None else y + bias, residual, activation, activation_params)
 
 
-@op("FusedConv", domain=DOMAIN, infer=infer_conv, rows=leading(0, 3))
+@op("FusedConv", domain=DOMAIN, infer=infer_conv, rows=leading(0, 3), flops=flop_rules.conv)
 def fused_conv(
     x: Array,
     w: Array,
@@ -90,7 +97,13 @@ def _infer_quantized_linear(call: Call) -> Spec:
     return Spec(FLOAT32, matmul_shape(call[0].shape, call[1].shape))
 
 
-@op("QuantizedLinear", domain=DOMAIN, infer=_infer_quantized_linear, rows=aligned(0, 3, core=1))
+@op(
+    "QuantizedLinear",
+    domain=DOMAIN,
+    infer=_infer_quantized_linear,
+    rows=aligned(0, 3, core=1),
+    flops=flop_rules.matmul,
+)
 def quantized_linear(
     x: Array,
     w: Array,
@@ -114,7 +127,7 @@ def _infer_attention(call: Call) -> Spec | Sequence[Spec]:
     return require_operator("Attention", DOMAIN).infer(call)
 
 
-@op("GuardedAttention", domain=DOMAIN, infer=_infer_attention)
+@op("GuardedAttention", domain=DOMAIN, infer=_infer_attention, flops=flop_rules.attention)
 def guarded_attention(
     q: Array, k: Array, v: Array, bias: Array | None = None, /, *, scale: float
 ) -> Array:
@@ -159,7 +172,18 @@ def _infer_formula(call: Call) -> Spec:
     return Spec(result_type(call.attributes["terms"]), broadcasting(call).shape)
 
 
-@op("Elementwise", domain=DOMAIN, infer=_infer_formula, rows=row_rules.elementwise)
+def _formula_flops(node: Shapes) -> int:
+    return len(node.attributes["terms"]) * math.prod(node.output)
+
+
+@op(
+    "Elementwise",
+    domain=DOMAIN,
+    infer=_infer_formula,
+    rows=row_rules.elementwise,
+    kind="elementwise",
+    flops=_formula_flops,
+)
 def elementwise(*inputs: Array, terms: Sequence[Term]) -> Array:
     """The last of the terms. Every input is an operand of some term."""
     values = list(inputs)

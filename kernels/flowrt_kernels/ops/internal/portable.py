@@ -6,6 +6,7 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, from_code
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.row_rules import aligned
 from flowrt_kernels.ops.common.shape_rules import broadcast_shapes
 from flowrt_kernels.ops.common.summation import long_product, plain_sum
@@ -33,7 +34,7 @@ def _sizes_spec(call: Call) -> Spec:
     return Spec(dtype, shape, content.reshape(shape))
 
 
-@op("Sizes", domain=DOMAIN, infer=_sizes_spec)
+@op("Sizes", domain=DOMAIN, infer=_sizes_spec, kind="shape")
 def compute_sizes(
     *sources: Array, formulas: Sequence[Formula], shape: tuple[int, ...], to: int
 ) -> Array:
@@ -50,7 +51,13 @@ def _attention_spec(call: Call) -> Spec:
     return Spec(call[0].dtype, None if leading is None else (*leading, q[-2], v[-1]))
 
 
-@op("Attention", domain=DOMAIN, infer=_attention_spec, rows=aligned(0, 1, 2, 3, core=2))
+@op(
+    "Attention",
+    domain=DOMAIN,
+    infer=_attention_spec,
+    rows=aligned(0, 1, 2, 3, core=2),
+    flops=flop_rules.attention,
+)
 def attention(q: Array, k: Array, v: Array, bias: Array | None = None, /, *, scale: float) -> Array:
     """softmax(scale * q @ k^T + bias) @ v, on float32.
 

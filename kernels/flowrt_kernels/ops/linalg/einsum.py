@@ -7,7 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from flowrt_kernels.ops.common.elementwise import common_type, type_of
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.row_rules import rank_of
 from flowrt_kernels.ops.common.summation import LONGEST_PRODUCT, LONGEST_RUN
-from flowrt_kernels.registry import BatchAxis, Call, op
+from flowrt_kernels.registry import BatchAxis, Call, Shapes, op
 from flowrt_kernels.sizes import Dim, Shape
 from flowrt_kernels.specs import Spec
 
@@ -102,7 +102,19 @@ def _einsum_rows(call: Call) -> Iterator[BatchAxis]:
             yield BatchAxis(axes, axis, broadcast=axes)
 
 
-@op("Einsum", since=12, infer=_infer_einsum, rows=_einsum_rows)
+def _einsum_flops(node: Shapes) -> int:
+    """Operands are taken to be multiplied from left to right."""
+    inputs, output = parse_equation(node.attributes["equation"], tuple(map(len, node.inputs)))
+    lengths = _lengths(inputs, node.inputs)
+    total, held = 0, set(inputs[0])
+    for index in range(1, len(inputs)):
+        held.update(inputs[index])
+        total += 2 * math.prod(cast(int, lengths[label]) for label in held)
+        held &= set(output).union(*inputs[index + 1 :])
+    return total if len(inputs) > 1 else math.prod(node.inputs[0])
+
+
+@op("Einsum", since=12, infer=_infer_einsum, rows=_einsum_rows, flops=_einsum_flops)
 def einsum(first: Array, /, *rest: Array, equation: str) -> Array:
     operands = (first, *rest)
     common_type(*(x.dtype for x in operands))

@@ -9,6 +9,7 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.elementwise import check_stretches, common_type, differ, type_of
 from flowrt_kernels.ops.common.precision import narrow, widen, widened
 from flowrt_kernels.ops.common.row_rules import aligned, general_product, matrix_product
@@ -56,7 +57,7 @@ def _infer_matmul(call: Call) -> Spec:
     return Spec(common_type(a.dtype, b.dtype), matmul_shape(a.shape, b.shape))
 
 
-@op("MatMul", infer=_infer_matmul, rows=matrix_product())
+@op("MatMul", infer=_infer_matmul, rows=matrix_product(), flops=flop_rules.matmul)
 def matmul(a: Array, b: Array, /) -> Array:
     if a.dtype != b.dtype:
         common_type(a.dtype, b.dtype)
@@ -90,7 +91,13 @@ def _scaled(x: Array, factor: float) -> Any:
     return x * np.asarray(int(factor)).astype(x.dtype) if whole else x * factor
 
 
-@op("Gemm", since=29, infer=lambda call: _gemm_spec(call, call[0].shape), rows=general_product())
+@op(
+    "Gemm",
+    since=29,
+    infer=lambda call: _gemm_spec(call, call[0].shape),
+    rows=general_product(),
+    flops=flop_rules.matmul,
+)
 @widened
 def gemm(
     a: Array,
@@ -111,7 +118,7 @@ def gemm(
     return y + _scaled(c, beta) if beta else y
 
 
-@op("Gemm", infer=_infer_matrix_gemm, rows=general_product())
+@op("Gemm", infer=_infer_matrix_gemm, rows=general_product(), flops=flop_rules.matmul)
 def matrix_gemm(
     a: Array,
     b: Array,
@@ -153,7 +160,7 @@ def _infer_grouped_matmul(call: Call) -> Spec:
     return Spec(type_of(call[0], call[1], bias), shape)
 
 
-@op("GroupedMatMul", since=29, infer=_infer_grouped_matmul)
+@op("GroupedMatMul", since=29, infer=_infer_grouped_matmul, flops=flop_rules.matmul)
 def grouped_matmul(
     x: Array, weights: Array, groups: Array, bias: Array | None = None, /, *, transB: int = 0
 ) -> Array:

@@ -4,6 +4,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.interrupts import import_whole
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.elementwise import like_float_input
 from flowrt_kernels.ops.common.operands import require_choice
 from flowrt_kernels.ops.common.precision import widened
@@ -18,7 +19,7 @@ def _infer_distances(call: Call) -> Spec:
     return Spec(call[0].dtype, (a[0], b[0]) if a and b else None)
 
 
-@microsoft_op("CDist", infer=_infer_distances, rows=leading(0))
+@microsoft_op("CDist", infer=_infer_distances, rows=leading(0), flops=flop_rules.matmul)
 def distances(a: Array, b: Array, /, *, metric: str = "sqeuclidean") -> Array:
     """From each row of A to each row of B."""
     require_choice("metric", metric, ("sqeuclidean", "euclidean"))

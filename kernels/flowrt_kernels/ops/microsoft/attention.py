@@ -9,6 +9,7 @@ import numpy as np
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.ops.attention import core as core
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.precision import narrow, widen, widened
 from flowrt_kernels.ops.common.row_rules import given, leading
 from flowrt_kernels.ops.linalg.matrices import matmul
@@ -109,6 +110,7 @@ def _packed_rows(call: Call) -> Iterator[BatchAxis]:
     "Attention",
     infer=lambda call: _self_attention_specs(call, call[0].dtype, call.optional(4)),
     rows=_packed_rows,
+    flops=flop_rules.self_attention(past=4),
 )
 @widened
 def attention(
@@ -150,6 +152,7 @@ def attention(
     "QAttention",
     infer=lambda call: _self_attention_specs(call, call[2].dtype, call.optional(8)),
     prepared=True,
+    flops=flop_rules.self_attention(past=8),
 )
 @weights_at(1, 7)
 def quantized_attention(
@@ -253,7 +256,12 @@ def _multi_head_rows(call: Call) -> Iterable[BatchAxis]:
     return leading(0, 1, 2, 4, 5, 6, 7, broadcast=[5])(call)
 
 
-@microsoft_op("MultiHeadAttention", infer=_infer_multi_head, rows=_multi_head_rows)
+@microsoft_op(
+    "MultiHeadAttention",
+    infer=_infer_multi_head,
+    rows=_multi_head_rows,
+    flops=flop_rules.multi_head_attention,
+)
 @widened
 def multi_head_attention(
     query: Array,

@@ -10,6 +10,7 @@ import numpy as np
 from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.attention.core import require_shape
 from flowrt_kernels.ops.attention.rotary import rows_at
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.operands import replaced
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.row_rules import before_last, rank_of
@@ -65,7 +66,13 @@ def _infer_matmul_nbits(call: Call) -> Spec:
     return Spec(call[0].dtype, matmul_shape(call[0].shape, weights))
 
 
-@microsoft_op("MatMulNBits", infer=_infer_matmul_nbits, prepared=True, rows=before_last)
+@microsoft_op(
+    "MatMulNBits",
+    infer=_infer_matmul_nbits,
+    prepared=True,
+    rows=before_last,
+    flops=flop_rules.matmul,
+)
 @weights_at(1, 2, 3, 4)
 def matmul_nbits(
     once: Once,

@@ -8,6 +8,7 @@ from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.attention import core as core
 from flowrt_kernels.ops.attention.rotary import rotate, rows_at
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.operands import scalar
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.shape_rules import like_input
@@ -136,7 +137,9 @@ def _attend(q: Array, k: Array, v: Array, scoring: core.Scoring, qk_output: int)
     return [core.merge_heads(y), np.where(scores == -np.inf, 0, scores)]
 
 
-@microsoft_op("GroupQueryAttention", infer=_infer_group_query)
+@microsoft_op(
+    "GroupQueryAttention", infer=_infer_group_query, flops=flop_rules.group_query_attention
+)
 def group_query_attention(
     query: Array,
     key: Array | None = None,

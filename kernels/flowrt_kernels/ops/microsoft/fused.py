@@ -9,6 +9,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.attention.core import require_shape
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.elementwise import like_float_input
 from flowrt_kernels.ops.common.operands import require_choice
 from flowrt_kernels.ops.common.precision import widened
@@ -39,24 +40,24 @@ def with_bias(x: Array, bias: Array | None) -> Array:
     return total
 
 
-@microsoft_op("Gelu", infer=like_float_input, rows=elementwise)
+@microsoft_op("Gelu", infer=like_float_input, rows=elementwise, kind="elementwise")
 def gelu(x: Array, /) -> Any:
     return activations.gelu(x)
 
 
-@microsoft_op("BiasGelu", infer=like_float_input, rows=elementwise)
+@microsoft_op("BiasGelu", infer=like_float_input, rows=elementwise, kind="elementwise")
 @widened
 def bias_gelu(x: Array, bias: Array, /) -> Any:
     return activations.gelu(with_bias(x, bias))
 
 
-@microsoft_op("FastGelu", infer=like_float_input, rows=elementwise)
+@microsoft_op("FastGelu", infer=like_float_input, rows=elementwise, kind="elementwise")
 @widened
 def fast_gelu(x: Array, bias: Array | None = None, /) -> Any:
     return activations.gelu(with_bias(x, bias), approximate="tanh")
 
 
-@microsoft_op("QuickGelu", infer=like_float_input, rows=elementwise)
+@microsoft_op("QuickGelu", infer=like_float_input, rows=elementwise, kind="elementwise")
 def quick_gelu(x: Array, /, *, alpha: float = 1.702) -> Any:
     return activations.swish(x, alpha=alpha)
 
@@ -91,7 +92,9 @@ def _fused_matmul_rows(call: Call) -> Iterable[BatchAxis]:
     return matrix_product()(call)
 
 
-@microsoft_op("FusedMatMul", infer=_infer_fused_matmul, rows=_fused_matmul_rows)
+@microsoft_op(
+    "FusedMatMul", infer=_infer_fused_matmul, rows=_fused_matmul_rows, flops=flop_rules.matmul
+)
 @widened
 def fused_matmul(
     a: Array,
@@ -139,7 +142,7 @@ def _infer_fused_gemm(call: Call) -> Spec:
     return infer_as("Gemm", call.inputs, **call.attributes)
 
 
-@microsoft_op("FusedGemm", infer=_infer_fused_gemm, rows=general_product())
+@microsoft_op("FusedGemm", infer=_infer_fused_gemm, rows=general_product(), flops=flop_rules.matmul)
 @widened
 def fused_gemm(
     a: Array,
@@ -166,7 +169,7 @@ def fused_gemm(
     return function(y, **{name: given[name] for name in names})
 
 
-@microsoft_op("FusedConv", infer=infer_conv, rows=leading(0, 3))
+@microsoft_op("FusedConv", infer=infer_conv, rows=leading(0, 3), flops=flop_rules.conv)
 @widened
 def fused_conv(
     x: Array,

@@ -6,6 +6,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.attention.core import dims_of
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.elementwise import check_stretches
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.row_rules import general_product, matrix_product
@@ -51,6 +52,7 @@ def _infer_real_product(call: Call) -> Spec:
     infer=_infer_real_product,
     prepared=True,
     rows=matrix_product(scalars=[2, 4], columns=[3, 5, 6]),
+    flops=flop_rules.matmul,
 )
 @weights_at(1, 5)
 def matmul_integer_to_float(
@@ -69,7 +71,9 @@ def matmul_integer_to_float(
     return narrow(y, a_scale.dtype)
 
 
-@microsoft_op("DynamicQuantizeMatMul", infer=_infer_real_product, prepared=True)
+@microsoft_op(
+    "DynamicQuantizeMatMul", infer=_infer_real_product, prepared=True, flops=flop_rules.matmul
+)
 @weights_at(1, 3)
 def dynamic_quantize_matmul(
     once: Once,
@@ -91,7 +95,9 @@ def _infer_qgemm(call: Call) -> Spec:
     return Spec(FLOAT32 if y_zero is None else y_zero.dtype, shape)
 
 
-@microsoft_op("QGemm", infer=_infer_qgemm, prepared=True, rows=general_product(6))
+@microsoft_op(
+    "QGemm", infer=_infer_qgemm, prepared=True, rows=general_product(6), flops=flop_rules.matmul
+)
 @weights_at(3, 5)
 def qgemm(
     once: Once,

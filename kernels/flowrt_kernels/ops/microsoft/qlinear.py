@@ -23,14 +23,24 @@ from flowrt_kernels.registry import Call, require_operator
 from flowrt_kernels.specs import Spec
 
 
-@microsoft_op("QuantizeLinear", infer=quantize.infer_quantize, rows=quantize.quantization_rows)
+@microsoft_op(
+    "QuantizeLinear",
+    infer=quantize.infer_quantize,
+    rows=quantize.quantization_rows,
+    kind="elementwise",
+)
 def quantize_linear(
     x: Array, scale: Array, zero: Array | None = None, /, *, axis: int = 1
 ) -> Array:
     return quantize.quantize_in_float32(x, scale, zero, axis=axis)
 
 
-@microsoft_op("DequantizeLinear", infer=quantize.infer_dequantize, rows=quantize.quantization_rows)
+@microsoft_op(
+    "DequantizeLinear",
+    infer=quantize.infer_dequantize,
+    rows=quantize.quantization_rows,
+    kind="elementwise",
+)
 def dequantize_linear(
     x: Array, scale: Array, zero: Array | None = None, /, *, axis: int = 1
 ) -> Array:
@@ -91,7 +101,7 @@ def _by_table(function: Callable[[Array], Any], x: Array, parameters: _Parameter
     return np.asarray(table.take(x.view(np.uint8)))
 
 
-@microsoft_op("QLinearSigmoid", infer=like_input, rows=first_input)
+@microsoft_op("QLinearSigmoid", infer=like_input, rows=first_input, kind="elementwise")
 def qlinear_sigmoid(
     x: Array,
     x_scale: Array,
@@ -103,7 +113,7 @@ def qlinear_sigmoid(
     return _by_table(activations.sigmoid, x, (x_scale, x_zero, y_scale, y_zero))
 
 
-@microsoft_op("QLinearLeakyRelu", infer=like_input, rows=first_input)
+@microsoft_op("QLinearLeakyRelu", infer=like_input, rows=first_input, kind="elementwise")
 def qlinear_leaky_relu(
     x: Array,
     x_scale: Array,

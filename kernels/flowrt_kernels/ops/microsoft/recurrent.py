@@ -7,6 +7,7 @@ from functools import partial
 
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.attention.core import dims_of, require_shape
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.microsoft.domain import microsoft_op
 from flowrt_kernels.ops.microsoft.integer_products import dynamic_product
 from flowrt_kernels.ops.quantization.products import matrix_weights
@@ -36,7 +37,7 @@ def _infer(call: Call) -> list[Spec]:
     return infer_recurrent(replace(call, inputs=[call[0], None, as_in_lstm]))
 
 
-@microsoft_op("DynamicQuantizeLSTM", infer=_infer, prepared=True)
+@microsoft_op("DynamicQuantizeLSTM", infer=_infer, prepared=True, flops=flop_rules.recurrent)
 @weights_at(1, 2, 8, 9, 10, 11)
 def dynamic_quantize_lstm(
     once: Once,

@@ -100,7 +100,7 @@ def _infer_hash(call: Call) -> Spec:
     return Spec(_hash_type(call.attributes["positive"]), call[0].shape)
 
 
-@microsoft_op("MurmurHash3", infer=_infer_hash, rows=first_input)
+@microsoft_op("MurmurHash3", infer=_infer_hash, rows=first_input, kind="elementwise")
 def murmur_hash(x: Array, /, *, positive: int = 1, seed: int = 0) -> Array:
     """The 32-bit hash of each string's UTF-8, or of each number's bytes."""
     if x.dtype == STRING:

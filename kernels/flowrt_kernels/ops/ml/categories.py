@@ -56,7 +56,7 @@ def _infer_other_type(call: Call) -> Spec:
     return Spec(None if dtype is None else INT64 if dtype == STRING else STRING, call[0].shape)
 
 
-@prepared_ml_op("CategoryMapper", infer=_infer_other_type, rows=first_input)
+@prepared_ml_op("CategoryMapper", infer=_infer_other_type, rows=first_input, kind="elementwise")
 def category_mapper(
     _: Array | None,
     /,
@@ -73,7 +73,7 @@ def category_mapper(
     return lambda x: to_number(x) if x.dtype == STRING else to_text(x)
 
 
-@prepared_ml_op("LabelEncoder", infer=_infer_other_type, rows=first_input)
+@prepared_ml_op("LabelEncoder", infer=_infer_other_type, rows=first_input, kind="elementwise")
 def label_encoder_by_position(
     x: Array | None,
     /,
@@ -96,7 +96,9 @@ def _infer_label_encoder(call: Call) -> Spec:
     return Spec(values.dtype, call[0].shape)
 
 
-@prepared_ml_op("LabelEncoder", since=2, infer=_infer_label_encoder, rows=first_input)
+@prepared_ml_op(
+    "LabelEncoder", since=2, infer=_infer_label_encoder, rows=first_input, kind="elementwise"
+)
 def label_encoder(
     _: Array | None,
     /,
@@ -143,7 +145,7 @@ def _infer_one_hot(call: Call) -> Spec:
     return Spec(FLOAT32, None if shape is None else (*shape, len(categories)))
 
 
-@prepared_ml_op("OneHotEncoder", infer=_infer_one_hot, rows=first_input)
+@prepared_ml_op("OneHotEncoder", infer=_infer_one_hot, rows=first_input, kind="elementwise")
 def one_hot_encoder(
     _: Array | None,
     /,

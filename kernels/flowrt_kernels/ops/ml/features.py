@@ -58,7 +58,7 @@ def normalizer(x: Array, /, *, norm: str = "MAX") -> Array:
     return np.asarray(y, FLOAT32).reshape(x.shape)
 
 
-@ml_op("Binarizer", infer=like_input, rows=first_input)
+@ml_op("Binarizer", infer=like_input, rows=first_input, kind="elementwise")
 def binarizer(x: Array, /, *, threshold: float = 0.0) -> Array:
     return np.asarray(x > threshold, x.dtype)
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.row_rules import before_last
 from flowrt_kernels.ops.ml.domain import (
     Floats,
@@ -41,7 +42,9 @@ def _infer_regressor(call: Call) -> Spec:
     return Spec(FLOAT32, (row_count(call[0]), targets))
 
 
-@prepared_ml_op("LinearRegressor", infer=_infer_regressor, rows=before_last)
+@prepared_ml_op(
+    "LinearRegressor", infer=_infer_regressor, rows=before_last, flops=flop_rules.classical
+)
 def linear_regressor(
     _: Array | None,
     /,
@@ -60,7 +63,9 @@ def _infer_classifier(call: Call) -> list[Spec]:
     return classifier_specs(row_count(call[0]), labels, len(labels))
 
 
-@prepared_ml_op("LinearClassifier", infer=_infer_classifier, rows=before_last)
+@prepared_ml_op(
+    "LinearClassifier", infer=_infer_classifier, rows=before_last, flops=flop_rules.classical
+)
 def linear_classifier(
     _: Array | None,
     /,

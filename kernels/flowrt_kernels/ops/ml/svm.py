@@ -6,6 +6,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.row_rules import before_last
 from flowrt_kernels.ops.ml.domain import (
     FLOAT64,
@@ -80,7 +81,10 @@ def _intercept(rho: Floats) -> float:
 
 
 @prepared_ml_op(
-    "SVMRegressor", infer=lambda call: Spec(FLOAT32, (row_count(call[0]), 1)), rows=before_last
+    "SVMRegressor",
+    infer=lambda call: Spec(FLOAT32, (row_count(call[0]), 1)),
+    rows=before_last,
+    flops=flop_rules.classical,
 )
 def svm_regressor(
     _: Array | None,
@@ -118,7 +122,9 @@ def _infer_classifier(call: Call) -> list[Spec]:
     return classifier_specs(row_count(call[0]), labels, columns)
 
 
-@prepared_ml_op("SVMClassifier", infer=_infer_classifier, rows=before_last)
+@prepared_ml_op(
+    "SVMClassifier", infer=_infer_classifier, rows=before_last, flops=flop_rules.classical
+)
 def svm_classifier(
     _: Array | None,
     /,

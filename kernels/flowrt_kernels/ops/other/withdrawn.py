@@ -5,34 +5,34 @@ from collections.abc import Sequence
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.common.elementwise import like_float_input
+from flowrt_kernels.ops.common.elementwise import elementwise_op, like_float_input
 from flowrt_kernels.ops.common.precision import widened
-from flowrt_kernels.ops.common.row_rules import elementwise, leading
+from flowrt_kernels.ops.common.row_rules import leading
 from flowrt_kernels.ops.pointwise.activations import softplus
 from flowrt_kernels.registry import Call, op
 from flowrt_kernels.sizes import Dim
 from flowrt_kernels.specs import Spec, describe
 
 
-@op("Affine", infer=like_float_input, rows=elementwise)
+@elementwise_op("Affine", infer=like_float_input)
 @widened
 def affine(x: Array, /, *, alpha: float = 1.0, beta: float = 0.0) -> Array:
     return x * alpha + beta
 
 
-@op("Scale", infer=like_float_input, rows=elementwise)
+@elementwise_op("Scale", infer=like_float_input)
 @widened
 def scaled(x: Array, /, *, scale: float = 1.0) -> Array:
     return x * scale
 
 
-@op("ScaledTanh", infer=like_float_input, rows=elementwise)
+@elementwise_op("ScaledTanh", infer=like_float_input)
 @widened
 def scaled_tanh(x: Array, /, *, alpha: float, beta: float) -> Array:
     return np.asarray(alpha * np.tanh(beta * x))
 
 
-@op("ParametricSoftplus", infer=like_float_input, rows=elementwise)
+@elementwise_op("ParametricSoftplus", infer=like_float_input)
 @widened
 def parametric_softplus(x: Array, /, *, alpha: float, beta: float) -> Array:
     return np.asarray(alpha * softplus(np.asarray(beta * x)))
@@ -58,7 +58,7 @@ def _infer_crop(call: Call) -> Spec:
     return Spec(x.dtype, x.shape and tuple(_cropped(x.shape, border, scale)))
 
 
-@op("Crop", infer=_infer_crop, rows=leading(0))
+@op("Crop", infer=_infer_crop, rows=leading(0), kind="move")
 def crop(x: Array, /, *, border: Sequence[int], scale: Sequence[int] = ()) -> Array:
     height, width = _cropped(x.shape, border, scale)[2:]
     left, top = border[:2]

@@ -11,24 +11,25 @@ from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.ops.common.elementwise import (
     check_stretches,
     common_type,
+    elementwise_op,
     like_float_input,
     same_type_broadcast,
 )
 from flowrt_kernels.ops.common.precision import widened
-from flowrt_kernels.ops.common.row_rules import before_axis, elementwise, outside_axis
+from flowrt_kernels.ops.common.row_rules import before_axis, outside_axis
 from flowrt_kernels.ops.common.shape_rules import like_input, normalize_axis
 from flowrt_kernels.ops.common.summation import plain_sum
 from flowrt_kernels.registry import Call, op
 from flowrt_kernels.specs import Spec
 
 
-@op("Relu", infer=like_input, rows=elementwise)
+@elementwise_op("Relu", infer=like_input, epilogue=())
 @widened
 def relu(x: Array, /) -> Any:
     return np.maximum(x, 0)
 
 
-@op("LeakyRelu", infer=like_float_input, rows=elementwise)
+@elementwise_op("LeakyRelu", infer=like_float_input, epilogue=("alpha",))
 @widened
 def leaky_relu(x: Array, /, *, alpha: float = 0.01) -> Any:
     if 0 < alpha <= 1:  # several times faster than choosing by a mask
@@ -40,7 +41,7 @@ def _infer_prelu(call: Call) -> Spec:
     return Spec(common_type(call[0].dtype, call[1].dtype), call[0].shape)
 
 
-@op("PRelu", since=7, infer=_infer_prelu, rows=elementwise)
+@elementwise_op("PRelu", since=7, infer=_infer_prelu)
 @widened
 def prelu(x: Array, slope: Array, /) -> Array:
     check_stretches("slope", slope.shape, x.shape)
@@ -54,19 +55,19 @@ def prelu_by_channel(x: Array, slope: Array, /) -> Array:
     return prelu(x, slope)
 
 
-@op("ThresholdedRelu", since=10, infer=like_float_input, rows=elementwise)
+@elementwise_op("ThresholdedRelu", since=10, infer=like_float_input, epilogue=("alpha",))
 @widened
 def thresholded_relu(x: Array, /, *, alpha: float = 1.0) -> Array:
     return np.where(x > alpha, x, 0)
 
 
-@op("Elu", infer=like_float_input, rows=elementwise)
+@elementwise_op("Elu", infer=like_float_input, epilogue=("alpha",))
 @widened
 def elu(x: Array, /, *, alpha: float = 1.0) -> Array:
     return np.where(x < 0, alpha * np.expm1(x), x)
 
 
-@op("Selu", infer=like_float_input, rows=elementwise)
+@elementwise_op("Selu", infer=like_float_input, epilogue=("alpha", "gamma"))
 @widened
 def selu(
     x: Array, /, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
@@ -74,61 +75,66 @@ def selu(
     return gamma * elu(x, alpha=alpha)
 
 
-@op("Celu", since=12, infer=like_float_input, rows=elementwise)
+@elementwise_op("Celu", since=12, infer=like_float_input)
 @widened
 def celu(x: Array, /, *, alpha: float = 1.0) -> Any:
     return np.maximum(x, 0) + np.minimum(alpha * np.expm1(x / alpha), 0)
 
 
-@op("Shrink", since=9, infer=like_input, rows=elementwise)
+@elementwise_op("Shrink", since=9, infer=like_input)
 @widened
 def shrink(x: Array, /, *, bias: float = 0.0, lambd: float = 0.5) -> Array:
     return np.where(x < -lambd, x + bias, np.where(x > lambd, x - bias, 0))
 
 
-@op("Sigmoid", infer=like_float_input, rows=elementwise)
+@elementwise_op("Sigmoid", infer=like_float_input, epilogue=())
 @widened
 def sigmoid(x: Array, /) -> Any:
     return 1 / (1 + np.exp(-x))
 
 
-@op("HardSigmoid", infer=like_float_input, rows=elementwise)
+@elementwise_op("Tanh", infer=like_float_input, epilogue=())
+def tanh(x: Array, /) -> Array:
+    return np.asarray(np.tanh(x))
+
+
+@elementwise_op("HardSigmoid", infer=like_float_input, epilogue=("alpha", "beta"))
 @widened
 def hard_sigmoid(x: Array, /, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
     return (x * alpha + beta).clip(0, 1)
 
 
-@op("HardSwish", since=14, infer=like_float_input, rows=elementwise)
+@elementwise_op("HardSwish", since=14, infer=like_float_input, epilogue=())
 @widened
 def hard_swish(x: Array, /) -> Any:
     return x * hard_sigmoid(x, alpha=1 / 6)
 
 
-@op("Swish", since=24, infer=like_float_input, rows=elementwise)
+@elementwise_op("Swish", since=24, infer=like_float_input, epilogue=("alpha",))
 @widened
 def swish(x: Array, /, *, alpha: float = 1.0) -> Any:
     return x / (1 + np.exp(x * -alpha))
 
 
-@op("Softplus", infer=like_float_input, rows=elementwise)
+@elementwise_op("Softplus", infer=like_float_input, epilogue=())
 @widened
 def softplus(x: Array, /) -> Any:
     return np.maximum(x, 0) + np.log1p(np.exp(-np.abs(x)))
 
 
-@op("Softsign", infer=like_float_input, rows=elementwise)
+@elementwise_op("Softsign", infer=like_float_input, epilogue=())
 @widened
 def softsign(x: Array, /) -> Any:
     return x / (1 + np.abs(x))
 
 
-@op("Mish", since=18, infer=like_float_input, rows=elementwise)
+@elementwise_op("Mish", since=18, infer=like_float_input)
 @widened
 def mish(x: Array, /) -> Any:
     return x * np.tanh(softplus(x))
 
 
-@op("Gelu", since=20, infer=like_float_input, rows=elementwise)
+@elementwise_op("Gelu", since=20, infer=like_float_input, epilogue=("approximate",))
 @widened
 def gelu(x: Array, /, *, approximate: str = "none") -> Any:
     """Both forms avoid adding 1 to nearly -1, which would lose the negative tail."""
@@ -145,13 +151,13 @@ def _gated(gate: Array, value: Array) -> Any:
     return gate * value
 
 
-@op("SwiGLU", since=28, infer=same_type_broadcast, rows=elementwise)
+@elementwise_op("SwiGLU", since=28, infer=same_type_broadcast)
 @widened
 def swiglu(a: Array, b: Array, /, *, alpha: float = 1.0) -> Any:
     return _gated(swish(a, alpha=alpha), b)
 
 
-@op("GeGLU", since=29, infer=same_type_broadcast, rows=elementwise)
+@elementwise_op("GeGLU", since=29, infer=same_type_broadcast)
 @widened
 def geglu(a: Array, b: Array, /, *, approximate: str = "none") -> Any:
     return _gated(gelu(a, approximate=approximate), b)

@@ -24,13 +24,14 @@ from flowrt_kernels.ops.common.elementwise import (
     declare_axis_broadcast,
     declare_binary,
     declare_unary,
+    elementwise_op,
     like_float_input,
     same_type_broadcast,
     type_of,
 )
 from flowrt_kernels.ops.common.operands import scalar
 from flowrt_kernels.ops.common.precision import is_float, narrow, widen, widened
-from flowrt_kernels.ops.common.row_rules import elementwise, first_input
+from flowrt_kernels.ops.common.row_rules import first_input
 from flowrt_kernels.ops.common.shape_rules import broadcasting, like_input
 from flowrt_kernels.registry import Call, op
 from flowrt_kernels.sizes import Dim
@@ -93,7 +94,7 @@ def _infer_mod(call: Call) -> Spec:
     return carrying(remainder)(call)
 
 
-@op("Mod", since=10, infer=_infer_mod, rows=elementwise)
+@elementwise_op("Mod", since=10, infer=_infer_mod)
 def mod(a: Array, b: Array, /, *, fmod: int = 0) -> Array:
     if fmod not in (0, 1):
         raise ValueError(f"fmod must be 0 or 1, got {fmod}")
@@ -102,7 +103,7 @@ def mod(a: Array, b: Array, /, *, fmod: int = 0) -> Array:
     return narrow((np.fmod if fmod else np.mod)(widen(a), widen(b)), a.dtype)
 
 
-@op("Pow", since=7, infer=broadcasting, rows=elementwise)
+@elementwise_op("Pow", since=7, infer=broadcasting)
 @widened
 def power(x: Array, y: Array, /) -> Any:
     if x.dtype.kind in "iu" and y.dtype.kind in "iu":
@@ -128,22 +129,22 @@ def _fold(function: np.ufunc, inputs: tuple[Array, ...]) -> Array:
     return np.asarray(reduce(function, map(widen, inputs)))
 
 
-@op("Max", infer=carrying(lambda *dims: reduce(sizes.maximum, dims)), rows=elementwise)
+@elementwise_op("Max", infer=carrying(lambda *dims: reduce(sizes.maximum, dims)))
 def maximum(first: Array, /, *rest: Array) -> Array:
     return narrow(_fold(np.maximum, (first, *rest)), first.dtype)
 
 
-@op("Min", infer=carrying(lambda *dims: reduce(sizes.minimum, dims)), rows=elementwise)
+@elementwise_op("Min", infer=carrying(lambda *dims: reduce(sizes.minimum, dims)))
 def minimum(first: Array, /, *rest: Array) -> Array:
     return narrow(_fold(np.minimum, (first, *rest)), first.dtype)
 
 
-@op("Sum", infer=same_type_broadcast, rows=elementwise)
+@elementwise_op("Sum", infer=same_type_broadcast)
 def total(first: Array, /, *rest: Array) -> Array:
     return narrow(_fold(np.add, (first, *rest)), first.dtype)
 
 
-@op("Mean", infer=same_type_broadcast, rows=elementwise)
+@elementwise_op("Mean", infer=same_type_broadcast)
 def mean(first: Array, /, *rest: Array) -> Array:
     terms = (first, *rest)
     y = _fold(np.add, terms) / len(terms)
@@ -152,7 +153,7 @@ def mean(first: Array, /, *rest: Array) -> Array:
     return narrow(y, first.dtype)
 
 
-@op("Clip", infer=like_input, rows=first_input)
+@op("Clip", infer=like_input, rows=first_input, kind="elementwise", epilogue=("min", "max"))
 @widened
 def clip_by_attributes(
     x: Array, /, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX
@@ -164,7 +165,14 @@ def _infer_clip(call: Call) -> Spec:
     return Spec(type_of(*call.inputs), call[0].shape)
 
 
-@op("Clip", since=11, infer=_infer_clip, rows=first_input)
+@op(
+    "Clip",
+    since=11,
+    infer=_infer_clip,
+    rows=first_input,
+    kind="elementwise",
+    epilogue=("min", "max"),
+)
 def clip(x: Array, low: Array | None = None, high: Array | None = None, /) -> Array:
     """A missing bound is the type's finite limit. Where the bounds cross, `high` wins."""
     lowest = _limits(x).min if low is None else scalar(low, "min")
@@ -177,7 +185,7 @@ def _limits(x: Array) -> Any:
     return ml_dtypes.finfo(x.dtype) if is_float(x.dtype) else np.iinfo(x.dtype)
 
 
-@op("Erf", since=9, infer=like_input, rows=elementwise)
+@elementwise_op("Erf", since=9, infer=like_input)
 @widened
 def erf(x: Array, /) -> Any:
     return import_whole("scipy.special").erf(x)
@@ -205,7 +213,6 @@ _FLOAT_FUNCTIONS: dict[str, tuple[np.ufunc, int]] = {
     "Atan": (np.arctan, 7),
     "Sinh": (np.sinh, 9),
     "Cosh": (np.cosh, 9),
-    "Tanh": (np.tanh, 1),
     "Asinh": (np.arcsinh, 9),
     "Acosh": (np.arccosh, 9),
     "Atanh": (np.arctanh, 9),

@@ -117,6 +117,7 @@ def _declare_casts(since: int, conversion: Callable[[Array, DType, bool, str], A
         since=since,
         infer=lambda call: _converted(call[0], from_code(call.attributes["to"])),
         rows=first_input,
+        kind="elementwise",
     )
     def cast(x: Array, /, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
         return conversion(x, from_code(to), bool(saturate), round_mode)
@@ -126,6 +127,7 @@ def _declare_casts(since: int, conversion: Callable[[Array, DType, bool, str], A
         since=max(since, 15),
         infer=lambda call: _converted(call[0], call[1].dtype),
         rows=first_input,
+        kind="elementwise",
     )
     def cast_like(x: Array, like: Array, /, *, saturate: int = 1, round_mode: str = "up") -> Array:
         return conversion(x, like.dtype, bool(saturate), round_mode)
@@ -154,7 +156,7 @@ def _infer_bit_cast(call: Call) -> Spec:
     return Spec(_bit_cast_type(call[0].dtype, call.attributes["to"]), call[0].shape)
 
 
-@op("BitCast", since=26, infer=_infer_bit_cast, rows=first_input)
+@op("BitCast", since=26, infer=_infer_bit_cast, rows=first_input, kind="elementwise")
 def bit_cast(x: Array, /, *, to: int) -> Array:
     target = _bit_cast_type(x.dtype, to)
     if (bits := _bit_width(target)) < 8:  # the rest of each element's byte may hold anything

@@ -14,12 +14,12 @@ from flowrt_kernels.ops.common.elementwise import (
     declare_axis_broadcast,
     declare_binary,
     declare_unary,
+    elementwise_op,
     same_type_broadcast,
 )
 from flowrt_kernels.ops.common.precision import widen
-from flowrt_kernels.ops.common.row_rules import elementwise
 from flowrt_kernels.ops.common.shape_rules import broadcast_shapes, like_input_as
-from flowrt_kernels.registry import Call, op
+from flowrt_kernels.registry import Call
 from flowrt_kernels.sizes import Dim
 from flowrt_kernels.specs import Spec
 
@@ -66,7 +66,7 @@ declare_binary("BitwiseOr", np.bitwise_or, same_type_broadcast, since=18)
 declare_binary("BitwiseXor", np.bitwise_xor, same_type_broadcast, since=18)
 
 
-@op("BitShift", since=11, infer=same_type_broadcast, rows=elementwise)
+@elementwise_op("BitShift", since=11, infer=same_type_broadcast)
 def bit_shift(x: Array, y: Array, /, *, direction: str) -> Array:
     """NumPy, like ONNX, shifts every bit out when the count is negative or too large."""
     if direction not in ("LEFT", "RIGHT"):
@@ -75,7 +75,7 @@ def bit_shift(x: Array, y: Array, /, *, direction: str) -> Array:
     return np.asarray(x << y if direction == "LEFT" else x >> y)
 
 
-@op("IsInf", since=10, infer=_like_input_as_bool, rows=elementwise)
+@elementwise_op("IsInf", since=10, infer=_like_input_as_bool)
 def is_inf(x: Array, /, *, detect_negative: int = 1, detect_positive: int = 1) -> Array:
     x = widen(x)
     return np.asarray(np.isinf(x) & np.where(x < 0, bool(detect_negative), bool(detect_positive)))
@@ -86,11 +86,8 @@ def _infer_where(call: Call) -> Spec:
     return Spec(common_type(call[1].dtype, call[2].dtype), shape)
 
 
-@op(
-    "Where",
-    since=9,
-    infer=carrying(lambda chosen, x, y: x if chosen else y, _infer_where),
-    rows=elementwise,
+@elementwise_op(
+    "Where", since=9, infer=carrying(lambda chosen, x, y: x if chosen else y, _infer_where)
 )
 def where(condition: Array, x: Array, y: Array, /) -> Array:
     if condition.dtype != BOOL:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array, DType
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.elementwise import check_stretches
 from flowrt_kernels.ops.common.precision import is_float, widen
 from flowrt_kernels.ops.common.row_rules import leading, matrix_product
@@ -92,6 +93,7 @@ def _infer_matmul_integer(call: Call) -> Spec:
     infer=_infer_matmul_integer,
     prepared=True,
     rows=matrix_product(scalars=[2], columns=[3]),
+    flops=flop_rules.matmul,
 )
 @weights_at(1, 3)
 def matmul_integer(
@@ -110,6 +112,7 @@ def _infer_qlinear_matmul(call: Call) -> Spec:
     infer=_infer_qlinear_matmul,
     prepared=True,
     rows=matrix_product(3, scalars=[1, 2, 6, 7], columns=[4, 5]),
+    flops=flop_rules.matmul,
 )
 @weights_at(3, 5)
 def qlinear_matmul(
@@ -180,6 +183,7 @@ op(
     infer=lambda call: Spec(INT32, conv_shape(call)),
     prepared=True,
     rows=leading(0),
+    flops=flop_rules.conv,
 )(weights_at(1, 3)(conv_integer))
 
 
@@ -187,7 +191,14 @@ def _infer_qlinear_conv(call: Call) -> Spec:
     return Spec(call[7].dtype, conv_shape(call, weights=3))
 
 
-@op("QLinearConv", since=10, infer=_infer_qlinear_conv, prepared=True, rows=leading(0))
+@op(
+    "QLinearConv",
+    since=10,
+    infer=_infer_qlinear_conv,
+    prepared=True,
+    rows=leading(0),
+    flops=lambda node: flop_rules.conv(node, weights=3),
+)
 @weights_at(3, 5)
 def qlinear_conv(
     once: Once,

@@ -99,7 +99,7 @@ def quantization_rows(call: Call) -> Iterator[BatchAxis]:
     return first_input(call) if call[1].size == 1 else outside_axis(call)
 
 
-@op("QuantizeLinear", since=23, infer=infer_quantize, rows=quantization_rows)
+@op("QuantizeLinear", since=23, infer=infer_quantize, rows=quantization_rows, kind="elementwise")
 def quantize_linear(
     x: Array,
     scale: Array,
@@ -124,7 +124,7 @@ def quantize_linear(
     return encode(steps, zero, dtype, saturate=bool(saturate))
 
 
-@op("QuantizeLinear", since=10, infer=infer_quantize, rows=quantization_rows)
+@op("QuantizeLinear", since=10, infer=infer_quantize, rows=quantization_rows, kind="elementwise")
 def quantize_in_float32(
     x: Array,
     scale: Array,
@@ -153,7 +153,9 @@ def infer_dequantize(call: Call) -> Spec:
     return Spec(from_code(output_dtype) if output_dtype else call[1].dtype, call[0].shape)
 
 
-@op("DequantizeLinear", since=10, infer=infer_dequantize, rows=quantization_rows)
+@op(
+    "DequantizeLinear", since=10, infer=infer_dequantize, rows=quantization_rows, kind="elementwise"
+)
 def dequantize_linear(
     x: Array,
     scale: Array,

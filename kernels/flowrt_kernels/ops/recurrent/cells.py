@@ -6,6 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.precision import widened
 from flowrt_kernels.ops.recurrent.layers import (
     Cell,
@@ -60,7 +61,7 @@ def _rnn_cell(layer: Recurrence, direction: int, w: Array, r: Array, bias: Array
     return Cell(_biased(_times(w), bias[0] + bias[1]), lambda x, state: [f(x + recur(state[0]))])
 
 
-@op("RNN", infer=infer_recurrent, rows=recurrent_rows)
+@op("RNN", infer=infer_recurrent, rows=recurrent_rows, flops=flop_rules.recurrent)
 @widened
 def rnn(
     x: Array,
@@ -107,7 +108,7 @@ def _gru_cell(
     return Cell(_biased(_times(w), hoisted), step)
 
 
-@op("GRU", infer=infer_recurrent, rows=recurrent_rows)
+@op("GRU", infer=infer_recurrent, rows=recurrent_rows, flops=flop_rules.recurrent)
 @widened
 def gru(
     x: Array,
@@ -179,7 +180,7 @@ def run_lstm(
     return layer.run(cells, hidden, x, sequence_lens, initial)
 
 
-@op("LSTM", infer=infer_recurrent, rows=recurrent_rows)
+@op("LSTM", infer=infer_recurrent, rows=recurrent_rows, flops=flop_rules.recurrent)
 @widened
 def lstm(
     x: Array,

@@ -7,6 +7,7 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, DType
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.operands import integers, listed_dims, require_choice
 from flowrt_kernels.ops.common.precision import widen
 from flowrt_kernels.ops.common.row_rules import leading
@@ -83,7 +84,7 @@ def infer_conv(call: Call) -> Spec:
     return Spec(call[0].dtype, conv_shape(call))
 
 
-@op("Conv", infer=infer_conv, rows=leading(0))
+@op("Conv", infer=infer_conv, rows=leading(0), flops=flop_rules.conv)
 def conv(
     x: Array,
     w: Array,
@@ -143,7 +144,7 @@ def _infer_conv_transpose(call: Call) -> Spec:
     return Spec(call[0].dtype, (x[0], w[1] * call.attributes["group"], *spatial))
 
 
-@op("ConvTranspose", infer=_infer_conv_transpose, rows=leading(0))
+@op("ConvTranspose", infer=_infer_conv_transpose, rows=leading(0), flops=flop_rules.conv_transpose)
 def conv_transpose(
     x: Array,
     w: Array,
@@ -257,7 +258,13 @@ def _infer_causal_conv(call: Call) -> list[Spec]:
     return [Spec(x.dtype, (batch, channels, size)) for size in (length, history)]
 
 
-@op("CausalConvWithState", since=27, infer=_infer_causal_conv, rows=leading(0, 3))
+@op(
+    "CausalConvWithState",
+    since=27,
+    infer=_infer_causal_conv,
+    rows=leading(0, 3),
+    flops=flop_rules.conv,
+)
 def causal_conv_with_state(
     x: Array,
     w: Array,

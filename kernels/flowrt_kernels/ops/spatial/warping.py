@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from flowrt_kernels.dtypes import INT64, Array
+from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.operands import integers, listed_dims, require_choice
 from flowrt_kernels.ops.common.precision import widen, widened
 from flowrt_kernels.ops.common.row_rules import leading
@@ -127,7 +128,7 @@ def _tap_positions(window: Window, counts: Ints) -> Array:
     return positions
 
 
-@op("DeformConv", since=19, infer=infer_conv, rows=leading(0, 2, 4))
+@op("DeformConv", since=19, infer=infer_conv, rows=leading(0, 2, 4), flops=flop_rules.conv)
 @widened
 def deform_conv(
     x: Array,

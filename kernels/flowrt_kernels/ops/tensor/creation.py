@@ -25,7 +25,7 @@ def _infer_constant(call: Call) -> Spec:
     return Spec.of(constant(**call.attributes))
 
 
-@op("Constant", infer=_infer_constant)
+@op("Constant", infer=_infer_constant, kind="fill")
 def constant(
     *,
     value: Array | None = None,
@@ -60,7 +60,7 @@ def _filled_rows(call: Call) -> Iterator[BatchAxis]:
         yield BatchAxis({}, axis, stated=[(0, axis)])
 
 
-@op("ConstantOfShape", since=9, infer=_infer_constant_of_shape, rows=_filled_rows)
+@op("ConstantOfShape", since=9, infer=_infer_constant_of_shape, rows=_filled_rows, kind="fill")
 def constant_of_shape(shape: Array, /, *, value: Array | None = None) -> Array:
     dims = integers(shape, "the shape")
     require_sizes(dims)
@@ -78,7 +78,7 @@ def _infer_eye_like(call: Call) -> Spec:
     return Spec(call[0].dtype if code is None else from_code(code), call[0].shape)
 
 
-@op("EyeLike", since=9, infer=_infer_eye_like)
+@op("EyeLike", since=9, infer=_infer_eye_like, kind="fill")
 def eye_like(x: Array, /, *, dtype: int | None = None, k: int = 0) -> Array:
     if x.ndim != 2:
         raise ValueError(f"the input must have rank 2, got {describe(x)}")
@@ -99,7 +99,7 @@ def _infer_range(call: Call) -> Spec:
     return Spec(start.dtype, (length,))
 
 
-@op("Range", since=11, infer=_infer_range)
+@op("Range", since=11, infer=_infer_range, kind="fill")
 def range_(start: Array, limit: Array, delta: Array, /, *, stash_type: int = 1) -> Array:
     working = _working_type(start.dtype, stash_type)
     steps = np.arange(_range_length(start, limit, delta, working)).astype(working, copy=False)

@@ -34,7 +34,7 @@ def gather_rows(call: Call) -> Iterator[BatchAxis]:
     yield from (BatchAxis({0: axis}, axis + added - 1) for axis in range(chosen + 1, rank))
 
 
-@op("Gather", infer=_infer_gather, rows=gather_rows)
+@op("Gather", infer=_infer_gather, rows=gather_rows, kind="move")
 def gather(x: Array, indices: Array, /, *, axis: int = 0) -> Array:
     axis = normalize_axis(axis, x.ndim)
     if indices.dtype.kind != "i" or not x.size:  # NumPy checks the rest
@@ -57,6 +57,7 @@ def _element_rows(call: Call) -> Iterator[BatchAxis]:
     since=11,
     infer=lambda call: Spec(call[0].dtype, call[1].shape),
     rows=_element_rows,
+    kind="move",
 )
 def gather_elements(x: Array, indices: Array, /, *, axis: int = 0) -> Array:
     return x[element_index(x, indices, axis)]
@@ -96,7 +97,7 @@ def _tuple_rows(call: Call) -> Iterator[BatchAxis]:
     yield from (BatchAxis({1: axis}, axis) for axis in range(shared, tuples))
 
 
-@op("GatherND", since=11, infer=_infer_gather_nd, rows=_tuple_rows)
+@op("GatherND", since=11, infer=_infer_gather_nd, rows=_tuple_rows, kind="move")
 def gather_nd(x: Array, indices: Array, /, *, batch_dims: int = 0) -> Array:
     index = tuple_index(x, indices, batch_dims)
     if not index:

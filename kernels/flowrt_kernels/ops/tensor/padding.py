@@ -52,12 +52,12 @@ def _pad_rows(call: Call) -> Iterator[BatchAxis]:
         yield from lanes_outside(call, [axis for axis, border in borders if border != (0, 0)])
 
 
-@op("Pad", since=2, infer=_infer_pad, rows=_pad_rows)
+@op("Pad", since=2, infer=_infer_pad, rows=_pad_rows, kind="move")
 def pad_2(x: Array, /, *, pads: Sequence[int], mode: Mode = "constant", value: float = 0) -> Array:
     return _padded(x, _borders(pads, range(x.ndim), x.ndim, 0), mode, value)
 
 
-@op("Pad", since=11, infer=_infer_pad, rows=_pad_rows)
+@op("Pad", since=11, infer=_infer_pad, rows=_pad_rows, kind="move")
 def pad(
     x: Array,
     pads: Array,
@@ -112,7 +112,7 @@ def _infer_center_crop_pad(call: Call) -> Spec:
     return Spec(x.dtype, tuple(_resized(x.shape, target, call.attributes["axes"])))
 
 
-@op("CenterCropPad", since=18, infer=_infer_center_crop_pad)
+@op("CenterCropPad", since=18, infer=_infer_center_crop_pad, kind="move")
 def center_crop_pad(x: Array, shape: Array, /, *, axes: Sequence[int] | None = None) -> Array:
     borders = []
     for old, new in zip(x.shape, _resized(x.shape, integers(shape, "shape"), axes), strict=True):

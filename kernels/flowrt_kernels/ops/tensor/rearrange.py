@@ -35,7 +35,7 @@ def _infer_depth_to_space(call: Call) -> Spec:
     return Spec(call[0].dtype, (batch, channels // block**2, height * block, width * block))
 
 
-@op("DepthToSpace", infer=_infer_depth_to_space, rows=leading(0))
+@op("DepthToSpace", infer=_infer_depth_to_space, rows=leading(0), kind="move")
 def depth_to_space(x: Array, /, *, blocksize: int, mode: str = "DCR") -> Array:
     _require_blocks(x.shape, blocksize, mode, [1, blocksize**2, 1, 1])
     batch, channels, height, width = x.shape
@@ -56,7 +56,7 @@ def _infer_space_to_depth(call: Call) -> Spec:
     return Spec(call[0].dtype, (batch, channels * block**2, height // block, width // block))
 
 
-@op("SpaceToDepth", infer=_infer_space_to_depth, rows=leading(0))
+@op("SpaceToDepth", infer=_infer_space_to_depth, rows=leading(0), kind="move")
 def space_to_depth(x: Array, /, *, blocksize: int, mode: str = "DCR") -> Array:
     _require_blocks(x.shape, blocksize, mode, [1, 1, blocksize, blocksize])
     batch, channels, height, width = x.shape
@@ -71,7 +71,7 @@ def _reversal_rows(call: Call) -> Iterator[BatchAxis]:
     yield BatchAxis({0: axis, 1: 0}, axis)
 
 
-@op("ReverseSequence", since=10, infer=like_input, rows=_reversal_rows)
+@op("ReverseSequence", since=10, infer=like_input, rows=_reversal_rows, kind="move")
 def reverse_sequence(
     x: Array, sequence_lens: Array, /, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Array:
@@ -96,7 +96,7 @@ def require_lengths(sequence_lens: Array, batch: int, steps: int) -> None:
         )
 
 
-@op("Trilu", since=14, infer=like_input, rows=aligned(0, core=2))
+@op("Trilu", since=14, infer=like_input, rows=aligned(0, core=2), kind="move")
 def trilu(x: Array, k: Array | None = None, /, *, upper: int = 1) -> Array:
     if x.ndim < 2:
         raise ValueError(f"the input must have rank 2 or more, got {describe(x)}")

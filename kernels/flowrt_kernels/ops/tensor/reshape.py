@@ -34,12 +34,12 @@ def _infer_reshape(call: Call) -> Spec:
     return carry_reshaped(x, _resolve_symbolic(x.shape, target, copies))
 
 
-@op("Reshape", infer=_infer_reshape, rows=IN_ORDER)
+@op("Reshape", infer=_infer_reshape, rows=IN_ORDER, kind="view")
 def reshape_1(x: Array, /, *, shape: Sequence[int]) -> Array:
     return x.reshape(_resolve(x.shape, shape, copies=True))
 
 
-@op("Reshape", since=5, infer=_infer_reshape, rows=IN_ORDER)
+@op("Reshape", since=5, infer=_infer_reshape, rows=IN_ORDER, kind="view")
 def reshape(x: Array, shape: Array, /, *, allowzero: int = 0) -> Array:
     target = integers(shape, "the shape")
     if target and 0 not in target and min(target) >= -1:

@@ -76,7 +76,7 @@ def _scattered_mean(x: Array, index: tuple[Array, ...], updates: Array) -> Array
     return narrow(totals / counts if floating else totals // counts, x.dtype)
 
 
-@op("TensorScatter", since=24, infer=like_input, rows=leading(0, 1, 2))
+@op("TensorScatter", since=24, infer=like_input, rows=leading(0, 1, 2), kind="move")
 def tensor_scatter(
     cache: Array,
     update: Array,

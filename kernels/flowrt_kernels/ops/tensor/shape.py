@@ -26,7 +26,7 @@ from flowrt_kernels.sizes import Dim, Size
 from flowrt_kernels.specs import Spec, Value
 
 
-@op("Identity", infer=lambda call: call[0], rows=IN_ORDER)
+@op("Identity", infer=lambda call: call[0], rows=IN_ORDER, kind="view")
 def identity(x: Value, /) -> Value:
     return x
 
@@ -39,7 +39,7 @@ def _infer_shape(call: Call) -> Spec:
     return with_elements(INT64, np.array(chosen, object))
 
 
-@op("Shape", infer=_infer_shape)
+@op("Shape", infer=_infer_shape, kind="shape")
 def shape_of(x: Array, /, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], INT64)
 
@@ -49,7 +49,7 @@ def _infer_size(call: Call) -> Spec:
     return Spec(INT64, ()) if size is None else with_elements(INT64, np.array(size, object))
 
 
-@op("Size", infer=_infer_size)
+@op("Size", infer=_infer_size, kind="shape")
 def size_of(x: Array, /) -> Array:
     return np.array(x.size, INT64)
 
@@ -62,7 +62,7 @@ def _infer_flatten(call: Call) -> Spec:
     return carry_reshaped(x, (math.prod(outer), math.prod(inner)))
 
 
-@op("Flatten", infer=_infer_flatten, rows=IN_ORDER)
+@op("Flatten", infer=_infer_flatten, rows=IN_ORDER, kind="view")
 def flatten(x: Array, /, *, axis: int = 1) -> Array:
     outer, inner = _cut(x.shape, axis)
     return x.reshape(math.prod(outer), math.prod(inner))
@@ -97,13 +97,13 @@ def _may_be_one(dim: Dim) -> bool:
     return isinstance(dim, Size) and sizes.least(dim) <= 1
 
 
-@op("Squeeze", infer=_infer_squeeze, rows=IN_ORDER)
+@op("Squeeze", infer=_infer_squeeze, rows=IN_ORDER, kind="view")
 def squeeze_1(x: Array, /, *, axes: Sequence[int] | None = None) -> Array:
     """As in ONNX Runtime, an empty list is no list, and an axis may be listed twice."""
     return x.squeeze(tuple({normalize_axis(axis, x.ndim) for axis in axes}) if axes else None)
 
 
-@op("Squeeze", since=13, infer=_infer_squeeze, rows=IN_ORDER)
+@op("Squeeze", since=13, infer=_infer_squeeze, rows=IN_ORDER, kind="view")
 def squeeze(x: Array, axes: Array | None = None, /) -> Array:
     return squeeze_1(x, axes=None if axes is None else integers(axes, "axes"))
 
@@ -118,12 +118,12 @@ def _infer_unsqueeze(call: Call) -> Spec:
     return carry_reshaped(x, tuple(_inserted(x.shape, known, 1)))
 
 
-@op("Unsqueeze", infer=_infer_unsqueeze, rows=IN_ORDER)
+@op("Unsqueeze", infer=_infer_unsqueeze, rows=IN_ORDER, kind="view")
 def unsqueeze_1(x: Array, /, *, axes: Sequence[int]) -> Array:
     return x.reshape(_inserted(x.shape, axes, 1))
 
 
-@op("Unsqueeze", since=13, infer=_infer_unsqueeze, rows=IN_ORDER)
+@op("Unsqueeze", since=13, infer=_infer_unsqueeze, rows=IN_ORDER, kind="view")
 def unsqueeze(x: Array, axes: Array, /) -> Array:
     return x.reshape(_inserted(x.shape, integers(axes, "axes"), 1))
 
@@ -153,7 +153,7 @@ def _transpose_rows(call: Call) -> Iterator[BatchAxis]:
     return (BatchAxis({0: source}, axis) for axis, source in enumerate(perm))
 
 
-@op("Transpose", infer=_infer_transpose, rows=_transpose_rows)
+@op("Transpose", infer=_infer_transpose, rows=_transpose_rows, kind="view")
 def transpose(x: Array, /, *, perm: Sequence[int] | None = None) -> Array:
     return x.transpose(perm)
 
@@ -175,7 +175,7 @@ def _expand_rows(call: Call) -> Iterator[BatchAxis]:
         yield BatchAxis(source, axis, broadcast=[0], stated=[(1, axis - rank + len(target))])
 
 
-@op("Expand", since=8, infer=_infer_expand, rows=_expand_rows)
+@op("Expand", since=8, infer=_infer_expand, rows=_expand_rows, kind="move")
 def expand(x: Array, shape: Array, /) -> Array:
     target = integers(shape, "the shape")
     target[:0] = [1] * (x.ndim - len(target))

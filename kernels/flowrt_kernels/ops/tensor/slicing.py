@@ -89,14 +89,14 @@ def _slice_rows(call: Call) -> Iterator[BatchAxis]:
                 yield BatchAxis({0: axis}, axis, stated=[(2, place)])
 
 
-@op("Slice", infer=_infer_slice, rows=_slice_rows)
+@op("Slice", infer=_infer_slice, rows=_slice_rows, kind="view")
 def slice_1(
     x: Array, /, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
 ) -> Array:
     return _sliced(x, starts, ends, range(len(starts)) if axes is None else axes, [1] * len(starts))
 
 
-@op("Slice", since=10, infer=_infer_slice, rows=_slice_rows)
+@op("Slice", since=10, infer=_infer_slice, rows=_slice_rows, kind="view")
 def slice_(
     x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None, /
 ) -> Array:
@@ -173,14 +173,14 @@ def _part_lengths(
     return [part] * (count - 1) + [last]
 
 
-@op("Split", infer=_infer_split, rows=outside_axis)
+@op("Split", infer=_infer_split, rows=outside_axis, kind="view")
 def split_1(
     x: Array, /, *, axis: int = 0, split: Sequence[int] = (), output_count: int
 ) -> tuple[Array, ...]:
     return _split(x, axis, split, None, output_count)
 
 
-@op("Split", since=13, infer=_infer_split, rows=outside_axis)
+@op("Split", since=13, infer=_infer_split, rows=outside_axis, kind="view")
 def split(
     x: Array,
     lengths: Array | None = None,
@@ -248,12 +248,12 @@ def _concat_rows(call: Call) -> Iterator[BatchAxis]:
     return lanes_outside(call, [call.attributes["axis"]], inputs=range(len(call.inputs)))
 
 
-@op("Concat", infer=_infer_concat, rows=_concat_rows)
+@op("Concat", infer=_infer_concat, rows=_concat_rows, kind="move")
 def concat_1(*parts: Array, axis: int = 1) -> Array:
     return concat(*parts, axis=axis)
 
 
-@op("Concat", since=4, infer=_infer_concat, rows=_concat_rows)
+@op("Concat", since=4, infer=_infer_concat, rows=_concat_rows, kind="move")
 def concat(*parts: Array, axis: int) -> Array:
     try:
         if not all(part.size for part in parts):
@@ -300,7 +300,7 @@ def _tile_rows(call: Call) -> Iterator[BatchAxis]:
         yield BatchAxis({0: axis}, axis, broadcast=[0], stated=[(1, axis)])
 
 
-@op("Tile", since=6, infer=_infer_tile, rows=_tile_rows)
+@op("Tile", since=6, infer=_infer_tile, rows=_tile_rows, kind="move")
 def tile(x: Array, repeats: Array, /) -> Array:
     counts = integers(repeats, "repeats")
     _require_repeats(counts, x.ndim)

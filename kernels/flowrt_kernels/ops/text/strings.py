@@ -8,8 +8,8 @@ import numpy as np
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import BOOL, INT64, STRING, Array
 from flowrt_kernels.interrupts import import_whole
+from flowrt_kernels.ops.common.elementwise import elementwise_op
 from flowrt_kernels.ops.common.operands import require_choice
-from flowrt_kernels.ops.common.row_rules import elementwise
 from flowrt_kernels.ops.common.shape_rules import broadcasting, like_input_as
 from flowrt_kernels.registry import Call, op
 from flowrt_kernels.specs import Spec, describe
@@ -20,7 +20,7 @@ _SMALL_DOTLESS_I = "\N{LATIN SMALL LETTER DOTLESS I}"
 _CAPITAL_DOTTED_I = "\N{LATIN CAPITAL LETTER I WITH DOT ABOVE}"
 
 
-@op("StringConcat", since=20, infer=broadcasting, rows=elementwise)
+@elementwise_op("StringConcat", since=20, infer=broadcasting)
 def string_concat(a: Array, b: Array, /) -> Array:
     return np.asarray(a + b, STRING)
 
@@ -92,7 +92,7 @@ def _upper(text: str) -> str:
     return "".join(letter.upper() if len(letter.upper()) == 1 else letter for letter in text)
 
 
-@op("RegexFullMatch", since=20, infer=like_input_as(BOOL), prepared=True, rows=elementwise)
+@elementwise_op("RegexFullMatch", since=20, infer=like_input_as(BOOL), prepared=True)
 def regex_full_match(constant: Array | None, /, *, pattern: str) -> Callable[[Array], Array]:
     matches = compile_pattern(pattern).fullmatch
     return lambda x: np.array([matches(text) is not None for text in x.flat], BOOL).reshape(x.shape)
