@@ -105,9 +105,9 @@ class Floorplan:
     def check(self) -> None:
         """Have the independent checker look at every epoch. It raises if it finds a fault."""
         from flowrt.backends.wse.checker import check_floorplan
-        from flowrt.backends.wse.plain import plain_epochs
+        from flowrt.backends.wse.checker_input import checker_input
 
-        for epoch in plain_epochs(self._arrangement):
+        for epoch in checker_input(self._arrangement):
             check_floorplan(epoch)
 
     def svg(self) -> str:
@@ -161,7 +161,7 @@ class Floorplan:
         nodes = [self._name(node) for node in site.stage.nodes]
         return {
             "name": nodes[0],
-            "kind": site.stage.demand.kernel.kind,
+            "kind": site.stage.workload.kernel.kind,
             "nodes": nodes,
             "epoch": epoch,
             **site.rectangle._asdict(),
@@ -181,8 +181,8 @@ class Floorplan:
             "source": end(flow.source),
             "target": end(flow.target),
             "color": route.color,
-            "lanes": len(route.lanes),
-            "wavelets_per_lane": route.lane_wavelets,
+            "lanes": len(route.paths),
+            "wavelets_per_lane": route.path_wavelets,
             "relayout": stream.relayout,
-            "paths": route.lanes[[0, len(route.lanes) // 2, -1]].tolist(),
+            "paths": route.paths[[0, len(route.paths) // 2, -1]].tolist(),
         }

@@ -1,4 +1,4 @@
-"""Put a pipeline on the wafer: as many stages at once as fit, placed and then routed."""
+"""Places and routes a pipeline on the wafer, in epochs of as many stages as fit at once."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from flowrt.backends.wse.routing import Link, OutOfColorsError, Rectangle, Route
 from flowrt.backends.wse.stages import Pipeline, Stage, make_pipeline
 from flowrt.graph import Graph
 
-# What a hop of a wire of average traffic is worth, in cycles of the slowest stage.
+# The cost of one hop of a wire with average traffic, in cycles of the slowest stage.
 _WIRE_CYCLES = 0.05
 
 
@@ -55,7 +55,7 @@ class Epoch:
     """Stages that are on the wafer together. What passes between epochs waits on the host."""
 
     sites: dict[int, Site]
-    """By the stage's place in the pipeline."""
+    """By the stage's index in the pipeline."""
     streams: list[Stream]
     busiest_link: Link
 
@@ -75,7 +75,7 @@ def arrange(graph: Graph, machine: Machine) -> Arrangement:
     """`graph` has the shapes of one sample."""
     pipeline = make_pipeline(graph, machine)
     flows = _flows(pipeline)
-    blocks = [placer.Block(s.name, candidates(s.demand, machine).shapes) for s in pipeline.stages]
+    blocks = [placer.Block(s.name, candidates(s.workload, machine).shapes) for s in pipeline.stages]
     epochs: list[Epoch] = []
     start = 0
     while start < len(blocks):
@@ -107,7 +107,7 @@ def _flows(pipeline: Pipeline) -> list[Flow]:
 
 
 def _within(flows: Sequence[Flow], members: range) -> list[Flow]:
-    """The flows as one epoch sees them. A value goes to the host once, however many wait for it."""
+    """One epoch's flows. A value goes to the host once, however many later stages read it."""
     entering, leaving = [], dict[str, Flow]()
     for flow in flows:
         source = flow.source if flow.source in members else None
@@ -135,8 +135,8 @@ def _epoch(
         # Annealing shortens wires a little, but on models it gains no speed over packed rows.
         effort=0,
     )
-    spots = zip(members, placement.spots, strict=True)
-    sites = {index: _site(pipeline.stages[index], spot, machine) for index, spot in spots}
+    placed = zip(members, placement.placed, strict=True)
+    sites = {index: _site(pipeline.stages[index], where, machine) for index, where in placed}
     router = Router(machine.profile)
     # The largest go first, while the links are free.
     by_size = sorted(flows, key=lambda flow: -flow.cells)
@@ -155,18 +155,18 @@ def _wires(flows: Sequence[Flow], first: int) -> list[placer.Wire]:
     return [placer.Wire(a, b, cells * len(inner) / total) for a, b, cells in inner]
 
 
-def _site(stage: Stage, spot: placer.Spot, machine: Machine) -> Site:
-    demand = stage.demand
-    offered = candidates(demand, machine)
-    grid = offered.grid(spot.shape)
+def _site(stage: Stage, where: placer.PlacedBlock, machine: Machine) -> Site:
+    workload = stage.workload
+    offered = candidates(workload, machine)
+    grid = offered.grid(where.shape)
     return Site(
         stage,
-        Rectangle(spot.x, spot.y, spot.width, spot.height),
+        Rectangle(where.x, where.y, where.width, where.height),
         grid,
-        tuple(demand.layouts(grid)),
-        demand.kernel.output(grid),
-        int(offered.shapes[spot.shape].cycles),
-        int(demand.core_bytes(grid, machine)),
+        tuple(workload.layouts(grid)),
+        workload.kernel.output(grid),
+        int(offered.shapes[where.shape].cycles),
+        int(workload.core_bytes(grid, machine)),
     )
 
 

@@ -36,7 +36,7 @@ class WaferBackend:
     def cost(self, graph: Graph, node: Node, sizes: Mapping[str, int]) -> float:
         """With the whole wafer to itself."""
         pipeline = make_pipeline(_alone(graph, node, sizes), self._machine)
-        offers = (candidates(stage.demand, self._machine) for stage in pipeline.stages)
+        offers = (candidates(stage.workload, self._machine) for stage in pipeline.stages)
         cycles = sum(min(shape.cycles for shape in offer.shapes) for offer in offers)
         return cycles / self._machine.profile.clock_hz
 

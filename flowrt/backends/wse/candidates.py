@@ -1,4 +1,4 @@
-"""The rectangles worth offering for a stage: every split is priced, and the best are kept."""
+"""The shapes that the placer may choose for a stage: the Pareto front of its splits over cores."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from flowrt.backends.wse.machine import Machine
 from flowrt.backends.wse.placer import Shape
 from flowrt_kernels.dtypes import Array
 
-# The counts tried along a dimension double in this many steps, or fewer if grids get too many.
+# Part counts are tried at this many steps per doubling, or fewer if that gives too many grids.
 _FINEST_STEPS = 5
 _MOST_GRIDS = 150_000
 # A rectangle is offered only if it is this much faster than every one that fits inside it.
@@ -21,8 +21,8 @@ _LEAST_GAIN = 0.99
 
 
 @dataclass(frozen=True)
-class Demand:
-    """What a stage asks of its cores: a kernel, then elementwise work on the kernel's output."""
+class Workload:
+    """The work of a stage: a kernel, then elementwise work on the kernel's output."""
 
     kernel: Kernel
     streamed: tuple[bool, ...]
@@ -60,7 +60,7 @@ class Candidates(NamedTuple):
     grids: Grid
     """Its counts are arrays, in the order of `shapes`."""
     least_bytes: int
-    """What the fullest core needs in the leanest split that the fabric has room for."""
+    """What the fullest core needs in the most frugal split that the fabric has room for."""
 
     def grid(self, index: int) -> Grid:
         rows, columns = (
@@ -70,25 +70,26 @@ class Candidates(NamedTuple):
         return Grid(rows, columns)
 
 
-def fits(demand: Demand, machine: Machine) -> bool:
+def fits(workload: Workload, machine: Machine) -> bool:
     """Whether it has any candidates. Splits in powers of two usually settle that quickly."""
-    needed = demand.core_bytes(_grids_inside(demand.kernel, machine, steps=1), machine)
-    return needed.min() <= machine.profile.memory_bytes or bool(candidates(demand, machine).shapes)
+    needed = workload.core_bytes(_grids_inside(workload.kernel, machine, steps=1), machine)
+    memory = machine.profile.memory_bytes
+    return needed.min() <= memory or bool(candidates(workload, machine).shapes)
 
 
 @lru_cache(maxsize=512)
-def candidates(demand: Demand, machine: Machine) -> Candidates:
-    grids = _grids_inside(demand.kernel, machine, _FINEST_STEPS)
-    needed = demand.core_bytes(grids, machine)
+def candidates(workload: Workload, machine: Machine) -> Candidates:
+    grids = _grids_inside(workload.kernel, machine, _FINEST_STEPS)
+    needed = workload.core_bytes(grids, machine)
     grids = _select(grids, needed <= machine.profile.memory_bytes)
-    cycles = np.ceil(demand.cycles(grids, machine))
-    best = _frontier(grids.width, grids.height, cycles)
+    cycles = np.ceil(workload.cycles(grids, machine))
+    best = _pareto_front(grids.width, grids.height, cycles)
     sides = (column[best].tolist() for column in (grids.width, grids.height, cycles))
     return Candidates(tuple(map(Shape, *sides)), _select(grids, best), int(needed.min()))
 
 
 def _grids_inside(kernel: Kernel, machine: Machine, steps: int) -> Grid:
-    """Those that the fabric has room for, turned either way."""
+    """The kernel's grids that fit the fabric in either orientation."""
     short, long = sorted((machine.profile.width, machine.profile.height))
     grids = _all_grids(kernel.finest_grid(), short, long, steps)
     inside = np.minimum(grids.width, grids.height) <= short
@@ -98,7 +99,7 @@ def _grids_inside(kernel: Kernel, machine: Machine, steps: int) -> Grid:
 def _all_grids(finest: Grid, short: int, long: int, most_steps: int) -> Grid:
     for steps in range(most_steps, 0, -1):
         rows, columns = (
-            _combinations([_ladder(most, short, long, steps) for most in side.values()], long)
+            _combinations([_part_counts(most, short, long, steps) for most in side.values()], long)
             for side in (finest.rows, finest.columns)
         )
         if len(rows) * len(columns) <= _MOST_GRIDS:
@@ -109,16 +110,16 @@ def _all_grids(finest: Grid, short: int, long: int, most_steps: int) -> Grid:
     )
 
 
-def _ladder(extent: int, short: int, long: int, steps: int) -> list[int]:
-    """Counts of parts that leave none empty, near the powers of two and the fabric's sides too."""
-    rungs = range(math.ceil(steps * math.log2(min(extent, long))))
-    wanted = [short, long, *(int(2 ** (rung / steps)) for rung in rungs)]
+def _part_counts(extent: int, short: int, long: int, steps: int) -> list[int]:
+    """Part counts in geometric steps, and near the fabric's sides. None leaves a part empty."""
+    exponents = range(math.ceil(steps * math.log2(min(extent, long))))
+    wanted = [short, long, *(int(2 ** (n / steps)) for n in exponents)]
     return sorted({ceil_div(extent, ceil_div(extent, count)) for count in wanted})
 
 
-def _combinations(ladders: list[list[int]], most: int) -> Array:
-    """Every choice of one count from each ladder whose product is at most `most`, one to a row."""
-    choices = np.stack(np.meshgrid(*ladders, indexing="ij"), axis=-1).reshape(-1, len(ladders))
+def _combinations(counts: list[list[int]], most: int) -> Array:
+    """Every choice of one count from each list whose product is at most `most`, one to a row."""
+    choices = np.stack(np.meshgrid(*counts, indexing="ij"), axis=-1).reshape(-1, len(counts))
     kept: Array = choices[choices.prod(axis=1) <= most]
     return kept
 
@@ -130,8 +131,8 @@ def _select(grids: Grid, which: Array) -> Grid:
     )
 
 
-def _frontier(widths: Array, heights: Array, cycles: Array) -> Array:
-    """The candidates that beat all those inside them, turned either way."""
+def _pareto_front(widths: Array, heights: Array, cycles: Array) -> Array:
+    """The candidates that are faster than all that fit inside them, in either orientation."""
     _, short = np.unique(np.minimum(widths, heights), return_inverse=True)
     _, long = np.unique(np.maximum(widths, heights), return_inverse=True)
     order = np.lexsort((cycles, long, short))

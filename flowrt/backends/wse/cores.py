@@ -1,4 +1,4 @@
-"""What all the cores of a rectangle do at once, on arrays of tiles."""
+"""Simulates the operations that all cores of a rectangle perform at once, on arrays of tiles."""
 
 import math
 from collections.abc import Iterable, Iterator

@@ -1,4 +1,4 @@
-"""How a tensor lies on a rectangle of cores.
+"""How a tensor's elements, called cells, are tiled over a rectangle of cores.
 
 Tiles are one array, [sample, *grid dimensions, *local axes]. A grid dimension of length 1 means
 that all cores along it hold the same tile, as after a broadcast.
@@ -17,7 +17,7 @@ from flowrt_kernels.dtypes import Array
 from flowrt_kernels.locks import cached_property
 
 Ints: TypeAlias = tuple[int, ...]
-# A number, or an array with a number for each candidate grid: one formula prices them all.
+# A number, or an array with a number for each candidate grid: one formula costs them all.
 Count: TypeAlias = Any
 
 
@@ -27,7 +27,7 @@ def ceil_div(total: Count, parts: Count) -> Count:
 
 @dataclass(frozen=True)
 class Grid:
-    """A rectangle whose rows and columns each count through named dimensions, outermost first."""
+    """A rectangle of cores. Each side is a product of named dimensions, outermost first."""
 
     rows: Mapping[str, Count]
     columns: Mapping[str, Count]
@@ -107,7 +107,7 @@ class Layout:
         return math.prod(self.tile)
 
     def operand(self, shape: Ints) -> Layout:
-        """The layout that puts a tensor which broadcasts to this one beside it, cell by cell."""
+        """The layout of a tensor that broadcasts to this one, with each cell on the same core."""
         given = (1,) * (len(self.shape) - len(shape)) + shape
         varying = [index for index, n in enumerate(merged(given, self.groups)) if n > 1]
         full = {axis for index in varying for axis in self.groups[index]}
@@ -122,7 +122,7 @@ def merged(shape: Ints, groups: Iterable[Ints]) -> list[int]:
 def even_layout(
     shape: Ints, groups: tuple[Ints, ...], grid: Grid, *dims: str, given: Ints | None = None
 ) -> Layout:
-    """Each local axis is shared evenly along its dimensions in turn: "a b", or "" for none."""
+    """Split each local axis evenly over the grid dimensions in its string: "a b", or ""."""
     cuts = []
     for axis, (length, names) in enumerate(zip(merged(shape, groups), dims, strict=True)):
         for dim in names.split():

@@ -1,4 +1,4 @@
-"""The kernel for each operator that the wafer has."""
+"""Maps each ONNX operator that the wafer supports to a wafer kernel."""
 
 from collections.abc import Callable, Sequence
 from functools import partial

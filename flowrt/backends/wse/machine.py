@@ -53,7 +53,7 @@ class Machine:
         return vectors * (self.profile.vector_setup_cycles + length * self.multiply_add_cycles)
 
     def sweep(self, cells: Count, vectors: Count = 1) -> Count:
-        """One simple operation, such as an add, on each cell."""
+        """One cheap operation, such as an add, on each cell."""
         profile = self.profile
         each = profile.element_cycles_16 if self.narrow else profile.element_cycles_32
         return cells * each + vectors * profile.vector_setup_cycles
@@ -64,8 +64,8 @@ class Machine:
 
     def broadcast(self, wavelets: Count, grid: Grid, dim: str) -> Count:
         """One core sends to all along `dim`. Flows that share a link take turns."""
-        flight = (grid[dim] - 1) * self.profile.hop_cycles
-        return (grid[dim] > 1) * ((wavelets + flight) * grid.spacing(dim) + self._relay)
+        latency = (grid[dim] - 1) * self.profile.hop_cycles
+        return (grid[dim] > 1) * ((wavelets + latency) * grid.spacing(dim) + self._relay)
 
     def reduce(self, wavelets: Count, grid: Grid, dim: str) -> Count:
         """A chain along `dim`, as in Luczynski et al., 'Near-Optimal Wafer-Scale Reduce'."""
@@ -77,12 +77,12 @@ class Machine:
         return self.reduce(wavelets, grid, dim) + self.broadcast(wavelets, grid, dim)
 
     def relayout(self, wavelets: Count, grid: Grid) -> Count:
-        """An all-to-all in a rectangle: a quarter crosses its narrow middle in each direction."""
+        """An all-to-all in a rectangle: a quarter of the data crosses its bisection each way."""
         crossing = wavelets / (4 * np.minimum(grid.width, grid.height))
-        flight = (grid.width + grid.height - 2) * self.profile.hop_cycles
-        return (grid.width * grid.height > 1) * (crossing + flight)
+        latency = (grid.width + grid.height - 2) * self.profile.hop_cycles
+        return (grid.width * grid.height > 1) * (crossing + latency)
 
     @property
     def _relay(self) -> float:
-        """Down the ramp to a core, one operation, and up again."""
+        """A wavelet goes from the router to the core, through one operation, and back."""
         return 2 * self.profile.ramp_cycles + 1

@@ -11,7 +11,7 @@ from flowrt.backends.wse.arrangement import Arrangement, arrange
 from flowrt.backends.wse.machine import Machine
 from flowrt.backends.wse.samples import (
     Batch,
-    Given,
+    InputKey,
     Sample,
     at_fixed_sizes,
     into_samples,
@@ -56,7 +56,7 @@ class WaferProgram:
             return self._arranged(sample)
 
     def run(self, inputs: Sequence[Value], context: RunContext) -> list[Value]:
-        given = tuple(map(Given.of, inputs))
+        given = tuple(map(InputKey.of, inputs))
         batch = into_samples(self._graph, self._rows, given)
         arrangement = self._arrangement(batch.sample)
         named = dict(zip(self._graph.inputs, inputs, strict=True))

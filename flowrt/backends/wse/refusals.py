@@ -12,7 +12,7 @@ from flowrt_kernels.specs import Spec
 
 # A mask is held as zeros and ones of the wafer's own type.
 _HELD_TYPES = frozenset({*DTYPES.values(), BOOL})
-_PLAIN_ATTENTION = ("is_causal", "scale", "q_num_heads", "kv_num_heads")
+_ATTENTION_ATTRIBUTES = ("is_causal", "scale", "q_num_heads", "kv_num_heads")
 
 
 def refusal(graph: Graph, node: Node) -> str | None:
@@ -82,7 +82,7 @@ def _conv_transpose(node: Node, shapes: list[Shape]) -> str | None:
 def _attention(node: Node, shapes: list[Shape]) -> str | None:
     defaults = node.operator.defaults
     for name, value in node.attributes.items():
-        if name not in _PLAIN_ATTENTION and value != defaults[name]:
+        if name not in _ATTENTION_ATTRIBUTES and value != defaults[name]:
             return f"the default {name}"
     if any(node.inputs[4:]) or any(len(shape) != 4 for shape in shapes[:3]):
         return "inputs with an axis of heads, and no cache"
@@ -91,7 +91,7 @@ def _attention(node: Node, shapes: list[Shape]) -> str | None:
     return None
 
 
-# Each says what a node lacks, if the wafer has only some forms of its operator.
+# For operators that the wafer supports in part: each returns the requirement that a node misses.
 _FORMS: dict[str, Callable[[Node, list[Shape]], str | None]] = {
     "Gemm": _gemm,
     "BatchNormalization": _batch_norm,

@@ -1,7 +1,7 @@
 """Routes between rectangles, with a color for each and the load on every link.
 
 One link carries a wavelet a cycle, which is far too little for a tensor. So a route is a bundle
-of lanes from one rectangle's diagonal to the other's, each going along one axis and then the other.
+of L-shaped paths, from the cores on one rectangle's diagonal to those on the other's.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from flowrt_kernels.dtypes import Array
 # The host's traffic takes turns on one color each way. The next four are for use inside kernels.
 FROM_HOST, TO_HOST = 0, 1
 KERNEL_COLORS = range(2, 6)
-_LEAST_WAVELETS_A_LANE = 64
+_MIN_WAVELETS_PER_PATH = 64
 _DIRECTIONS = ("east", "west", "north", "south")
 
 
@@ -31,15 +31,15 @@ class Rectangle(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class Route:
     color: int
-    lanes: Array
-    """[lane, (start, turn, end), (x, y)]"""
-    lane_wavelets: int
+    paths: Array
+    """[path, (start, turn, end), (x, y)]"""
+    path_wavelets: int
     peak_wavelets: int
-    """On its busiest link, where lanes may run together."""
+    """The load on its busiest link, which several of its paths may share."""
 
     @property
     def hops(self) -> int:
-        return int(np.abs(np.diff(self.lanes, axis=1)).sum(axis=(1, 2)).max())
+        return int(np.abs(np.diff(self.paths, axis=1)).sum(axis=(1, 2)).max())
 
 
 class Link(NamedTuple):
@@ -53,7 +53,7 @@ class Link(NamedTuple):
 
 
 class OutOfColorsError(Exception):
-    """Every way between two rectangles meets all the free colors."""
+    """No route between two rectangles has a color that is free on all its links."""
 
 
 class Router:
@@ -66,29 +66,29 @@ class Router:
         self._colors = np.zeros(np.prod(self._shape), np.uint32)
 
     def connect(self, source: Rectangle, target: Rectangle, wavelets: int) -> Route:
-        """The way that leaves the least load on its busiest link. Fewer lanes meet fewer colors."""
-        count = _lane_count(min(max(source[2:]), max(target[2:])), wavelets)
+        """The route with the least peak load. If no color is free, it retries with fewer paths."""
+        count = _path_count(min(max(source[2:]), max(target[2:])), wavelets)
         while count:
             options = [
-                (self._peak(lanes, wavelets), color, index, lanes)
-                for index, lanes in enumerate(_ways(source, target, count))
-                if (color := self._free_color(lanes)) is not None
+                (self._peak(paths, wavelets), color, index, paths)
+                for index, paths in enumerate(_bundles(source, target, count))
+                if (color := self._free_color(paths)) is not None
             ]
             if options:
-                _, color, _, lanes = min(options)
-                return self._claim(lanes, color, wavelets)
+                _, color, _, paths = min(options)
+                return self._claim(paths, color, wavelets)
             count //= 2
         raise OutOfColorsError
 
     def from_host(self, target: Rectangle, wavelets: int) -> Route:
         """Inputs enter at the west edge."""
         edge, inside = self._host_ends(0, target, wavelets)
-        return self._claim(_lanes(edge, inside, x_first=True), FROM_HOST, wavelets)
+        return self._claim(_paths(edge, inside, x_first=True), FROM_HOST, wavelets)
 
     def to_host(self, source: Rectangle, wavelets: int) -> Route:
         """Results leave at the east edge."""
         edge, inside = self._host_ends(self._profile.width - 1, source, wavelets)
-        return self._claim(_lanes(inside, edge, x_first=False), TO_HOST, wavelets)
+        return self._claim(_paths(inside, edge, x_first=False), TO_HOST, wavelets)
 
     def busiest_link(self) -> Link:
         index = int(self._loads.argmax())
@@ -96,45 +96,45 @@ class Router:
         return Link(x, y, _DIRECTIONS[direction], int(self._loads[index]))
 
     def _host_ends(self, x: int, block: Rectangle, wavelets: int) -> tuple[Array, Array]:
-        count = _lane_count(self._profile.channels, wavelets)
+        count = _path_count(self._profile.channels, wavelets)
         height = max(count, block.height)
         y = min(max(block.y - (height - block.height) // 2, 0), self._profile.height - height)
         return _diagonal(Rectangle(x, y, 1, height), count), _diagonal(block, count)
 
-    def _links(self, lanes: Array) -> Array:
-        """Every lane's links, each numbered by its direction and the core that it leaves."""
-        starts = lanes[:, :-1].reshape(-1, 2)
-        legs = np.diff(lanes, axis=1).reshape(-1, 2)
-        lengths, upright = np.abs(legs).sum(axis=1), legs[:, 1] != 0
-        directions = 2 * upright + (legs.sum(axis=1) < 0)
+    def _links(self, paths: Array) -> Array:
+        """Every path's links, each numbered by its direction and the core that it leaves."""
+        starts = paths[:, :-1].reshape(-1, 2)
+        segments = np.diff(paths, axis=1).reshape(-1, 2)
+        lengths, vertical = np.abs(segments).sum(axis=1), segments[:, 1] != 0
+        directions = 2 * vertical + (segments.sum(axis=1) < 0)
         firsts = np.ravel_multi_index((directions, starts[:, 1], starts[:, 0]), self._shape)
-        strides = np.sign(legs) @ (1, self._profile.width)
+        strides = np.sign(segments) @ (1, self._profile.width)
         places = np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths)
         links: Array = np.repeat(firsts, lengths) + places * np.repeat(strides, lengths)
         return links
 
-    def _own_loads(self, lanes: Array, wavelets: int) -> tuple[Array, Array]:
-        links, sharing = np.unique(self._links(lanes), return_counts=True)
-        return links, sharing * ceil_div(wavelets, len(lanes))
+    def _own_loads(self, paths: Array, wavelets: int) -> tuple[Array, Array]:
+        links, sharing = np.unique(self._links(paths), return_counts=True)
+        return links, sharing * ceil_div(wavelets, len(paths))
 
-    def _peak(self, lanes: Array, wavelets: int) -> int:
-        links, loads = self._own_loads(lanes, wavelets)
+    def _peak(self, paths: Array, wavelets: int) -> int:
+        links, loads = self._own_loads(paths, wavelets)
         return int((self._loads[links] + loads).max(initial=0))
 
-    def _free_color(self, lanes: Array) -> int | None:
-        taken = int(np.bitwise_or.reduce(self._colors[self._links(lanes)]))
+    def _free_color(self, paths: Array) -> int | None:
+        taken = int(np.bitwise_or.reduce(self._colors[self._links(paths)]))
         colors = range(KERNEL_COLORS.stop, self._profile.colors)
         return next((color for color in colors if not taken >> color & 1), None)
 
-    def _claim(self, lanes: Array, color: int, wavelets: int) -> Route:
-        links, loads = self._own_loads(lanes, wavelets)
+    def _claim(self, paths: Array, color: int, wavelets: int) -> Route:
+        links, loads = self._own_loads(paths, wavelets)
         self._loads[links] += loads
         self._colors[links] |= np.uint32(1 << color)
-        return Route(color, lanes, ceil_div(wavelets, len(lanes)), int(loads.max(initial=0)))
+        return Route(color, paths, ceil_div(wavelets, len(paths)), int(loads.max(initial=0)))
 
 
-def _lane_count(most: int, wavelets: int) -> int:
-    return max(min(most, wavelets // _LEAST_WAVELETS_A_LANE), 1)
+def _path_count(most: int, wavelets: int) -> int:
+    return max(min(most, wavelets // _MIN_WAVELETS_PER_PATH), 1)
 
 
 def _diagonal(block: Rectangle, count: int) -> Array:
@@ -144,13 +144,13 @@ def _diagonal(block: Rectangle, count: int) -> Array:
     return cores
 
 
-def _ways(source: Rectangle, target: Rectangle, count: int) -> Iterator[Array]:
+def _bundles(source: Rectangle, target: Rectangle, count: int) -> Iterator[Array]:
     starts, ends = _diagonal(source, count), _diagonal(target, count)
     for x_first in (True, False):
-        yield _lanes(starts, ends, x_first=x_first)
-        yield _lanes(starts, ends[::-1], x_first=x_first)
+        yield _paths(starts, ends, x_first=x_first)
+        yield _paths(starts, ends[::-1], x_first=x_first)
 
 
-def _lanes(starts: Array, ends: Array, *, x_first: bool) -> Array:
+def _paths(starts: Array, ends: Array, *, x_first: bool) -> Array:
     turns = np.where((x_first, not x_first), ends, starts)
     return np.stack([starts, turns, ends], axis=1)

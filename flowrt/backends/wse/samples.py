@@ -1,4 +1,4 @@
-"""The wafer is set up for one sample's shapes. A batch whose rows are separate streams through."""
+"""Splits a batch into samples, since the wafer is arranged for the shapes of one sample."""
 
 from __future__ import annotations
 
@@ -21,19 +21,19 @@ from flowrt_kernels.sizes import Dim, Shape
 from flowrt_kernels.specs import Spec
 
 
-class Given(NamedTuple):
-    """What an arrangement depends on in one input."""
+class InputKey(NamedTuple):
+    """The properties of one input that an arrangement depends on."""
 
     shape: Ints
     content: Ints = ()
     """The elements of an integer input, such as a Reshape's target."""
 
     @staticmethod
-    def of(x: Array) -> Given:
-        return Given(x.shape, tuple(x.ravel().tolist()) if is_setting(x.dtype) else ())
+    def of(x: Array) -> InputKey:
+        return InputKey(x.shape, tuple(x.ravel().tolist()) if is_setting(x.dtype) else ())
 
 
-Sample = tuple[Given, ...]
+Sample = tuple[InputKey, ...]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def sample_at(graph: Graph, free_sizes: Mapping[str, int]) -> Sample:
         return tuple(dim if isinstance(dim, int) else estimate(dim) for dim in fixed)
 
     return tuple(
-        Given(numbers(spec.shape), numbers(spec.dims) if is_setting(spec.dtype) else ())
+        InputKey(numbers(spec.shape), numbers(spec.dims) if is_setting(spec.dtype) else ())
         for spec in map(graph.spec, graph.inputs)
     )
 
@@ -89,22 +89,22 @@ def into_samples(graph: Graph, rows: SeparateRows | None, inputs: Sample) -> Bat
     sample = []
     for name, item in given.items():
         spec = graph.spec(name)
-        numbers = [_for_one(dim, n, batch, values) for dim, n in _pairs(spec, item)]
+        numbers = [_size_in_sample(dim, n, batch, values) for dim, n in _pairs(spec, item)]
         fixed = tuple(number for number in numbers if isinstance(number, int))
-        one = Given(fixed[: len(item.shape)], fixed[len(item.shape) :])
+        one = InputKey(fixed[: len(item.shape)], fixed[len(item.shape) :])
         if len(fixed) < len(numbers) or (name not in rows.inputs and one.shape != item.shape):
             return Batch(inputs)
         sample.append(one)
     return Batch(tuple(sample), lengths.pop(), rows)
 
 
-def _pairs(spec: Spec, given: Given) -> list[tuple[Dim, int]]:
+def _pairs(spec: Spec, given: InputKey) -> list[tuple[Dim, int]]:
     """Each size as it was inferred, with what it turned out to be."""
     content = spec.dims or () if is_setting(spec.dtype) else ()
     return list(zip((*(spec.shape or ()), *content), given.shape + given.content, strict=True))
 
 
-def _for_one(dim: Dim, number: int, batch: set[str], values: dict[str, int]) -> Dim:
+def _size_in_sample(dim: Dim, number: int, batch: set[str], values: dict[str, int]) -> Dim:
     if repr(dim) in batch:
         return 1
     depends = any(symbol.text in batch for symbol in sizes.symbols(dim))

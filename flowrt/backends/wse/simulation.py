@@ -1,8 +1,8 @@
 """Run samples through an arrangement, with every tensor on the cores where it was placed.
 
 A stage's inputs are scattered by its layouts, its kernel works on the tiles, and its results are
-read back by its output layout. Moves only say which cell goes where in between. Every array
-here begins with an axis of samples, of length 1 for what they all share.
+read back by its output layout. Nodes that move data only permute cells between stages. The first
+axis of every array here counts samples, and has length 1 if all samples share the value.
 """
 
 from collections import Counter
@@ -58,8 +58,8 @@ class Simulation:
                     enumerate(scatter(self._read(v), layout, grid) for v, layout in placed)
                 )
             if node is stage.head:
-                count = len(stage.inputs) - len(stage.demand.operands)
-                y = stage.demand.kernel.run([tiles[i] for i in range(count)], grid, self._machine)
+                count = len(stage.inputs) - len(stage.workload.operands)
+                y = stage.workload.kernel.run([tiles[i] for i in range(count)], grid, self._machine)
             else:
                 y = self._elementwise(node, [tiles[source] for source in stage.tail[node]])
             return [self._machine.round(y)]

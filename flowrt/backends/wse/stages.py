@@ -1,6 +1,7 @@
-"""A graph at fixed sizes as a pipeline: stages that take cores, and moves that take none.
+"""Groups the nodes of a graph with fixed sizes into the stages of a pipeline.
 
-A stage is a kernel and the elementwise nodes that can follow it on the same cores.
+A stage is a kernel and the elementwise nodes fused after it, on the same cores. Nodes that only
+move data, such as Reshape, take no cores.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from flowrt.backends.wse import lowering
-from flowrt.backends.wse.candidates import Demand, candidates, fits
+from flowrt.backends.wse.candidates import Workload, candidates, fits
 from flowrt.backends.wse.layout import Ints
 from flowrt.backends.wse.machine import Machine
 from flowrt.errors import InvalidArgument
@@ -24,10 +25,10 @@ class Stage:
     head: Node | None
     """The node that the kernel computes. None if all the nodes are elementwise."""
     tail: Mapping[Node, tuple[int | str, ...]]
-    """The elementwise nodes. An operand is a place in `inputs`, or an earlier node's result."""
+    """The elementwise nodes. An operand is an index into `inputs`, or an earlier node's result."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    demand: Demand
+    workload: Workload
 
     @property
     def nodes(self) -> list[Node]:
@@ -42,9 +43,9 @@ class Stage:
 class Pipeline:
     graph: Graph
     stages: list[Stage] = field(default_factory=list)
-    """Each after all those that it reads from."""
+    """In topological order."""
     moves: dict[int, list[Node]] = field(default_factory=dict)
-    """By the last stage that each waits for, or -1."""
+    """The nodes that only move data, keyed by the last stage that they depend on, or -1."""
     origins: dict[str, tuple[str, ...]] = field(default_factory=dict)
     """The graph's inputs and the stages' results that a value's cells come from."""
     writers: dict[str, int] = field(default_factory=dict)
@@ -59,22 +60,22 @@ class Pipeline:
 
 def make_pipeline(graph: Graph, machine: Machine) -> Pipeline:
     """Raises InvalidArgument if some node fits nowhere."""
-    alone: set[Node] = set()
+    unfused: set[Node] = set()
     while True:
-        pipeline = _group(graph, alone)
-        misfits = [s for s in pipeline.stages if not fits(s.demand, machine)]
-        if not misfits:
+        pipeline = _group(graph, unfused)
+        too_large = [s for s in pipeline.stages if not fits(s.workload, machine)]
+        if not too_large:
             return pipeline
-        for stage in misfits:
+        for stage in too_large:
             if len(stage.nodes) == 1:
-                raise InvalidArgument(f"{stage.nodes[0]} {_misfit(pipeline, stage, machine)}")
-            alone.update(stage.nodes)
+                raise InvalidArgument(f"{stage.nodes[0]} {_fit_error(pipeline, stage, machine)}")
+            unfused.update(stage.nodes)
 
 
-def _misfit(pipeline: Pipeline, stage: Stage, machine: Machine) -> str:
+def _fit_error(pipeline: Pipeline, stage: Stage, machine: Machine) -> str:
     profile = machine.profile
     shapes = ", ".join(str(list(pipeline.shape(value))) for value in stage.inputs)
-    needed = candidates(stage.demand, machine).least_bytes
+    needed = candidates(stage.workload, machine).least_bytes
     return (
         f"fits nowhere on {profile.width} x {profile.height} cores: with inputs {shapes} in "
         f"{machine.dtype.name}, its leanest split needs {needed:,} bytes of memory on a core, "
@@ -82,7 +83,7 @@ def _misfit(pipeline: Pipeline, stage: Stage, machine: Machine) -> str:
     )
 
 
-def _group(graph: Graph, alone: Collection[Node]) -> Pipeline:
+def _group(graph: Graph, unfused: Collection[Node]) -> Pipeline:
     pipeline = Pipeline(graph)
     origins = pipeline.origins
     origins.update({value: (value,) for value in graph.inputs} | dict.fromkeys(graph.constants, ()))
@@ -98,7 +99,7 @@ def _group(graph: Graph, alone: Collection[Node]) -> Pipeline:
             sources = dict.fromkeys(origin for value in operands for origin in origins[value])
             origins.update(dict.fromkeys(node.writes, tuple(sources)))
             continue
-        if node in alone or last < 0 or not _can_follow(pipeline, node, last, len(groups[last])):
+        if node in unfused or last < 0 or not _can_fuse(pipeline, node, last, len(groups[last])):
             last = len(groups)
             groups.append([])
         groups[last].append(node)
@@ -108,8 +109,8 @@ def _group(graph: Graph, alone: Collection[Node]) -> Pipeline:
     return pipeline
 
 
-def _can_follow(pipeline: Pipeline, node: Node, stage: int, length: int) -> bool:
-    """Whether all that the node needs from the stage is already on the right cores."""
+def _can_fuse(pipeline: Pipeline, node: Node, stage: int, length: int) -> bool:
+    """Whether the node can be fused: what it reads from the stage is on the right cores."""
     shape = pipeline.shape(node.outputs[0])
     return (
         node.op in lowering.ELEMENTWISE
@@ -141,17 +142,17 @@ def _stage(pipeline: Pipeline, nodes: list[Node]) -> Stage:
         )
     inputs += [value for value, _ in ports]
     functions = sum(node.op in lowering.FUNCTIONS for node in tail)
-    demand = Demand(
+    workload = Workload(
         lowering.kernel_for(graph, nodes[0]),
         streamed=tuple(bool(pipeline.origins[value]) for value in inputs),
         operands=tuple(shape for _, shape in ports),
         sweeps=sum(max(len(operands) - 1, 1) for operands in tail.values()) - functions,
         functions=functions,
-        spare_tiles=sum(_read_beyond(graph, a.outputs[0], [b]) for a, b in pairwise(nodes)),
+        spare_tiles=sum(_read_outside(graph, a.outputs[0], [b]) for a, b in pairwise(nodes)),
     )
-    outputs = tuple(value for value in results if _read_beyond(graph, value, nodes))
-    return Stage(head, tail, tuple(inputs), outputs, demand)
+    outputs = tuple(value for value in results if _read_outside(graph, value, nodes))
+    return Stage(head, tail, tuple(inputs), outputs, workload)
 
 
-def _read_beyond(graph: Graph, value: str, nodes: Collection[Node]) -> bool:
+def _read_outside(graph: Graph, value: str, nodes: Collection[Node]) -> bool:
     return value in graph.outputs or any(node not in nodes for node in graph.consumers(value))

@@ -1,7 +1,7 @@
 """The cycle model of a whole arrangement. Every time here is modelled; none is measured.
 
 Samples stream through an epoch at the pace of its slowest part: a stage, a link or the host.
-The first takes as long as the critical path.
+The first sample takes as long as the critical path.
 """
 
 import math
@@ -25,7 +25,7 @@ class EpochTiming(NamedTuple):
     load: float
     """Seconds to set up the epoch's code, routes and weights."""
     starts: dict[int, float]
-    """When each stage takes up the first sample, in seconds after the load."""
+    """When each stage starts the first sample, in seconds after the load."""
     latency: float
     bottleneck: Bottleneck
 
@@ -66,7 +66,7 @@ class Timing:
 
     @property
     def seconds_per_sample(self) -> float:
-        """Over many such runs. Without reloads, each run follows the last into the pipe."""
+        """In the steady state. Without reloads, consecutive runs overlap in the pipeline."""
         return self.seconds / self.samples if self.reloads else self.interval
 
     @property
@@ -79,12 +79,12 @@ class Timing:
     def utilization(self) -> float:
         """The share of the whole wafer's multiply-add rate that is used."""
         machine = self.arrangement.machine
-        work = sum(site.stage.demand.kernel.multiply_adds for site in self.arrangement.sites)
+        work = sum(site.stage.workload.kernel.multiply_adds for site in self.arrangement.sites)
         available = self.seconds_per_sample * machine.profile.clock_hz * machine.profile.cores
         return work * machine.multiply_add_cycles / available if work else 0.0
 
     def first_sample_starts(self) -> dict[int, float]:
-        """When each stage takes up the first sample, in seconds from the run's start."""
+        """When each stage starts the first sample, in seconds from the run's start."""
         starts: dict[int, float] = {}
         elapsed = 0.0
         for epoch in self.epochs:
@@ -121,7 +121,7 @@ def _time_epoch(epoch: Epoch, machine: Machine) -> EpochTiming:
 
 
 def _host_seconds(stream: Stream, machine: Machine) -> float:
-    return machine.profile.host_seconds(stream.flow.cells * WAVELET_BYTES, len(stream.route.lanes))
+    return machine.profile.host_seconds(stream.flow.cells * WAVELET_BYTES, len(stream.route.paths))
 
 
 def _slowest(epoch: Epoch, host_busy: dict[str, float], machine: Machine) -> Bottleneck:
@@ -139,7 +139,7 @@ def _load_seconds(epoch: Epoch, machine: Machine) -> float:
     cells = sum(
         math.prod(layout.given or layout.shape)
         for site in epoch.sites.values()
-        for layout, streamed in zip(site.inputs, site.stage.demand.streamed, strict=True)
+        for layout, streamed in zip(site.inputs, site.stage.workload.streamed, strict=True)
         if not streamed
     )
     profile = machine.profile

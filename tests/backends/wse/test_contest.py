@@ -4,7 +4,7 @@ import itertools
 import pytest
 
 from flowrt.backends.wse.checker import check_paint
-from flowrt.backends.wse.checker.formulas import figures
+from flowrt.backends.wse.checker.formulas import metrics
 from flowrt.backends.wse.contest import solve_file
 from flowrt.backends.wse.contest.kernels import Kernel, Splits
 from flowrt.backends.wse.contest.kgraph import read_kgraph
@@ -76,14 +76,14 @@ def test_shapes_are_the_unbeaten_ones_of_an_exhaustive_search(kernel):
     for h, w, c in itertools.product(range(1, side), repeat=3):
         for ks in itertools.product(range(1, side // 3 + 1), repeat=count):
             if h * w * (c + 1) <= side and 3 * sum(ks) <= side:
-                found = figures(kernel.op, [*kernel.sizes, h, w, *[c] * count, *ks])
+                found = metrics(kernel.op, [*kernel.sizes, h, w, *[c] * count, *ks])
                 if found.memory <= memory:
                     everything.add((found.width, found.height, found.time))
 
     def beaten(shape):
         return any(all(map(lambda a, b: a <= b, other, shape)) for other in everything - {shape})
 
-    offered = {shape[:3] for shape in Splits(kernel, side, memory).unbeaten()}
+    offered = {shape[:3] for shape in Splits(kernel, side, memory).pareto_front()}
     assert offered
     assert offered == {shape for shape in everything if not beaten(shape)}
 

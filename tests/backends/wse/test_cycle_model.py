@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from flowrt.backends.wse.candidates import Demand
+from flowrt.backends.wse.candidates import Workload
 from flowrt.backends.wse.checker import check_floorplan
+from flowrt.backends.wse.checker_input import checker_input
 from flowrt.backends.wse.kernels.matmul import MatMul
 from flowrt.backends.wse.layout import Grid
 from flowrt.backends.wse.machine import DTYPES, Machine
-from flowrt.backends.wse.plain import plain_epochs
 from flowrt.backends.wse.profile import built_in
 from flowrt.backends.wse.routing import OutOfColorsError, Rectangle, Router
 from tests.backends.wse.wafers import arrangement, convnet, fabric, on_wafer, only_floorplan
@@ -44,7 +44,7 @@ def test_the_largest_tile_is_the_one_found_on_hardware(device, dtype, side, larg
 
     def needed(tile):
         square = (side * tile,) * 2
-        return Demand(MatMul(square, square), (True, False)).core_bytes(grid, machine)
+        return Workload(MatMul(square, square), (True, False)).core_bytes(grid, machine)
 
     assert needed(largest_tile) <= machine.profile.memory_bytes < needed(largest_tile + 1)
 
@@ -111,14 +111,14 @@ def test_the_checker_finds_the_same_busiest_link(tmp_path):
     with on_wafer(convnet()[0], fabric=fabric(tmp_path, 12, 9)) as session:
         arranged = arrangement(session)
     assert (
-        check_floorplan(plain_epochs(arranged)[0]) == arranged.epochs[0].busiest_link.wavelets > 0
+        check_floorplan(checker_input(arranged)[0]) == arranged.epochs[0].busiest_link.wavelets > 0
     )
 
 
 def test_lanes_share_a_load_and_colors_run_out():
     router = Router(built_in("wse2"))
     route = router.connect(Rectangle(0, 0, 4, 10), Rectangle(20, 0, 4, 10), 6400)
-    assert (len(route.lanes), route.hops, router.busiest_link().wavelets) == (10, 20, 640)
+    assert (len(route.paths), route.hops, router.busiest_link().wavelets) == (10, 20, 640)
     ends = Rectangle(0, 50, 1, 1), Rectangle(9, 50, 1, 1)
     assert [router.connect(*ends, 100).color for _ in range(15)] == list(range(6, 21))
     assert router.busiest_link() == (0, 50, "east", 1500)

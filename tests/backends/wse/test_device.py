@@ -13,7 +13,7 @@ from flowrt import errors
 from flowrt.backends.cpu import CpuBackend
 from flowrt.backends.wse.backend import WaferBackend
 from flowrt.backends.wse.checker import IllegalPlacement, check_floorplan
-from flowrt.backends.wse.plain import plain_epochs
+from flowrt.backends.wse.checker_input import checker_input
 from flowrt.backends.wse.profile import GRADES, built_in, read_profile
 from flowrt.device import backend
 from flowrt.device.settings import Settings
@@ -196,7 +196,7 @@ def test_malformed_providers_pass_as_in_onnxruntime(providers, given, kept):
 
 def test_the_checker_rejects_a_spoiled_floorplan(tmp_path):
     with on_wafer(convnet()[0], fabric=fabric(tmp_path, 9, 9)) as session:
-        (plain,) = plain_epochs(arrangement(session))
+        (plain,) = checker_input(arrangement(session))
     check_floorplan(plain)
     first, *others = plain["blocks"]
     routes, result = plain["routes"], first["result"]

@@ -106,10 +106,10 @@ def test_a_kernel_gives_its_operators_values_on_any_grid(op, inputs, attributes)
 def test_a_candidate_is_priced_as_its_grid_alone_would_be(op, inputs, attributes):
     graph, node, _ = one_node(op, inputs, attributes)
     streamed = (True,) * len(lowering.operands(graph, node))
-    demand = candidates.Demand(lowering.kernel_for(graph, node), streamed)
-    offered = candidates.candidates(demand, MACHINE)
+    workload = candidates.Workload(lowering.kernel_for(graph, node), streamed)
+    offered = candidates.candidates(workload, MACHINE)
     assert offered.shapes
     for index, shape in enumerate(offered.shapes):
         grid = offered.grid(index)
-        assert shape[:3] == (grid.width, grid.height, np.ceil(demand.cycles(grid, MACHINE)))
-        assert demand.core_bytes(grid, MACHINE) <= MACHINE.profile.memory_bytes
+        assert shape[:3] == (grid.width, grid.height, np.ceil(workload.cycles(grid, MACHINE)))
+        assert workload.core_bytes(grid, MACHINE) <= MACHINE.profile.memory_bytes

@@ -56,13 +56,13 @@ def random_problem(seed):
 
 def assert_legal(placement, blocks, width, height):
     rectangles = []
-    for block, spot in zip(blocks, placement.spots, strict=True):
-        shape = block.shapes[spot.shape]
-        size = (shape.height, shape.width) if spot.rotated else (shape.width, shape.height)
-        assert (spot.width, spot.height) == size
-        assert block.rotatable or not spot.rotated
+    for block, where in zip(blocks, placement.placed, strict=True):
+        shape = block.shapes[where.shape]
+        size = (shape.height, shape.width) if where.rotated else (shape.width, shape.height)
+        assert (where.width, where.height) == size
+        assert block.rotatable or not where.rotated
         assert shape.cycles <= placement.cycles
-        rectangles.append({"name": block.name, "memory": 0, **spot._asdict()})
+        rectangles.append({"name": block.name, "memory": 0, **where._asdict()})
     check_floorplan({"width": width, "height": height, "memory": 0, "blocks": rectangles})
 
 
@@ -86,7 +86,7 @@ def test_random_problems_are_placed_legally_or_cut(seed):
 def test_cores_are_shared_in_proportion_to_work(effort):
     blocks = [elastic(f"b{n}", 1200 * n, 12) for n in (1, 2, 3)]
     placement = place(blocks, chain(3), 12, 12, Objective(wire=0), effort=effort)
-    assert [spot.width * spot.height for spot in placement.spots] == [24, 48, 72]
+    assert [where.width * where.height for where in placement.placed] == [24, 48, 72]
     assert placement.cycles == least_cycles(blocks, 12, 12) == 50
 
 
@@ -108,7 +108,7 @@ def test_a_chain_given_in_any_order_winds_through_a_full_fabric():
 def test_the_heavier_wire_is_the_shorter():
     wires = [Wire(0, 1, 1), Wire(1, 2, 2), Wire(0, 2, 10)]
     placement = place(rigid(*[(1, 1)] * 3), wires, 3, 1)
-    assert (placement.spots[2].x, placement.wire_length) == (1, 14)
+    assert (placement.placed[2].x, placement.wire_length) == (1, 14)
 
 
 def test_annealing_fits_what_rows_cannot():
@@ -127,7 +127,7 @@ def test_layouts_are_matched_when_mismatches_cost():
 
 def test_a_block_turns_only_if_it_may():
     shapes = [Shape(5, 1, 1)]
-    assert place([Block("bar", shapes)], [], 1, 5).spots[0].rotated
+    assert place([Block("bar", shapes)], [], 1, 5).placed[0].rotated
     with pytest.raises(DoesNotFit, match=r"'bar' fits nowhere on 1x5 cores: .* is 5x1") as caught:
         place([Block("bar", shapes, rotatable=False)], [], 1, 5)
     assert caught.value.block == "bar"

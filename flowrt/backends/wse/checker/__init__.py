@@ -1,4 +1,4 @@
-"""Judges placements. It shares no code with the placer or the contest's solver."""
+"""Validates and scores placements. It shares no code with the placer, so no bug is in both."""
 
 from flowrt.backends.wse.checker.faults import IllegalPlacement
 from flowrt.backends.wse.checker.floorplan import check_floorplan

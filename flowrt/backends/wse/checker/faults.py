@@ -1,4 +1,4 @@
-"""How the checker says no."""
+"""The error that lists every rule that a placement breaks."""
 
 from flowrt.errors import InvalidArgument
 

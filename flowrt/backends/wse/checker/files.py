@@ -1,4 +1,4 @@
-"""The checker's own reading of .kgraph and .paint files, so that a misreading cannot hide."""
+"""Parses .kgraph and .paint files, independently of the solver so as to catch its parsing bugs."""
 
 import re
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class Graph:
 
 
 @dataclass
-class Painted:
+class PaintKernel:
     """A kernel as a .paint file defines it. `places` holds each x, y and angle that it is given."""
 
     name: str
@@ -73,8 +73,8 @@ def read_graph(path: Path) -> Graph:
     return graph
 
 
-def read_paint(text: str, origin: str) -> list[Painted]:
-    kernels: dict[str, Painted] = {}
+def read_paint(text: str, origin: str) -> list[PaintKernel]:
+    kernels: dict[str, PaintKernel] = {}
     for where, line in _statements(text, origin):
         if re.fullmatch(r'include\s+"[^"]*"|\w+\s*=\s*union\s*\([\w\s]*\)', line):
             continue
@@ -87,7 +87,7 @@ def read_paint(text: str, origin: str) -> list[Painted]:
         if sign == "=":
             if variable in kernels:
                 raise InvalidArgument(f"{where}: {variable} is defined twice")
-            kernels[variable] = Painted(variable, function, _arguments(where, function, inside))
+            kernels[variable] = PaintKernel(variable, function, _arguments(where, function, inside))
         elif variable not in kernels:
             raise InvalidArgument(f"{where}: {variable} is used before it is defined")
         else:
@@ -140,13 +140,13 @@ def _arguments(where: str, op: str, inside: str) -> list[int]:
     return [int(word) for word in words]
 
 
-def _apply(where: str, kernel: Painted, function: str, inside: str) -> None:
+def _apply(where: str, kernel: PaintKernel, function: str, inside: str) -> None:
     name = re.fullmatch(r"'(\w+)'?", inside)
-    spot = re.fullmatch(rf"({_NUMBER})\s+({_NUMBER})\s+R(0|90|180|270)", inside)
+    position = re.fullmatch(rf"({_NUMBER})\s+({_NUMBER})\s+R(0|90|180|270)", inside)
     if function == "name" and name:
         kernel.name = name[1]
-    elif function == "place" and spot:
-        kernel.places.append((int(spot[1]), int(spot[2]), int(spot[3])))
+    elif function == "place" and position:
+        kernel.places.append((int(position[1]), int(position[2]), int(position[3])))
     else:
         raise InvalidArgument(
             f"{where}: expected name('NAME) or place(X Y ANGLE), with an angle of R0, R90, R180 "

@@ -1,4 +1,4 @@
-"""Validates one epoch of a model's floorplan, given as plain data."""
+"""Validates one epoch of a model's floorplan, given as dictionaries and lists."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -11,7 +11,7 @@ from flowrt.backends.wse.checker.geometry import Rectangle, rectangle_faults
 from flowrt.backends.wse.checker.tiles import Data, tile_faults
 
 
-class _Leg(NamedTuple):
+class _Segment(NamedTuple):
     """A straight run over the links `low` to `high - 1` of one row or column, in one direction.
 
     `signal` is a color and a stream. A route that names no stream has one of its own.
@@ -55,10 +55,11 @@ def check_floorplan(floorplan: Data) -> float:
         causes = _route_faults(route, blocks, fabric, free)
         faults += [f"{_title(route)} {cause}" for cause in causes]
     busiest = 0.0
-    for legs in _tracks(routes):
-        for crowd in _crowds(legs):
-            faults += _color_clashes(routes, crowd)
-            busiest = max(busiest, sum({leg.signal: leg.load for leg in crowd}.values()))
+    for segments in _tracks(routes):
+        for sharing in _overlaps(segments):
+            faults += _color_clashes(routes, sharing)
+            loads = {segment.signal: segment.load for segment in sharing}
+            busiest = max(busiest, sum(loads.values()))
     if faults:
         raise IllegalPlacement(list(dict.fromkeys(faults)))
     return busiest
@@ -95,8 +96,8 @@ def _route_faults(
             yield f"has an end at ({x}, {y}), outside {name}"
 
 
-def _tracks(routes: Sequence[Data]) -> Iterable[list[_Leg]]:
-    """The legs in each direction of each row and column."""
+def _tracks(routes: Sequence[Data]) -> Iterable[list[_Segment]]:
+    """The segments in each direction of each row and column."""
     tracks = defaultdict(list)
     for number, route in enumerate(routes):
         stream = route.get("stream")
@@ -104,28 +105,28 @@ def _tracks(routes: Sequence[Data]) -> Iterable[list[_Leg]]:
         carried = number, signal, route.get("load", 0)
         for (x0, y0), (x1, y1) in pairwise(route["path"]):
             if x0 != x1:
-                tracks["row", y0, x0 < x1].append(_Leg(min(x0, x1), max(x0, x1), *carried))
+                tracks["row", y0, x0 < x1].append(_Segment(min(x0, x1), max(x0, x1), *carried))
             elif y0 != y1:
-                tracks["column", x0, y0 < y1].append(_Leg(min(y0, y1), max(y0, y1), *carried))
+                tracks["column", x0, y0 < y1].append(_Segment(min(y0, y1), max(y0, y1), *carried))
     return tracks.values()
 
 
-def _crowds(legs: list[_Leg]) -> Iterator[list[_Leg]]:
-    """The legs on each link at which one begins. No other link of the track has more."""
-    crowd: list[_Leg] = []
+def _overlaps(segments: list[_Segment]) -> Iterator[list[_Segment]]:
+    """The segments that share a link, at each link where one begins. Load peaks only there."""
+    sharing: list[_Segment] = []
     begins = attrgetter("low")
-    for link, joining in groupby(sorted(legs, key=begins), begins):
-        crowd = [*(leg for leg in crowd if leg.high > link), *joining]
-        yield crowd
+    for link, joining in groupby(sorted(segments, key=begins), begins):
+        sharing = [*(segment for segment in sharing if segment.high > link), *joining]
+        yield sharing
 
 
-def _color_clashes(routes: Sequence[Data], crowd: list[_Leg]) -> Iterator[str]:
-    holders: dict[int, _Leg] = {}
-    for leg in crowd:
-        color, _ = leg.signal
-        holder = holders.setdefault(color, leg)
-        if holder.signal != leg.signal:
-            pair = f"{_title(routes[holder.route])} and {_title(routes[leg.route])}"
+def _color_clashes(routes: Sequence[Data], sharing: list[_Segment]) -> Iterator[str]:
+    holders: dict[int, _Segment] = {}
+    for segment in sharing:
+        color, _ = segment.signal
+        holder = holders.setdefault(color, segment)
+        if holder.signal != segment.signal:
+            pair = f"{_title(routes[holder.route])} and {_title(routes[segment.route])}"
             yield f"{pair} share a link in color {color}"
 
 

@@ -1,4 +1,4 @@
-"""The contest's formulas, in exact arithmetic and in the letters of its description."""
+"""The contest's formulas, in exact arithmetic and in the notation of its problem statement."""
 
 from collections.abc import Sequence
 from fractions import Fraction
@@ -9,7 +9,7 @@ from typing import NamedTuple
 SIGNATURES = {"conv": ("HWCKRSTU", 1), "dblock": ("hwf", 3), "cblock": ("hwf", 4)}
 
 
-class Figures(NamedTuple):
+class Metrics(NamedTuple):
     """`entry` and `exit` are the (h, w, c) of the first and the last convolution."""
 
     height: int
@@ -20,7 +20,7 @@ class Figures(NamedTuple):
     exit: tuple[int, int, int]
 
 
-def figures(op: str, arguments: Sequence[int]) -> Figures:
+def metrics(op: str, arguments: Sequence[int]) -> Metrics:
     fields, count = SIGNATURES[op]
     sizes = [Fraction(size) for size in arguments[: len(fields)]]
     h, w, *rest = arguments[len(fields) :]
@@ -28,7 +28,7 @@ def figures(op: str, arguments: Sequence[int]) -> Figures:
         _conv(conv, h, w, c, k)
         for conv, c, k in zip(_convolutions(op, sizes), rest[:count], rest[count:], strict=True)
     ]
-    return Figures(
+    return Metrics(
         max(part.height for part in parts),
         sum(part.width for part in parts),
         max(part.time for part in parts),
@@ -60,8 +60,8 @@ def _convolutions(op: str, sizes: list[Fraction]) -> list[list[Fraction]]:
     return [[Fraction(size) for size in row] for row in rows]
 
 
-def _conv(sizes: list[Fraction], h: int, w: int, c: int, k: int) -> Figures:
+def _conv(sizes: list[Fraction], h: int, w: int, c: int, k: int) -> Metrics:
     H, W, C, K, R, S, T, U = sizes
     time = ceil(H / h) * ceil(W / w) * ceil(C / c) * ceil(K / k) * R * S / (T * U)
     memory = (C / c) * (K / k) * R * S + ((W + S - 1) / w) * ((H + R - 1) / h) * (K / k)
-    return Figures(h * w * (c + 1), 3 * k, time, memory, (h, w, c), (h, w, c))
+    return Metrics(h * w * (c + 1), 3 * k, time, memory, (h, w, c), (h, w, c))

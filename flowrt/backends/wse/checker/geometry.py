@@ -1,4 +1,4 @@
-"""The rules that every placement obeys: on the fabric, apart, and within a core's memory."""
+"""The rules that every placement obeys: inside the fabric, no overlap, within core memory."""
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
@@ -43,11 +43,11 @@ def rectangle_faults(rectangles: Sequence[Rectangle], fabric: Rectangle) -> Iter
 
 
 def _overlaps(rectangles: Sequence[Rectangle]) -> Iterator[str]:
-    open_to_the_east: list[Rectangle] = []
+    active: list[Rectangle] = []
     for new in sorted(rectangles, key=lambda rectangle: rectangle.x):
-        open_to_the_east = [old for old in open_to_the_east if old.x + old.width > new.x]
-        for old in open_to_the_east:
+        active = [old for old in active if old.x + old.width > new.x]
+        for old in active:
             y = max(old.y, new.y)
             if old.holds(new.x, y) and new.holds(new.x, y):
                 yield f"{old.name} and {new.name} overlap at ({new.x}, {y})"
-        open_to_the_east.append(new)
+        active.append(new)

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from flowrt.backends.wse.checker.faults import IllegalPlacement
-from flowrt.backends.wse.checker.files import Graph, Painted, read_graph, read_paint, read_text
-from flowrt.backends.wse.checker.formulas import Figures, figures
+from flowrt.backends.wse.checker.files import Graph, PaintKernel, read_graph, read_paint, read_text
+from flowrt.backends.wse.checker.formulas import Metrics, metrics
 from flowrt.backends.wse.checker.geometry import Rectangle, rectangle_faults
 
 
@@ -47,17 +47,17 @@ def check_paint(graph: Path, paint: Path | str) -> Score:
             kernel.name = re.sub(r"(?<=\D)0+(?=\d+$)", "", kernel.name)
 
     placed = [kernel for kernel in painted if kernel.places]
-    measured = {kernel.name: figures(kernel.op, kernel.arguments) for kernel in placed}
+    measured = {kernel.name: metrics(kernel.op, kernel.arguments) for kernel in placed}
     rectangles = {kernel.name: _rectangle(kernel, measured[kernel.name]) for kernel in placed}
     width, height, memory = (problem.settings[key] for key in ("width", "height", "memlimit"))
     fabric = Rectangle("fabric", 0, 0, int(width), int(height), memory)
-    faults = [*_roll_call(problem, painted), *rectangle_faults([*rectangles.values()], fabric)]
+    faults = [*_kernel_faults(problem, painted), *rectangle_faults([*rectangles.values()], fabric)]
     if faults:
         raise IllegalPlacement(faults)
     return _score(problem, measured, rectangles)
 
 
-def _roll_call(graph: Graph, painted: list[Painted]) -> Iterator[str]:
+def _kernel_faults(graph: Graph, painted: list[PaintKernel]) -> Iterator[str]:
     """Each kernel of the graph is placed once, with the sizes that the graph gives it."""
     places: Counter[str] = Counter()
     for kernel in painted:
@@ -73,14 +73,14 @@ def _roll_call(graph: Graph, painted: list[Painted]) -> Iterator[str]:
             yield f"{name} is placed {places[name]} times" if places[name] else f"{name} is missing"
 
 
-def _rectangle(kernel: Painted, measured: Figures) -> Rectangle:
+def _rectangle(kernel: PaintKernel, measured: Metrics) -> Rectangle:
     x, y, angle = kernel.places[0]
     if angle in (90, 270):
         return Rectangle(kernel.name, x, y, measured.height, measured.width, measured.memory)
     return Rectangle(kernel.name, x, y, measured.width, measured.height, measured.memory)
 
 
-def _score(graph: Graph, measured: dict[str, Figures], rectangles: dict[str, Rectangle]) -> Score:
+def _score(graph: Graph, measured: dict[str, Metrics], rectangles: dict[str, Rectangle]) -> Score:
     time = max((kernel.time for kernel in measured.values()), default=0)
     memory = max((kernel.memory for kernel in measured.values()), default=0)
     length = sum(rectangles[a].distance_to(rectangles[b]) for a, b in graph.edges)

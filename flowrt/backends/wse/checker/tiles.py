@@ -1,4 +1,4 @@
-"""Works out what a block's cores hold from how its tensors are cut, to test what it declares."""
+"""Recomputes a block's memory use and coverage from its tiling, to check what it declares."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -16,13 +16,13 @@ def tile_faults(block: Data) -> Iterator[str]:
     needed, given = math.prod(block["split"].values()), block["width"] * block["height"]
     if needed > given:
         yield f"is split over {needed:,} cores, but has {given:,}"
-    held = block["cell_bytes"] * sum(map(_cells_a_core, [*block["operands"], block["result"]]))
+    held = block["cell_bytes"] * sum(map(_cells_per_core, [*block["operands"], block["result"]]))
     if held > block["memory"]:
         yield f"declares {block['memory']:,} bytes a core, but its tiles take {held:,}"
     yield from _gaps(block["result"], block["split"])
 
 
-def _cells_a_core(tensor: Data) -> int:
+def _cells_per_core(tensor: Data) -> int:
     innermost = {cut["axis"]: cut["tile"] + cut["halo"] for cut in tensor["cuts"]}
     return math.prod(innermost.get(axis, whole) for axis, whole in enumerate(tensor["lengths"]))
 

@@ -12,17 +12,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowrt.backends.wse.placer.catalogue import Catalogue, Integers, Reals
+from flowrt.backends.wse.placer.shape_table import Integers, Reals, ShapeTable
 from flowrt_kernels.locks import cached_property
 
 # Forward pass, backward pass and weight update each have a copy.
 _COPIES = 3
-# How far a runner-up may be behind, in area and in time.
+# A dominated shape is still offered within these factors of the best area and time.
 _WASTE, _SLOWDOWN = 1.4, 1.4
 
 
 class Conv(NamedTuple):
-    """In the contest's letters: H, W, C, K, R, S, T and U."""
+    """In the contest's notation: H, W, C, K, R, S, T and U."""
 
     height: int
     width: int
@@ -84,8 +84,8 @@ class Splits:
     side: int
     memory: int
 
-    def unbeaten(self) -> Catalogue:
-        """The shapes that no other matches in height, width and time at once."""
+    def pareto_front(self) -> ShapeTable:
+        """The Pareto front of the shapes, in height, width and time."""
         times = np.full((self.side + 1, self.side // _COPIES + 1), np.inf)
         chosen = np.zeros((*times.shape, 3), np.int64)
         for height, group in self._by_height.items():
@@ -94,12 +94,12 @@ class Splits:
         best = np.minimum.accumulate(np.minimum.accumulate(times, axis=0), axis=1)
         better = times[1:, 1:] < np.minimum(best[:-1, 1:], best[1:, :-1])
         rows, total_k = np.nonzero(np.pad(better, ((1, 0), (1, 0))))
-        return _catalogue(chosen[rows, total_k], total_k, times[rows, total_k])
+        return _shape_table(chosen[rows, total_k], total_k, times[rows, total_k])
 
-    def with_runners_up(self, unbeaten: Catalogue, time: float) -> Catalogue:
-        """Adds shapes near `time` that waste a little more, for the sake of their h, w and c."""
-        areas = (unbeaten.width * unbeaten.height)[unbeaten.cycles <= time]
-        columns = [(unbeaten.takes, unbeaten.width // _COPIES, unbeaten.cycles)]
+    def near_front(self, pareto_front: ShapeTable, time: float) -> ShapeTable:
+        """The front and slightly worse shapes near `time`, whose h, w and c may save an adapter."""
+        areas = (pareto_front.width * pareto_front.height)[pareto_front.cycles <= time]
+        columns = [(pareto_front.takes, pareto_front.width // _COPIES, pareto_front.cycles)]
         for height, group in self._by_height.items():
             times = self._times(group)
             narrower, now = times[:, :-1], times[:, 1:]
@@ -107,7 +107,7 @@ class Splits:
             wanted = small & (now < narrower) & (narrower > time) & (now <= _SLOWDOWN * time)
             rows, k = np.nonzero(wanted)
             columns.append((group[rows], k + 1, now[rows, k]))
-        return _catalogue(*(np.concatenate(column) for column in zip(*columns, strict=True)))
+        return _shape_table(*(np.concatenate(column) for column in zip(*columns, strict=True)))
 
     def k_values(self, split: tuple[int, ...], time: float) -> list[int]:
         """The least k for each convolution that meets `time`."""
@@ -168,5 +168,5 @@ def _height(splits: Integers) -> Integers:
     return np.asarray(h * w * (c + 1))
 
 
-def _catalogue(splits: Integers, total_k: Integers, times: Reals) -> Catalogue:
-    return Catalogue(_COPIES * total_k, _height(splits), times, splits, splits)
+def _shape_table(splits: Integers, total_k: Integers, times: Reals) -> ShapeTable:
+    return ShapeTable(_COPIES * total_k, _height(splits), times, splits, splits)

@@ -50,7 +50,7 @@ def read_kgraph(path: Path) -> KernelGraph:
 
 
 class _Fault(Exception):
-    """A cause, to which `read_kgraph` adds the place."""
+    """A parse error. `read_kgraph` adds the file and the line."""
 
 
 def _text(path: Path) -> str:
@@ -105,7 +105,7 @@ class _Reader:
         return KernelGraph(width, height, memory, weights, self.kernels, self.edges)
 
     def _comment(self, comment: re.Match[str]) -> str:
-        """Takes the settings from a comment, and leaves its line ends."""
+        """Takes the settings from a comment, and returns its newlines to keep the line numbers."""
         first = comment.string.count("\n", 0, comment.start()) + 1
         self.line = first
         if not comment[2]:

@@ -1,4 +1,4 @@
-"""Attention: heads and queries are shared out, and so are keys, at the price of three chains."""
+"""Attention, split over heads, queries and keys. Splitting the keys costs three reductions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class Attention(Kernel):
         return even_layout(self._heads + shape[2:], _AXES, grid, "n", "head", rows, columns)
 
     def _factor(self, grid: Grid, shape: Ints, rows: str) -> Layout:
-        """A tensor with fewer heads lends each to a group of consecutive ones."""
+        """Grouped-query attention: a key or value head serves consecutive query heads."""
         batch, heads = self._heads
         full, given = (batch, shape[1], heads // shape[1], *shape[2:]), (*shape[:2], 1, *shape[2:])
         return even_layout(full, _GROUPED_AXES, grid, "n", "head", rows, "", given=given)

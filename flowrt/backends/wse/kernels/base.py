@@ -1,4 +1,4 @@
-"""What every wafer kernel offers."""
+"""The interface of a wafer kernel: its layouts, its memory, its cycles and its simulation."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from flowrt_kernels.dtypes import Array
 
 
 class Kernel(ABC):
-    """One piece of work at fixed sizes. Kernels are values, so equal layers are priced once.
+    """One piece of work at fixed sizes. Kernels are hashable, so equal layers are costed once.
 
-    All but `run` must also take a grid whose counts are arrays of candidates.
+    Every method but `run` must also accept a grid whose counts are arrays, one for each candidate.
     """
 
     @property

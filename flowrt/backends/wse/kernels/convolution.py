@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flowrt.backends.wse import cores
-from flowrt.backends.wse.kernels.windows import Windowed, apart
+from flowrt.backends.wse.kernels.windows import Windowed, unmerged
 from flowrt.backends.wse.layout import Count, Cut, Grid, Ints, Layout, ceil_div
 from flowrt.backends.wse.machine import WAVELET_BYTES, Machine
 from flowrt_kernels.dtypes import Array
@@ -54,10 +54,10 @@ class Conv(Windowed):
     def _filters(self, grid: Grid) -> Layout:
         depth = Cut(1, "c", ceil_div(self._weights[1], grid["c"]))
         cuts = (*self._channel_cuts(grid, 0, self.filters, "k"), depth)
-        return Layout(self._weights, apart(self._weights), cuts)
+        return Layout(self._weights, unmerged(self._weights), cuts)
 
     def _positions(self, grid: Grid) -> Count:
-        """How many places of one image a core applies its filters at."""
+        """The number of positions in one image at which a core applies its filters."""
         return math.prod(self._counts(grid))
 
     def output(self, grid: Grid) -> Layout:
@@ -92,9 +92,9 @@ class Conv(Windowed):
 
 @dataclass(frozen=True)
 class ConvTranspose(Conv):
-    """A core spreads its input cells over its own part of the output, a stride for each.
+    """Each input cell on a core corresponds to `stride` cells of that core's output tile.
 
-    Its halo is the earlier cells whose windows reach into that part.
+    The halo holds the preceding input cells whose windows reach into that tile.
     """
 
     result: Ints = ()
@@ -127,7 +127,7 @@ class ConvTranspose(Conv):
     def _filters(self, grid: Grid) -> Layout:
         shape = (self.x[1], self.filters // self.groups, *self.window.kernel)
         own = Cut(1, "k", ceil_div(shape[1], grid["k"]))
-        return Layout(shape, apart(shape), (*self._channel_cuts(grid, 0, self.x[1], "c"), own))
+        return Layout(shape, unmerged(shape), (*self._channel_cuts(grid, 0, self.x[1], "c"), own))
 
     def output(self, grid: Grid) -> Layout:
         window, shape = self.window, (self.x[0], self.filters, *self.result)
@@ -136,7 +136,7 @@ class ConvTranspose(Conv):
             for axis, (dim, count) in enumerate(zip(self._image, self._counts(grid), strict=True))
         ]
         channels = self._channel_cuts(grid, 1, self.filters, "k")
-        return Layout(shape, apart(shape), (self._batch(grid), *channels, *image))
+        return Layout(shape, unmerged(shape), (self._batch(grid), *channels, *image))
 
     def _positions(self, grid: Grid) -> Count:
         return math.prod(self.inputs(grid)[0].tile[2:])

@@ -1,4 +1,4 @@
-"""Matrix products by SUMMA: panels are broadcast along rows and columns, and sums stay put.
+"""Matrix products by SUMMA: panels are broadcast along rows and columns, and sums stay in place.
 
 A deep product is also cut into layers along its depth. Each layer is a SUMMA grid of its own,
 and a chain adds their results.
@@ -70,12 +70,12 @@ class MatMul(Kernel):
         shape = self._stack + rows + columns
         given = (1,) * (len(shape) - len(own)) + own
         return even_layout(
-            shape, _runs(self._stack, rows, columns), grid, "stack", *dims, given=given
+            shape, _axis_groups(self._stack, rows, columns), grid, "stack", *dims, given=given
         )
 
     def output(self, grid: Grid) -> Layout:
         parts = self._stack, self._rows, self._columns
-        return even_layout(sum(parts, ()), _runs(*parts), grid, "stack", "m", "n")
+        return even_layout(sum(parts, ()), _axis_groups(*parts), grid, "stack", "m", "n")
 
     def _panels(self, grid: Grid) -> tuple[Count, Count]:
         """How many steps a layer takes, and how deep each step's panels are."""
@@ -100,11 +100,11 @@ class MatMul(Kernel):
         stack, rows, columns = result.tile
         steps, deep = self._panels(grid)
         step = machine.product(rows, deep, columns) + machine.wavelets(self._received(grid))
-        # Broadcasts follow each other down a link, so only the first one's flight is waited for.
-        flight = machine.broadcast(0, grid, "m") + machine.broadcast(0, grid, "n")
+        # Broadcasts are pipelined on a link, so only the first one's latency counts.
+        latency = machine.broadcast(0, grid, "m") + machine.broadcast(0, grid, "n")
         passes = (self.alpha != 1) + (self.addend is not None)
         finish = machine.reduce(result.cells, grid, "depth") + passes * machine.sweep(result.cells)
-        return steps * (stack * step + machine.profile.step_cycles) + flight + finish
+        return steps * (stack * step + machine.profile.step_cycles) + latency + finish
 
     def run(self, tiles: Sequence[Array], grid: Grid, machine: Machine) -> Array:
         layers = zip(*(cores.each(factor, grid, "depth") for factor in tiles[:2]), strict=True)
@@ -135,7 +135,7 @@ def _broadcast_panel(tiles: Array, owners: int, depth: int, start: int, stop: in
     return along(np.expand_dims(joined, owners), depth, start - first * held, stop - first * held)
 
 
-def _runs(*parts: Ints) -> tuple[Ints, ...]:
+def _axis_groups(*parts: Ints) -> tuple[Ints, ...]:
     """The axes that each part takes when they are laid end to end."""
     axes = iter(range(sum(map(len, parts))))
     return tuple(tuple(next(axes) for _ in part) for part in parts)

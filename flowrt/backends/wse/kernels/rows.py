@@ -1,6 +1,6 @@
 """Kernels that see a tensor as rows: softmax, normalization, reductions and elementwise work.
 
-Rows are shared out along two dimensions, and each row's cells along a third.
+Rows are distributed over two grid dimensions, and each row's cells over a third.
 """
 
 import math
@@ -52,36 +52,36 @@ class _Rows(Kernel):
     def scratch_bytes(self, grid: Grid, machine: Machine) -> Count:
         return 2 * self._layout(grid).tile[0] * WAVELET_BYTES
 
-    def _cycles(self, grid: Grid, machine: Machine, *, passes: int, chains: int) -> Count:
-        """Passes over the cells, chains that give all a row's cores a total, and a division."""
+    def _cycles(self, grid: Grid, machine: Machine, *, passes: int, all_reduces: int) -> Count:
+        """The cost of `passes` over the cells, `all_reduces` along a row, and one division."""
         rows, cells = self._layout(grid).tile
-        totals = chains * machine.all_reduce(rows, grid, "cells")
+        totals = all_reduces * machine.all_reduce(rows, grid, "cells")
         return passes * machine.sweep(rows * cells, rows) + totals + machine.function(rows)
 
     def _total(self, tiles: Array, grid: Grid) -> Array:
-        return cores.reduce_rows(self._real(tiles, grid, 0.0), grid, "cells")
+        return cores.reduce_rows(self._masked(tiles, grid, 0.0), grid, "cells")
 
-    def _peak(self, tiles: Array, grid: Grid) -> Array:
-        return cores.reduce_rows(self._real(tiles, grid, -np.inf), grid, "cells", np.maximum)
+    def _max(self, tiles: Array, grid: Grid) -> Array:
+        return cores.reduce_rows(self._masked(tiles, grid, -np.inf), grid, "cells", np.maximum)
 
     def _mean(self, tiles: Array, grid: Grid) -> Array:
-        """Held within the row's range, so that a constant row's is exact."""
+        """Clamped to the row's range, so that the mean of a constant row is exact."""
         mean = self._total(tiles, grid) / self._length
-        return mean.clip(-self._peak(-tiles, grid), self._peak(tiles, grid))
+        return mean.clip(-self._max(-tiles, grid), self._max(tiles, grid))
 
     def _rescaled(self, tiles: Array, grid: Grid, least: float = 0.0) -> tuple[Array, Array]:
         """`tiles / 2**e` and each row's `e`, such that sums and squares stay in range."""
-        peaks = self._peak(np.where(np.isfinite(tiles), np.abs(tiles), 0), grid)
+        peaks = self._max(np.where(np.isfinite(tiles), np.abs(tiles), 0), grid)
         exponent = np.frexp(np.maximum(peaks, least))[1]
         return np.ldexp(tiles, -exponent), exponent
 
-    def _real(self, tiles: Array, grid: Grid, neutral: float) -> Array:
+    def _masked(self, tiles: Array, grid: Grid, neutral: float) -> Array:
         return np.where(cores.positions(tiles, grid, "cells") < self._length, tiles, neutral)
 
 
 @dataclass(frozen=True)
 class Elementwise(_Rows):
-    """Only a place for a tensor. The work is its stage's tail, as after any other kernel."""
+    """Only lays the tensor out. The stage's `tail` does the arithmetic, as after any kernel."""
 
     def inputs(self, grid: Grid) -> list[Layout]:
         return []
@@ -102,10 +102,10 @@ class Softmax(_Rows):
 
     def cycles(self, grid: Grid, machine: Machine) -> Count:
         exponentials = machine.function(self._layout(grid).cells)
-        return exponentials + self._cycles(grid, machine, passes=4, chains=2)
+        return exponentials + self._cycles(grid, machine, passes=4, all_reduces=2)
 
     def run(self, tiles: Sequence[Array], grid: Grid, machine: Machine) -> Array:
-        shifted = tiles[0] - self._peak(tiles[0], grid)
+        shifted = tiles[0] - self._max(tiles[0], grid)
         weights = np.exp(shifted)
         total = self._total(weights, grid)
         y: Array = shifted - np.log(total) if self.logarithm else weights / total
@@ -127,14 +127,14 @@ class Norm(_Rows):
 
     def cycles(self, grid: Grid, machine: Machine) -> Count:
         passes = 3 + 2 * self.centred + len(self.parameters)
-        return self._cycles(grid, machine, passes=passes, chains=1 + self.centred)
+        return self._cycles(grid, machine, passes=passes, all_reduces=1 + self.centred)
 
     def run(self, tiles: Sequence[Array], grid: Grid, machine: Machine) -> Array:
         x, scale, *bias = tiles
         x, exponent = self._rescaled(x, grid, math.sqrt(abs(self.epsilon)))
         if self.centred:
             x = x - self._mean(x, grid)
-            # A large mean rounds by as much as a small spread.
+            # Centre again: the rounding error of a large mean can exceed a small spread.
             x -= self._total(x, grid) / self._length
         epsilon = np.ldexp(np.float32(self.epsilon), -2 * exponent)
         root = np.sqrt(self._total(x * x, grid) / self._length + epsilon)
@@ -156,13 +156,13 @@ class Reduce(_Rows):
 
     def cycles(self, grid: Grid, machine: Machine) -> Count:
         chain = machine.reduce(self.output(grid).cells, grid, "cells")
-        return chain + self._cycles(grid, machine, passes=1, chains=0)
+        return chain + self._cycles(grid, machine, passes=1, all_reduces=0)
 
     def run(self, tiles: Sequence[Array], grid: Grid, machine: Machine) -> Array:
         if self.reduction == "max":
-            return self._peak(tiles[0], grid)
+            return self._max(tiles[0], grid)
         if self.reduction == "min":
-            return -self._peak(-tiles[0], grid)
+            return -self._max(-tiles[0], grid)
         x, exponent = self._rescaled(tiles[0], grid)
         match self.reduction:
             case "sum":

@@ -1,4 +1,4 @@
-"""Kernels with sliding windows: the image is shared out, and neighbours exchange halos."""
+"""Kernels with sliding windows: the image is tiled over cores, and neighbours exchange halos."""
 
 import math
 from collections.abc import Sequence
@@ -29,8 +29,8 @@ class Windowed(Kernel):
         return dict(zip("dhw"[-len(sizes) :], sizes, strict=True))
 
     def _grid(self, rows: dict[str, int], columns: dict[str, int], **inner: int) -> Grid:
-        *upright, (across, width) = self._image.items()
-        return Grid({"n": self.x[0], **dict(upright), **rows}, {**columns, across: width, **inner})
+        *vertical, (across, width) = self._image.items()
+        return Grid({"n": self.x[0], **dict(vertical), **rows}, {**columns, across: width, **inner})
 
     def _counts(self, grid: Grid) -> tuple[Count, ...]:
         return tuple(ceil_div(size, grid[dim]) for dim, size in self._image.items())
@@ -45,13 +45,13 @@ class Windowed(Kernel):
 
     def _input(self, grid: Grid, channels: Sequence[Cut], fill: float = 0.0) -> Layout:
         cuts = (self._batch(grid), *channels, *self._input_cuts(grid))
-        return Layout(self.x, apart(self.x), cuts, fill=fill)
+        return Layout(self.x, unmerged(self.x), cuts, fill=fill)
 
     def _output(self, grid: Grid, count: int, channels: Sequence[Cut]) -> Layout:
         shape = (self.x[0], count, *self._image.values())
         axes = zip(self._image, self._counts(grid), strict=True)
         image = [Cut(2 + axis, dim, tile) for axis, (dim, tile) in enumerate(axes)]
-        return Layout(shape, apart(shape), (self._batch(grid), *channels, *image))
+        return Layout(shape, unmerged(shape), (self._batch(grid), *channels, *image))
 
     def _batch(self, grid: Grid) -> Cut:
         return Cut(0, "n", ceil_div(self.x[0], grid["n"]))
@@ -61,8 +61,8 @@ class Windowed(Kernel):
         for cut in layout.cuts:
             if cut.halo:
                 wavelets = machine.wavelets(layout.cells // layout.tile[cut.axis] * cut.halo)
-                flight = ceil_div(cut.halo, cut.tile) * machine.profile.hop_cycles
-                exchange = (wavelets + flight) * grid.spacing(cut.dim) + machine.profile.step_cycles
+                delay = ceil_div(cut.halo, cut.tile) * machine.profile.hop_cycles
+                exchange = (wavelets + delay) * grid.spacing(cut.dim) + machine.profile.step_cycles
                 cycles += (grid[cut.dim] > 1) * exchange
         return cycles
 
@@ -109,5 +109,5 @@ class Pool(Windowed):
         return means
 
 
-def apart(shape: Ints) -> tuple[Ints, ...]:
+def unmerged(shape: Ints) -> tuple[Ints, ...]:
     return tuple((axis,) for axis in range(len(shape)))

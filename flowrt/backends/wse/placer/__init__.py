@@ -3,26 +3,22 @@
 docs/development/wafer-contest.md describes the method.
 """
 
-from flowrt.backends.wse.placer.catalogue import Catalogue
-from flowrt.backends.wse.placer.problem import (
+from flowrt.backends.wse.placer.interface import (
     Block,
     DoesNotFit,
     Objective,
+    PlacedBlock,
     Shape,
-    Solution,
-    Spot,
     Wire,
 )
 from flowrt.backends.wse.placer.search import least_cycles, longest_prefix, place
 
 __all__ = [
     "Block",
-    "Catalogue",
     "DoesNotFit",
     "Objective",
+    "PlacedBlock",
     "Shape",
-    "Solution",
-    "Spot",
     "Wire",
     "least_cycles",
     "longest_prefix",

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from flowrt.backends.wse.placer.catalogue import Integers
-from flowrt.backends.wse.placer.task import Kind, Task, X, Y
+from flowrt.backends.wse.placer.problem import Kind, Problem, X, Y
+from flowrt.backends.wse.placer.shape_table import Integers
 from flowrt_kernels.locks import cached_property
 
 
@@ -20,21 +20,21 @@ from flowrt_kernels.locks import cached_property
 class Curves:
     """The best poses of at most `limit` cycles, indexed by kind, axis, and room across the axis."""
 
-    task: Task
+    problem: Problem
     limit: float
     extent: NDArray[np.int16]
     pose: NDArray[np.int32]
 
     @classmethod
-    def of(cls, task: Task, limit: float) -> Curves:
+    def of(cls, problem: Problem, limit: float) -> Curves:
         # The margin lets annealing pass through floorplans that overflow the fabric a little.
-        points = max(task.fabric) * 9 // 8 + 16
-        extent = np.empty((len(task.kinds), 2, points), np.int16)
+        points = max(problem.fabric) * 9 // 8 + 16
+        extent = np.empty((len(problem.kinds), 2, points), np.int16)
         pose = np.empty(extent.shape, np.int32)
-        for number, kind in enumerate(task.kinds):
+        for number, kind in enumerate(problem.kinds):
             for axis in (X, Y):
                 extent[number, axis], pose[number, axis] = _curve(kind, limit, axis, points)
-        return cls(task, limit, extent, pose)
+        return cls(problem, limit, extent, pose)
 
     @property
     def points(self) -> int:
@@ -42,17 +42,17 @@ class Curves:
 
     @cached_property
     def tags(self) -> NDArray[np.int32]:
-        """What each entry of `pose` takes, then what it gives."""
-        count = self.task.tag_count if self.task.objective.adapter else 0
+        """The input and output layout tags of each entry of `pose`."""
+        count = self.problem.tag_count if self.problem.objective.adapter else 0
         tags = np.zeros((*self.pose.shape, 2, count), np.int32)
-        for number, kind in enumerate(self.task.kinds if count else ()):
+        for number, kind in enumerate(self.problem.kinds if count else ()):
             shapes = kind.shape[self.pose[number]]
-            for side, table in enumerate(kind.catalogue.tags):
+            for side, table in enumerate(kind.shapes.tags):
                 tags[number, :, :, side, : table.shape[1]] = table[shapes]
         return tags
 
     def of_blocks(self, axis: int) -> Integers:
-        return self.extent[list(self.task.kind_of), axis].astype(np.int64)
+        return self.extent[list(self.problem.kind_of), axis].astype(np.int64)
 
 
 def _curve(kind: Kind, limit: float, axis: int, points: int) -> tuple[Integers, Integers]:

@@ -1,14 +1,14 @@
-"""Chooses the limits on cycles that are worth trying. Under one limit, only geometry is left."""
+"""Chooses limits on the slowest block's cycles. With a limit fixed, placement is only packing."""
 
 import bisect
 from collections import Counter
 
 import numpy as np
 
-from flowrt.backends.wse.placer.catalogue import Reals
 from flowrt.backends.wse.placer.curves import Curves
+from flowrt.backends.wse.placer.problem import Problem, X, Y
 from flowrt.backends.wse.placer.rows import fitting_prefix
-from flowrt.backends.wse.placer.task import Task, X, Y
+from flowrt.backends.wse.placer.shape_table import Reals
 
 _FIRST_STEP = 0.003
 _STEP_GROWTH = 0.1
@@ -16,14 +16,14 @@ _ZOOM = 6
 
 
 class Limits:
-    """Every count of cycles that the slowest block could have, as far as area alone can tell."""
+    """The limits under which the blocks' smallest areas add up to no more than the fabric's."""
 
-    def __init__(self, task: Task) -> None:
-        self._task = task
-        cycles = np.unique(np.concatenate([kind.cycles for kind in task.kinds]))
-        cycles = cycles[cycles >= max(kind.cycles[0] for kind in task.kinds)]
-        area = _least_area(task, cycles)
-        possible = area <= task.fabric[X] * task.fabric[Y]
+    def __init__(self, problem: Problem) -> None:
+        self._task = problem
+        cycles = np.unique(np.concatenate([kind.cycles for kind in problem.kinds]))
+        cycles = cycles[cycles >= max(kind.cycles[0] for kind in problem.kinds)]
+        area = _least_area(problem, cycles)
+        possible = area <= problem.fabric[X] * problem.fabric[Y]
         self.least_area = int(area[-1])
         self.cycles: Reals = cycles[possible]
         self._area = area[possible]
@@ -36,9 +36,9 @@ class Limits:
         return float(self.cycles[index]) if index < len(self.cycles) else None
 
     def promising(self, near: float | None = None) -> list[float]:
-        """The limit that wastes least in each of some ranges, which widen as the limits rise.
+        """A sample of the limits: from each range, the one with the least cycles times area.
 
-        Around `near`, they are narrow again.
+        The ranges widen as the limits rise, but stay narrow around `near`.
         """
         waste = self.cycles * self._area
         chosen, start, step = [], 0, _FIRST_STEP
@@ -52,11 +52,11 @@ class Limits:
         return chosen
 
 
-def _least_area(task: Task, limits: Reals) -> Reals:
+def _least_area(problem: Problem, limits: Reals) -> Reals:
     """The cores that all blocks need under each limit."""
     change = np.zeros(len(limits))
-    for number, copies in Counter(task.kind_of).items():
-        kind = task.kinds[number]
+    for number, copies in Counter(problem.kind_of).items():
+        kind = problem.kinds[number]
         least = np.minimum.accumulate(kind.size[X] * kind.size[Y])
         np.add.at(change, np.searchsorted(limits, kind.cycles), copies * np.diff(least, prepend=0))
     return change.cumsum()

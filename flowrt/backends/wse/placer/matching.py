@@ -6,58 +6,55 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from flowrt.backends.wse.placer.catalogue import Integers
-from flowrt.backends.wse.placer.problem import Solution
-from flowrt.backends.wse.placer.task import Kind, Task, X, Y
+from flowrt.backends.wse.placer.interface import Solution
+from flowrt.backends.wse.placer.problem import Kind, Problem, X, Y
+from flowrt.backends.wse.placer.shape_table import Integers
 
 _STYLES_PER_LENGTH = 3
 _SLOWDOWN = 1.15
-# A block is excused from a style that would take this many times its least area.
-_EXCUSED_ABOVE = 1.3
+# A block is exempt from a style that would take this many times its least area.
+_EXEMPT_ABOVE = 1.3
 _MOST_OPTIONS = 256
 _SWEEPS = 3
 
 Style = tuple[int, ...]
 
 
-def uniform_tasks(task: Task, cycles: float) -> Iterator[Task]:
-    """Narrower tasks, in each of which blocks keep to a style: the same leading layout tags."""
-    for length in range(task.tag_count, 0, -1)[:2]:
-        margins = [_margins_by_style(kind, length, cycles * _SLOWDOWN) for kind in task.kinds]
+def uniform_problems(problem: Problem, cycles: float) -> Iterator[Problem]:
+    """Restricted problems, in which most blocks share a style: the same leading layout tags."""
+    for length in range(problem.tag_count, 0, -1)[:2]:
+        margins = [_margins_by_style(kind, length, cycles * _SLOWDOWN) for kind in problem.kinds]
         savings: Counter[Style] = Counter()
-        for number in task.kind_of:
+        for number in problem.kind_of:
             savings.update(margins[number])
         for style, _ in savings.most_common(_STYLES_PER_LENGTH):
             kinds = tuple(
                 _in_style(kind, style) if style in suitable else kind
-                for kind, suitable in zip(task.kinds, margins, strict=True)
+                for kind, suitable in zip(problem.kinds, margins, strict=True)
             )
-            yield dataclasses.replace(task, kinds=kinds)
+            yield dataclasses.replace(problem, kinds=kinds)
 
 
 def _margins_by_style(kind: Kind, length: int, limit: float) -> dict[Style, float]:
-    """For each style that suits a kind, how many cores it stays below being excused."""
+    """For each style that a kind is not exempt from, its margin in cores to the exemption."""
     area = kind.size[:, : kind.count_within(limit)].prod(axis=0)
-    margin = _EXCUSED_ABOVE * area.min() - area
+    margin = _EXEMPT_ABOVE * area.min() - area
     rising = np.argsort(margin, kind="stable")[np.count_nonzero(margin <= 0) :]
-    styles = kind.catalogue.takes[kind.shape[rising], :length].tolist()
+    styles = kind.shapes.takes[kind.shape[rising], :length].tolist()
     return dict(zip(map(tuple, styles), margin[rising].tolist(), strict=True))
 
 
 def _in_style(kind: Kind, style: Style) -> Kind:
-    return kind.only((kind.catalogue.takes[kind.shape, : len(style)] == style).all(axis=1))
+    return kind.only((kind.shapes.takes[kind.shape, : len(style)] == style).all(axis=1))
 
 
-def match_layouts(task: Task, placement: Solution, boxes: Integers) -> Solution:
-    """Choose shapes anew, no slower and each within its box: an x, y, width and height."""
-    options = [
-        _fitting_poses(task.kind(block), placement.cycles, box) for block, box in enumerate(boxes)
-    ]
+def match_layouts(problem: Problem, placement: Solution, boxes: Integers) -> Solution:
+    """Reselect shapes to remove mismatches. Each stays within its box and the current cycles."""
+    kinds = [problem.kind(block) for block in range(len(problem))]
+    options = [_fitting_poses(kind, placement.cycles, boxes[n]) for n, kind in enumerate(kinds)]
     for _ in range(_SWEEPS):
-        choices = enumerate(zip(_best_chain(task, placement, options), boxes.tolist(), strict=True))
-        matched = task.appraise(
-            [task.kind(block).spot_within(*choice) for block, choice in choices]
-        )
+        poses = _best_chain(problem, placement, options)
+        matched = problem.evaluate(list(map(Kind.centred, kinds, poses, boxes.tolist())))
         if matched.cost >= placement.cost:
             break
         placement = matched
@@ -69,27 +66,27 @@ def _fitting_poses(kind: Kind, limit: float, box: Integers) -> Integers:
     size = kind.size[:, : kind.count_within(limit)]
     poses = np.flatnonzero((size[X] <= box[2]) & (size[Y] <= box[3]))
     poses = poses[np.argsort(size[:, poses].prod(axis=0), kind="stable")]
-    layouts = np.hstack([table[kind.shape[poses]] for table in kind.catalogue.tags])
+    layouts = np.hstack([table[kind.shape[poses]] for table in kind.shapes.tags])
     _, firsts = np.unique(layouts, axis=0, return_index=True)
     return np.asarray(poses[np.sort(firsts)[:_MOST_OPTIONS]])
 
 
-def _best_chain(task: Task, placement: Solution, options: Sequence[Integers]) -> list[int]:
-    """Viterbi's algorithm along the order of blocks. Longer wires see their far end as fixed."""
+def _best_chain(problem: Problem, placement: Solution, options: Sequence[Integers]) -> list[int]:
+    """Viterbi's algorithm over the blocks. A wire that skips blocks has its far end fixed."""
     takes, gives = [], []
     for block, poses in enumerate(options):
-        kind = task.kind(block)
-        takes.append(kind.catalogue.takes[kind.shape[poses]])
-        gives.append(kind.catalogue.gives[kind.shape[poses]])
+        kind = problem.kind(block)
+        takes.append(kind.shapes.takes[kind.shape[poses]])
+        gives.append(kind.shapes.gives[kind.shape[poses]])
     # A step's rows are the options of the block before, and its columns are this block's.
     counts = [1, *map(len, options)]
-    steps = [np.zeros(counts[block : block + 2]) for block in range(len(task))]
-    for source, target, _ in task.wires:
+    steps = [np.zeros(counts[block : block + 2]) for block in range(len(problem))]
+    for source, target, _ in problem.wires:
         if target == source + 1:
             steps[target] += _mismatches(gives[source][:, None], takes[target])
             continue
-        given = task.kind(source).catalogue.gives[placement.spots[source].shape]
-        taken = task.kind(target).catalogue.takes[placement.spots[target].shape]
+        given = problem.kind(source).shapes.gives[placement.placed[source].shape]
+        taken = problem.kind(target).shapes.takes[placement.placed[target].shape]
         steps[source] += _mismatches(gives[source], taken) / 2
         steps[target] += _mismatches(given, takes[target]) / 2
 

@@ -1,7 +1,7 @@
 """From a slicing tree to a floorplan and its cost, in compiled code and whole numbers.
 
-Shape curves combine on the way up the tree. On the way down, each part gets its share of the
-room, and takes the shape that is shortest along its joint's axis, which keeps neighbours close.
+Shape curves are combined bottom-up. Then, top-down, each subtree gets its share of the room and
+takes the shape that is shortest along its parent's axis, which keeps neighbours close.
 """
 
 from typing import NamedTuple
@@ -11,8 +11,8 @@ from flowrt_kernels.simd.compiler.kernel import inline, noinline
 from flowrt_kernels.simd.compiler.language import Int16s, Int32s, Ints
 
 
-class Problem(NamedTuple):
-    """Sizes, tables and working memory. `annealer.py` fills it, and describes each table."""
+class State(NamedTuple):
+    """Sizes, tables and working memory. `annealer._state` fills it."""
 
     blocks: int
     top: int
@@ -34,123 +34,123 @@ class Problem(NamedTuple):
 
 
 @inline
-def _table_of(problem: Problem, tree: Tree, block: int) -> int:
-    return (2 * problem.kind_of[block] + tree.axis[tree.parent[block]]) * problem.points
+def _table_of(state: State, tree: Tree, block: int) -> int:
+    return (2 * state.kind_of[block] + tree.axis[tree.parent[block]]) * state.points
 
 
 @inline
-def _curve(problem: Problem, tree: Tree, node: int) -> Int16s:
-    """A part's extent along its parent's axis, for each amount of room across it."""
-    if node < problem.blocks:
-        return problem.extents + _table_of(problem, tree, node)
-    return problem.curves + (2 * (node - problem.blocks) + tree.slot[node]) * problem.points
+def _curve(state: State, tree: Tree, node: int) -> Int16s:
+    """A subtree's extent along its parent's axis, for each amount of room across it."""
+    if node < state.blocks:
+        return state.extents + _table_of(state, tree, node)
+    return state.curves + (2 * (node - state.blocks) + tree.slot[node]) * state.points
 
 
 @inline
-def mark_changes(problem: Problem, tree: Tree, before: Tree) -> None:
-    """Mark the joints whose curves an edit has made stale."""
-    for node in range(problem.top):
+def mark_changes(state: State, tree: Tree, before: Tree) -> None:
+    """Mark the cuts whose curves an edit has made stale."""
+    for node in range(state.top):
         parent = tree.parent[node]
         if parent != before.parent[node] or tree.axis[parent] != before.axis[parent]:
             turned = tree.axis[parent] != before.axis[before.parent[node]]
-            joint = node if turned and node >= problem.blocks else parent
-            while joint != problem.top and not problem.stale[joint]:
-                problem.stale[joint] = 1
-                joint = tree.parent[joint]
+            cut = node if turned and node >= state.blocks else parent
+            while cut != state.top and not state.stale[cut]:
+                state.stale[cut] = 1
+                cut = tree.parent[cut]
 
 
 @noinline
-def renew_curves(problem: Problem, tree: Tree) -> None:
-    queue, count, done = problem.queue, 0, 0
-    if problem.stale[tree.first[problem.top]]:
-        queue[0], count = tree.first[problem.top], 1
+def update_curves(state: State, tree: Tree) -> None:
+    queue, count, done = state.queue, 0, 0
+    if state.stale[tree.first[state.top]]:
+        queue[0], count = tree.first[state.top], 1
     while done < count:
         for child in (tree.first[queue[done]], tree.second[queue[done]]):
             queue[count] = child
-            count += problem.stale[child]
+            count += state.stale[child]
         done += 1
     for index in range(count - 1, -1, -1):
-        joint = queue[index]
-        problem.stale[joint] = 0
-        tree.slot[joint] = 1 - tree.slot[joint]
-        _combine(problem, tree, joint)
+        cut = queue[index]
+        state.stale[cut] = 0
+        tree.slot[cut] = 1 - tree.slot[cut]
+        _combine(state, tree, cut)
 
 
 @inline
-def _combine(problem: Problem, tree: Tree, joint: int) -> None:
-    one, other = _curve(problem, tree, tree.first[joint]), _curve(problem, tree, tree.second[joint])
+def _combine(state: State, tree: Tree, cut: int) -> None:
+    one, other = _curve(state, tree, tree.first[cut]), _curve(state, tree, tree.second[cut])
     # The mask changes nothing, but tells the compiler that narrow vector lanes will do.
-    both, never = _curve(problem, tree, joint), (problem.points - 1) & 0x7FFF
-    if tree.axis[joint] == tree.axis[tree.parent[joint]]:
-        for room in range(problem.points):
-            both[room] = min(one[room] + other[room], never)
+    both, no_fit = _curve(state, tree, cut), (state.points - 1) & 0x7FFF
+    if tree.axis[cut] == tree.axis[tree.parent[cut]]:
+        for room in range(state.points):
+            both[room] = min(one[room] + other[room], no_fit)
         return
-    # The parent asks the other way round, so the sum is inverted.
-    for room in range(problem.points):
-        both[room] = never
-    for room in range(never - 1, -1, -1):
+    # The parent cuts along the other axis, so it needs the inverse function of the sum.
+    for room in range(state.points):
+        both[room] = no_fit
+    for room in range(no_fit - 1, -1, -1):
         extent = one[room] + other[room]
-        if extent >= never:
+        if extent >= no_fit:
             break
         both[extent] = room
-    least = never
-    for room in range(one[never - 1] + other[never - 1], never):
+    least = no_fit
+    for room in range(one[no_fit - 1] + other[no_fit - 1], no_fit):
         least = min(least, both[room])
         both[room] = least
 
 
 @inline
-def overflow(problem: Problem, tree: Tree) -> int:
-    """By how many cores the floorplan passes the fabric's edge, or -1 if the curves end first."""
-    axis = tree.axis[problem.top]
-    extent = _curve(problem, tree, tree.first[problem.top])[problem.fabric[1 - axis]]
-    return -1 if extent == problem.points - 1 else max(extent - problem.fabric[axis], 0)
+def overflow(state: State, tree: Tree) -> int:
+    """How many cores the floorplan extends past the fabric, or -1 if beyond the curves' range."""
+    axis = tree.axis[state.top]
+    extent = _curve(state, tree, tree.first[state.top])[state.fabric[1 - axis]]
+    return -1 if extent == state.points - 1 else max(extent - state.fabric[axis], 0)
 
 
 @noinline
-def share_room(problem: Problem, tree: Tree) -> None:
+def share_room(state: State, tree: Tree) -> None:
     """Give each node a box, in `corners` and `sizes`. The tree must be within the curves."""
-    corners, sizes, queue = problem.corners, problem.sizes, problem.queue
-    root, axis = tree.first[problem.top], tree.axis[problem.top]
+    corners, sizes, queue = state.corners, state.sizes, state.queue
+    root, axis = tree.first[state.top], tree.axis[state.top]
     corners[2 * root] = corners[2 * root + 1] = 0
-    sizes[2 * root + 1 - axis] = problem.fabric[1 - axis]
-    sizes[2 * root + axis] = _curve(problem, tree, root)[problem.fabric[1 - axis]]
+    sizes[2 * root + 1 - axis] = state.fabric[1 - axis]
+    sizes[2 * root + axis] = _curve(state, tree, root)[state.fabric[1 - axis]]
     queue[0], count = root, 1
-    for index in range(problem.blocks - 1):
-        joint = queue[index]
-        along, across = tree.axis[joint], 1 - tree.axis[joint]
-        room, start = sizes[2 * joint + across], corners[2 * joint + along]
-        one, other = tree.first[joint], tree.second[joint]
-        sizes[2 * one + along] = _curve(problem, tree, one)[room]
-        sizes[2 * other + along] = _curve(problem, tree, other)[room]
-        start += (sizes[2 * joint + along] - sizes[2 * one + along] - sizes[2 * other + along]) >> 1
+    for index in range(state.blocks - 1):
+        cut = queue[index]
+        along, across = tree.axis[cut], 1 - tree.axis[cut]
+        room, start = sizes[2 * cut + across], corners[2 * cut + along]
+        one, other = tree.first[cut], tree.second[cut]
+        sizes[2 * one + along] = _curve(state, tree, one)[room]
+        sizes[2 * other + along] = _curve(state, tree, other)[room]
+        start += (sizes[2 * cut + along] - sizes[2 * one + along] - sizes[2 * other + along]) >> 1
         for child in (one, other):
             corners[2 * child + along] = start
-            corners[2 * child + across] = corners[2 * joint + across]
+            corners[2 * child + across] = corners[2 * cut + across]
             sizes[2 * child + across] = room
             start += sizes[2 * child + along]
             queue[count] = child
-            count += child >= problem.blocks
+            count += child >= state.blocks
 
 
 @noinline
-def wiring_cost(problem: Problem, tree: Tree) -> int:
+def wiring_cost(state: State, tree: Tree) -> int:
     """What wires and mismatches cost, with each block in the middle of its box."""
-    corners, sizes, cost = problem.corners, problem.sizes, 0
-    for wire in range(problem.wires):
-        source, target = problem.ends[2 * wire], problem.ends[2 * wire + 1]
+    corners, sizes, cost = state.corners, state.sizes, 0
+    for wire in range(state.wires):
+        source, target = state.ends[2 * wire], state.ends[2 * wire + 1]
         for axis in range(2):
             a, b = 2 * source + axis, 2 * target + axis
-            cost += problem.prices[wire] * abs(2 * (corners[a] - corners[b]) + sizes[a] - sizes[b])
-        if problem.tag_count:
-            gives = _tags(problem, tree, source) + problem.tag_count
-            takes = _tags(problem, tree, target)
-            for position in range(problem.tag_count):
-                cost += problem.adapter_price * (gives[position] != takes[position])
+            cost += state.prices[wire] * abs(2 * (corners[a] - corners[b]) + sizes[a] - sizes[b])
+        if state.tag_count:
+            gives = _tags(state, tree, source) + state.tag_count
+            takes = _tags(state, tree, target)
+            for position in range(state.tag_count):
+                cost += state.adapter_price * (gives[position] != takes[position])
     return cost
 
 
 @inline
-def _tags(problem: Problem, tree: Tree, block: int) -> Int32s:
-    room = problem.sizes[2 * block + 1 - tree.axis[tree.parent[block]]]
-    return problem.tags + 2 * problem.tag_count * (_table_of(problem, tree, block) + room)
+def _tags(state: State, tree: Tree, block: int) -> Int32s:
+    room = state.sizes[2 * block + 1 - tree.axis[tree.parent[block]]]
+    return state.tags + 2 * state.tag_count * (_table_of(state, tree, block) + room)

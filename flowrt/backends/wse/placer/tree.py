@@ -1,6 +1,6 @@
-"""Slicing trees: floorplans in which each joint lays two parts side by side along an axis.
+"""Slicing trees: floorplans in which each cut node puts two subtrees side by side along an axis.
 
-Blocks are the first nodes, joints follow, and the last node is the fabric, whose one child is the
+Nodes are numbered blocks first, then cut nodes. The last is the fabric, whose one child is the
 root. A tree fixes neither shapes nor positions: both follow from the shape curves.
 """
 
@@ -19,8 +19,8 @@ Table = NDArray[np.int32]
 class Tree(NamedTuple):
     """Compiled code's view of a table with a row for each field and a column for each node.
 
-    A joint has two places for its curve, and `slot` picks one. So restoring the table is all that
-    undoing a move takes.
+    A cut node's curve is double-buffered, and `slot` selects the current buffer. So restoring
+    this table is enough to undo a move.
     """
 
     first: Int32s
@@ -39,26 +39,26 @@ def view(table: Int32s, nodes: int) -> Tree:
 
 
 def tree_of(rows: RowPacking, shorten: bool) -> Table:
-    """A balanced tree, so that a move has few curves to renew.
+    """A row packing as a tree, balanced so that a move has few curves to recompute.
 
-    It makes the rows as short as it can, or else as shallow. Only depth can measure the overflow
-    of rows that are too deep at any length.
+    With `shorten` the tree minimizes the rows' length, and otherwise their total depth. Rows that
+    are too deep at every length need the second, or their overflow could not be measured.
     """
-    blocks = rows.cuts[-1]
+    blocks = rows.breaks[-1]
     table = np.zeros((FIELDS, 2 * blocks), np.int32)
     first, second, parent, axes, _ = table
-    joints = iter(range(blocks, 2 * blocks))
+    cuts = iter(range(blocks, 2 * blocks))
 
-    def joint(left: int, right: int, axis: int) -> int:
-        node = next(joints)
+    def cut(left: int, right: int, axis: int) -> int:
+        node = next(cuts)
         first[node], second[node], axes[node] = left, right, axis
         parent[[left, right]] = node
         return node
 
     def join(parts: list[int], axis: int) -> int:
         half = len(parts) // 2
-        return joint(join(parts[:half], axis), join(parts[half:], axis), axis) if half else parts[0]
+        return cut(join(parts[:half], axis), join(parts[half:], axis), axis) if half else parts[0]
 
-    root = join([join(list(row), rows.axis) for row in rows.winding()], 1 - rows.axis)
-    joint(root, root, rows.axis if shorten else 1 - rows.axis)
+    root = join([join(list(row), rows.axis) for row in rows.serpentine()], 1 - rows.axis)
+    cut(root, root, rows.axis if shorten else 1 - rows.axis)
     return table

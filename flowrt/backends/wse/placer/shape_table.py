@@ -1,4 +1,4 @@
-"""A block's shapes as columns, since a block may offer hundreds of thousands."""
+"""A block's shapes as NumPy columns, since a block may have hundreds of thousands of them."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import overload
 import numpy as np
 from numpy.typing import NDArray
 
-from flowrt.backends.wse.placer.problem import Shape
+from flowrt.backends.wse.placer.interface import Shape
 
 Integers = NDArray[np.int64]
 Reals = NDArray[np.float64]
 
 
 @dataclass(frozen=True, eq=False)
-class Catalogue(Sequence[Shape]):
+class ShapeTable(Sequence[Shape]):
     """`takes` and `gives` have a row for each shape."""
 
     width: Integers
@@ -26,8 +26,8 @@ class Catalogue(Sequence[Shape]):
     gives: Integers
 
     @classmethod
-    def of(cls, shapes: Sequence[Shape]) -> Catalogue:
-        if isinstance(shapes, Catalogue):
+    def of(cls, shapes: Sequence[Shape]) -> ShapeTable:
+        if isinstance(shapes, ShapeTable):
             return shapes
         width, height, cycles, takes, gives = zip(*shapes, strict=True)
         return cls(

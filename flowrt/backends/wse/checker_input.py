@@ -1,4 +1,4 @@
-"""An arrangement as plain data, which is all that the checker may see of it."""
+"""Converts an arrangement to dictionaries and lists, so the checker needs none of our classes."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from flowrt.backends.wse.routing import KERNEL_COLORS
 Data = dict[str, Any]
 
 
-def plain_epochs(arrangement: Arrangement) -> list[Data]:
+def checker_input(arrangement: Arrangement) -> list[Data]:
     profile = arrangement.machine.profile
     fabric = {
         "width": profile.width,
@@ -62,9 +62,9 @@ def _routes(epoch: Epoch) -> list[Data]:
             "target": _name(epoch, flow.target),
             "stream": "host" if None in (flow.source, flow.target) else str(number),
             "color": route.color,
-            "path": lane,
-            "load": route.lane_wavelets,
+            "path": path,
+            "load": route.path_wavelets,
         }
         for number, (flow, route, _) in enumerate(epoch.streams)
-        for lane in route.lanes.tolist()
+        for path in route.paths.tolist()
     ]
