@@ -16,10 +16,10 @@ from peak import peak_flops
 from workloads import WORKLOADS, Run, Workload
 
 import flowrt
+from flowrt.display.units import format_seconds
 from flowrt.observe.benchmark.peers import installed_peers, open_onnxruntime
 from flowrt.observe.benchmark.race import Timing, race
 from flowrt.observe.compare import MATCH_TOLERANCE, largest_error
-from flowrt.observe.units import format_seconds
 
 LEAST_COSINE = 0.985
 SECONDS_PER_TURN = 0.4

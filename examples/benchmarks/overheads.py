@@ -18,9 +18,9 @@ from models import get_model
 from workloads import WORKLOADS, normal, text
 
 import flowrt
+from flowrt.display.units import format_seconds
 from flowrt.observe.benchmark.peers import open_onnxruntime
 from flowrt.observe.benchmark.race import race
-from flowrt.observe.units import format_seconds
 
 THREADS = 2
 ONE_NODE = """

@@ -34,8 +34,8 @@ from flowrt.errors import Fail
 from flowrt.formats import ModelSource
 from flowrt.graph.model import Model, ModelMetadata
 from flowrt.observe.plan import Plan
-from flowrt.observe.traces.profiler import Profiler
-from flowrt.observe.traces.trace import Trace
+from flowrt.observe.profiler import Profiler
+from flowrt.observe.trace import Trace
 from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import Run
 from flowrt.schedule.threads import default_thread_count, review_budget

@@ -8,11 +8,11 @@ from typer import Option
 from flowrt.cli import flags
 from flowrt.cli.inputs import complete_inputs
 from flowrt.cli.output import notice, print_json, print_table
+from flowrt.display.units import format_seconds
 from flowrt.formats.load import as_onnx_file
 from flowrt.observe.benchmark.peers import installed_peers
 from flowrt.observe.benchmark.race import race
 from flowrt.observe.compare import MATCH_TOLERANCE, largest_error
-from flowrt.observe.units import format_seconds
 from flowrt.schedule.threads import default_thread_count
 
 

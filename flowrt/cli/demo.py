@@ -12,7 +12,7 @@ from flowrt.cli import flags
 from flowrt.cli.output import print_json, say
 from flowrt.cli.plan import print_plan
 from flowrt.cli.profile import print_slowest
-from flowrt.observe.traces.trace import Trace
+from flowrt.observe.trace import Trace
 from flowrt_kernels.dtypes import Array
 
 _CONVOLUTIONS = "/features/*"

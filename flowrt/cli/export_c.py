@@ -15,8 +15,8 @@ from flowrt.cgen.settings import Accumulation, Settings, Storage
 from flowrt.cli import flags
 from flowrt.cli.inputs import parse_dims, read_inputs
 from flowrt.cli.output import notice, print_json, print_table, say
+from flowrt.display.units import format_bytes, format_seconds
 from flowrt.errors import Fail, InvalidArgument
-from flowrt.observe.units import format_bytes, format_seconds
 
 if TYPE_CHECKING:
     from flowrt.cgen.export import Export

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from flowrt.observe.names import printable
+from flowrt.display.names import printable
 
 _PIPED_WIDTH = 200
 

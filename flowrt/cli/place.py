@@ -11,14 +11,14 @@ from typer import Argument, Option
 from flowrt.api.options import SessionOptions
 from flowrt.api.session import InferenceSession
 from flowrt.backends import WAFERS
+from flowrt.backends.wse.floorplan import Floorplan
 from flowrt.cli import flags
 from flowrt.cli.inputs import input_shapes, read_inputs
 from flowrt.cli.output import notice, print_json, print_table, say
+from flowrt.display import drawing
+from flowrt.display.units import format_bytes
 from flowrt.errors import InvalidArgument
-from flowrt.observe.floorplan import Floorplan
-from flowrt.observe.pictures import drawing
 from flowrt.observe.plan import Plan
-from flowrt.observe.units import format_bytes
 
 _KERNELS_SHOWN = 10
 

@@ -9,11 +9,11 @@ from typer import Option
 from flowrt.cli import flags
 from flowrt.cli.inputs import input_shapes, read_inputs
 from flowrt.cli.output import notice, print_json, print_table, say
+from flowrt.display.names import counted
+from flowrt.display.units import format_bytes, format_flops
 from flowrt.errors import InvalidArgument
-from flowrt.observe.names import counted
 from flowrt.observe.pictures.picture import FORMATS
 from flowrt.observe.plan import Plan
-from flowrt.observe.units import format_bytes, format_flops
 
 Expand = Annotated[
     list[str] | None,

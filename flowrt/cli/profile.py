@@ -11,6 +11,8 @@ from flowrt.cli import flags
 from flowrt.cli.inputs import complete_inputs
 from flowrt.cli.output import notice, print_json, print_table, say
 from flowrt.cli.plan import PICTURES, Expand, check_expand
+from flowrt.display.units import format_bytes, format_seconds
+from flowrt.observe.trace import Trace
 from flowrt.observe.traces.baseline import (
     Baseline,
     Change,
@@ -20,8 +22,6 @@ from flowrt.observe.traces.baseline import (
 )
 from flowrt.observe.traces.facts import describe_run
 from flowrt.observe.traces.timings import GroupTime, Timing
-from flowrt.observe.traces.trace import Trace
-from flowrt.observe.units import format_bytes, format_seconds
 
 _FIGURES = (">time", ">share", ">spread", ">GFLOP/s", ">bytes")
 

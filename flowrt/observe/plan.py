@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any
 import networkx as nx
 
 from flowrt.device.work import assume_sizes, byte_count, node_work, with_sizes, work
+from flowrt.display.names import counted
+from flowrt.display.units import format_seconds
 from flowrt.graph import Node
-from flowrt.observe.names import counted
 from flowrt.observe.pictures.group_tree import GroupTree
 from flowrt.observe.pictures.picture import Picture
-from flowrt.observe.units import format_seconds
 from flowrt.partition.transfer import Transfer
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.sharding import Sharding
@@ -26,8 +26,8 @@ from flowrt_kernels.sizes import Size
 from flowrt_kernels.specs import Spec
 
 if TYPE_CHECKING:
-    from flowrt.observe.floorplan import Floorplan
-    from flowrt.observe.traces.trace import Trace
+    from flowrt.backends.wse.floorplan import Floorplan
+    from flowrt.observe.trace import Trace
 
 
 class Plan:
@@ -105,7 +105,7 @@ class Plan:
         """Each wafer partition's placement and modelled times, by the partition's name."""
         if self._placeable is None:
             return {}
-        from flowrt.observe.floorplan import floorplans
+        from flowrt.backends.wse.floorplan import floorplans
 
         return floorplans(self._placeable, self.sizes, self._names)
 

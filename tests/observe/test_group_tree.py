@@ -3,7 +3,7 @@ import random
 import networkx as nx
 import pytest
 
-from flowrt.observe.names import split_scopes
+from flowrt.display.names import split_scopes
 from flowrt.observe.pictures.group_tree import GroupTree
 from flowrt.observe.pictures.repeats import stretches
 

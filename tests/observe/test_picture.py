@@ -4,7 +4,7 @@ import pytest
 from onnx import helper
 
 from flowrt import errors
-from flowrt.observe.pictures import layout
+from flowrt.display import layout
 from flowrt.observe.pictures.colours import HEAT
 from tests.observe.models import (
     AWKWARD_NAMES,

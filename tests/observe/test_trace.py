@@ -8,8 +8,8 @@ from onnx import helper
 import flowrt
 from flowrt.backends.cpu import CpuBackend
 from flowrt.device import backend
+from flowrt.observe.trace import Trace
 from flowrt.observe.traces import trace_file
-from flowrt.observe.traces.trace import Trace
 from flowrt.schedule.timeline import StepEvent, TaskEvent, Timeline
 from flowrt_kernels.specs import spec_of
 from tests.observe.models import AWKWARD_NAMES, chain, layers, model_of, session_of, trace_of

@@ -15,7 +15,7 @@ from typing import Literal
 
 import networkx as nx
 
-from flowrt.observe.names import split_scopes
+from flowrt.display.names import split_scopes
 from flowrt.observe.pictures.repeats import stretches
 
 Kind = Literal[

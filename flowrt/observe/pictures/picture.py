@@ -8,12 +8,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from flowrt.display import layout
+from flowrt.display.names import counted, printable, shorten
+from flowrt.display.units import format_bytes, format_flops, format_seconds
 from flowrt.errors import InvalidArgument
-from flowrt.observe.names import counted, printable, shorten
-from flowrt.observe.pictures import folding, layout
+from flowrt.observe.pictures import folding
 from flowrt.observe.pictures.colours import device_colours, heat
 from flowrt.observe.pictures.group_tree import GroupTree, Item
-from flowrt.observe.units import format_bytes, format_flops, format_seconds
 
 if TYPE_CHECKING:
     import graphviz

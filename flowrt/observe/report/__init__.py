@@ -8,11 +8,11 @@ from importlib import resources
 from string import Template
 from typing import TYPE_CHECKING
 
-from flowrt.observe.names import printable
+from flowrt.display.names import printable
 from flowrt.observe.report.data import report_data
 
 if TYPE_CHECKING:
-    from flowrt.observe.traces.trace import Trace
+    from flowrt.observe.trace import Trace
 
 _SCRIPTS = ("format", "model", "layout", "graph", "timeline", "table", "details", "wafer", "main")
 

@@ -16,7 +16,7 @@ from flowrt.schedule.timeline import TaskEvent, Timeline
 from flowrt.version import __version__
 
 if TYPE_CHECKING:
-    from flowrt.observe.traces.trace import Trace
+    from flowrt.observe.trace import Trace
 
 Data = dict[str, Any]
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from flowrt.observe.names import counted
-from flowrt.observe.units import format_bytes, format_flops, format_seconds
+from flowrt.display.names import counted
+from flowrt.display.units import format_bytes, format_flops, format_seconds
 
 
 class Fact(NamedTuple):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from flowrt.observe.names import printable
+from flowrt.display.names import printable
 from flowrt.observe.traces.timings import NodeTime
 
 _TEXT = ("name", "op", "device", "partition")

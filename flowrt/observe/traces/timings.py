@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from flowrt.device.work import work
-from flowrt.observe.names import split_scopes
+from flowrt.display.names import split_scopes
 from flowrt.schedule.timeline import StepEvent, TaskEvent, Timeline
 
 StepKey = tuple[str, str]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from flowrt.device.backend import Specs, device_kind
 from flowrt.device.work import byte_count
-from flowrt.observe.names import counted
+from flowrt.display.names import counted
 from flowrt.observe.traces.modelled import ModelledStep, modelled_steps
 from flowrt.schedule.timeline import StepEvent, TaskEvent, Timeline
 from flowrt_kernels.dtypes import onnx_name

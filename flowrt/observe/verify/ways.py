@@ -18,7 +18,7 @@ from flowrt.graph import Graph
 from flowrt.graph.infer import infer_graph
 from flowrt.graph.model import Model
 from flowrt.graph.weights import WeightStore
-from flowrt.observe.traces.trace import Trace
+from flowrt.observe.trace import Trace
 from flowrt.partition.variant import Variant, specialize
 from flowrt.passes import Rewrite, prune, rewrite, simplify
 from flowrt_kernels.specs import Value

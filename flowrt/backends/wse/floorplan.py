@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flowrt.backends import WAFERS
+from flowrt.backends.wse import floorplan_picture
 from flowrt.device.backend import device_kind
+from flowrt.display import drawing
+from flowrt.display.names import counted
+from flowrt.display.units import format_seconds
 from flowrt.graph import Node
-from flowrt.observe import floorplan_picture
-from flowrt.observe.names import counted
-from flowrt.observe.pictures import drawing
-from flowrt.observe.units import format_seconds
 from flowrt.schedule.executable import Executable
 
 if TYPE_CHECKING:

@@ -9,13 +9,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from flowrt.display.names import counted
+from flowrt.display.units import format_seconds
 from flowrt.graph import Node
-from flowrt.observe.names import counted
 from flowrt.observe.plan import Plan
 from flowrt.observe.traces import bounds, table_file, trace_file
 from flowrt.observe.traces.attribution import WHOLE_PARTITION, Attribution
 from flowrt.observe.traces.timings import GroupTime, NodeTime, StepKey, Timing, Timings
-from flowrt.observe.units import format_seconds
 from flowrt.schedule.timeline import StepEvent, TaskEvent, Timeline
 from flowrt_kernels.locks import cached_property
 

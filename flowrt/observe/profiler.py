@@ -4,8 +4,8 @@ import time
 from datetime import datetime
 
 from flowrt.observe.plan import Plan
+from flowrt.observe.trace import Trace
 from flowrt.observe.traces import trace_file
-from flowrt.observe.traces.trace import Trace
 from flowrt.schedule.timeline import Timeline
 from flowrt_kernels.locks import ForkSafeLock
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from flowrt.observe.pictures.drawing import CHARACTER_WIDTH, Box, Line, Point, Scene, Text
-from flowrt.observe.units import format_bytes
+from flowrt.display.drawing import CHARACTER_WIDTH, Box, Line, Point, Scene, Text
+from flowrt.display.units import format_bytes
 
 Data = Mapping[str, Any]
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, SubElement, tostring
 
+from flowrt.display import layout
+from flowrt.display.names import printable
 from flowrt.errors import InvalidArgument
-from flowrt.observe.names import printable
-from flowrt.observe.pictures import layout
 
 FORMATS = ("svg", "png", "pdf")
 CHARACTER_WIDTH = 0.63
