@@ -9,6 +9,7 @@ from flowrt.device.backend import (
     RunContext,
 )
 from flowrt.device.settings import Settings
+from flowrt.device.simulated import Floorplan, SimulatedBackend, Span
 from flowrt.device.work import node_work
 from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.weights import WeightStore
@@ -22,6 +23,7 @@ __all__ = [
     "Backend",
     "BatchAxis",
     "Call",
+    "Floorplan",
     "Graph",
     "Lane",
     "Node",
@@ -31,6 +33,8 @@ __all__ = [
     "RemoteBackend",
     "RunContext",
     "Settings",
+    "SimulatedBackend",
+    "Span",
     "Spec",
     "Weight",
     "WeightStore",

@@ -4,7 +4,7 @@ from functools import partial
 
 from flowrt.backends.cpu import CpuBackend
 from flowrt.backends.cpu.rewrites import fusions
-from flowrt.device.backend import Backend, register_backend
+from flowrt.device.backend import Backend, device_kind, register_backend
 from flowrt.device.settings import Settings
 from flowrt.passes import rule_names
 from flowrt_kernels.interrupts import import_whole
@@ -24,6 +24,12 @@ def _wafer(profile: str, settings: Settings) -> Backend:
 register_backend("cpu", CpuBackend)
 for _device, _profile in WAFERS.items():
     register_backend(_device, partial(_wafer, _profile))
+
+
+def provider_name(device: str) -> str:
+    """What ONNX Runtime would call the device. All the wafers are one provider."""
+    kind = device_kind(device)
+    return f"{'WSE' if kind in WAFERS else kind.upper()}ExecutionProvider"
 
 
 def rewrite_names() -> list[str]:

@@ -30,7 +30,7 @@ def bench(
     threads = shared.threads or default_thread_count()
     with replace(shared, threads=threads).open(model) as session:
         feeds = complete_inputs(session, inputs, dims)
-        if shared.device.startswith("wse"):
+        if session.plan(feeds)._simulated:
             notice("This times the wafer's simulation. `flowrt place` gives its modelled time.")
         ours = session.run(None, feeds)
         calls: dict[str, Any] = {"flowrt": lambda: session.run(None, feeds)}

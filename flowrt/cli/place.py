@@ -11,10 +11,10 @@ from typer import Argument, Option
 from flowrt.api.options import SessionOptions
 from flowrt.api.session import InferenceSession
 from flowrt.backends import WAFERS
-from flowrt.backends.wse.floorplan import Floorplan
 from flowrt.cli import flags
 from flowrt.cli.inputs import input_shapes, read_inputs
 from flowrt.cli.output import notice, print_json, print_table, say
+from flowrt.device.simulated import Floorplan
 from flowrt.display import drawing
 from flowrt.display.units import format_bytes
 from flowrt.errors import InvalidArgument

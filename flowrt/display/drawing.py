@@ -26,7 +26,7 @@ class Box(NamedTuple):
     width: float
     height: float
     fill: str
-    outline: str = "#ffffff"
+    stroke: str = "#ffffff"
     thickness: float = 0.6
     tooltip: str = ""
     data: Mapping[str, str] = {}
@@ -73,7 +73,7 @@ def to_svg(scene: Scene) -> str:
     SubElement(svg, "rect", size, fill="#ffffff")
     for box in scene.boxes:
         place = {name: f"{getattr(box, name):.2f}" for name in ("x", "y", "width", "height")}
-        rect = SubElement(svg, "rect", place | _stroke(box.outline, box.thickness), fill=box.fill)
+        rect = SubElement(svg, "rect", place | _stroke(box.stroke, box.thickness), fill=box.fill)
         rect.attrib |= {f"data-{key}": printable(value) for key, value in box.data.items()}
         if box.tooltip:
             SubElement(rect, "title").text = "\n".join(map(printable, box.tooltip.split("\n")))
@@ -104,7 +104,7 @@ def _render(scene: Scene, file_format: str) -> bytes:
     def add(box: Box, label: str | None = None, **style: str) -> None:
         centre = f"{box.x + box.width / 2:.2f},{scene.height - box.y - box.height / 2:.2f}"
         width, height = (f"{side / _POINTS_AN_INCH:.4f}" for side in (box.width, box.height))
-        style |= {"fillcolor": box.fill, "color": box.outline, "penwidth": str(box.thickness)}
+        style |= {"fillcolor": box.fill, "color": box.stroke, "penwidth": str(box.thickness)}
         dot.node(str(len(dot.body)), label, pos=centre, width=width, height=height, **style)
 
     for box in [Box(0, 0, scene.width, scene.height, "#ffffff"), *scene.boxes]:

@@ -8,10 +8,11 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import networkx as nx
 
+from flowrt.device.simulated import Floorplan, SimulatedBackend
 from flowrt.device.work import assume_sizes, byte_count, node_work, with_sizes, work
 from flowrt.display.names import counted
 from flowrt.display.units import format_seconds
@@ -25,9 +26,14 @@ from flowrt_kernels.locks import cached_property
 from flowrt_kernels.sizes import Size
 from flowrt_kernels.specs import Spec
 
-if TYPE_CHECKING:
-    from flowrt.backends.wse.floorplan import Floorplan
-    from flowrt.observe.trace import Trace
+
+class Timed(Protocol):
+    """What a plan's picture needs of a `Trace`."""
+
+    @property
+    def seconds(self) -> float: ...
+
+    def _seconds_by_node(self, plan: Plan) -> Mapping[str, float]: ...
 
 
 class Plan:
@@ -38,8 +44,12 @@ class Plan:
     ) -> None:
         self._tasks = tasks = executable.plan
         # A plan outlives its session, so it holds compiled weights only if it will need them.
-        on_wafer = any(part.device.startswith("wse") for part in tasks.partitions)
-        self._placeable = executable if on_wafer else None
+        self._simulated = [
+            (task, backend)
+            for task, planned in zip(executable.tasks, tasks.tasks, strict=True)
+            if not isinstance(planned, Transfer)
+            and isinstance(backend := executable.backends[task.device], SimulatedBackend)
+        ]
         self.sharding = sharding
         """Into how many shards the batch is split (`count`), and why (`reason`)."""
         given, assumed = self._sizes_in(shapes), assume_sizes(tasks.graph)
@@ -58,7 +68,7 @@ class Plan:
 
     def _for_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> Plan:
         twin = copy.copy(self)
-        for sized in ("graph", "floorplans", "_outline"):
+        for sized in ("graph", "floorplans", "_group_tree"):
             vars(twin).pop(sized, None)
         given = self._sizes_in(shapes)
         twin.sizes = self.sizes | given
@@ -102,12 +112,16 @@ class Plan:
 
     @cached_property
     def floorplans(self) -> dict[str, Floorplan]:
-        """Each wafer partition's placement and modelled times, by the partition's name."""
-        if self._placeable is None:
-            return {}
-        from flowrt.backends.wse.floorplan import floorplans
+        """Each simulated partition's placement and modelled times, by the partition's name."""
+        shared = len(self._simulated) > 1
+        return {
+            task.name: backend.floorplan(task.program, self.sizes, self._names, shared)
+            for task, backend in self._simulated
+        }
 
-        return floorplans(self._placeable, self.sizes, self._names)
+    @property
+    def _simulated_devices(self) -> list[str]:
+        return sorted({task.device for task, _ in self._simulated})
 
     @cached_property
     def _members(self) -> dict[str, list[Node]]:
@@ -182,7 +196,7 @@ class Plan:
     def draw(
         self,
         path: str | os.PathLike[str],
-        trace: Trace | None = None,
+        trace: Timed | None = None,
         *,
         expand: str | Iterable[str] = (),
     ) -> None:
@@ -196,17 +210,17 @@ class Plan:
         return self._picture().render("svg").decode()
 
     @cached_property
-    def _outline(self) -> GroupTree:
+    def _group_tree(self) -> GroupTree:
         return GroupTree(self.graph)
 
-    def _picture(self, trace: Trace | None = None, expand: Iterable[str] = ()) -> Picture:
+    def _picture(self, trace: Timed | None = None, expand: Iterable[str] = ()) -> Picture:
         if trace is None:
-            return Picture(self._outline, self._caption(), None, expand)
+            return Picture(self._group_tree, self._caption(), None, expand)
         timed = f"A run takes {format_seconds(trace.seconds)}. Darker boxes are slower."
-        if self._placeable is not None:
-            timed += " The wafer's are the time to simulate it."
-        seconds = trace._attribution_to(self).seconds
-        return Picture(self._outline, [*self._caption(), timed], seconds, expand)
+        if devices := ", ".join(self._simulated_devices):
+            timed += f" Those on {devices} show the time to simulate it."
+        seconds = trace._seconds_by_node(self)
+        return Picture(self._group_tree, [*self._caption(), timed], seconds, expand)
 
     def _caption(self) -> list[str]:
         shards = f"{counted(self.sharding.count, 'shard')}: {self.sharding.reason}"

@@ -44,7 +44,7 @@ class Profiler:
 
 
 def _fed_shapes(run: Timeline, plan: Plan) -> dict[str, tuple[int, ...]]:
-    """The wafer's time is modelled for sizes that were really run."""
+    """A simulated device's time is modelled for sizes that were really run."""
     fed = set(plan._tasks.graph.inputs)
     return {
         name: spec.static_shape

@@ -8,7 +8,7 @@ from flowrt.observe.pictures.group_tree import GroupTree
 from flowrt.observe.pictures.repeats import stretches
 
 
-def outline_of(names, ops):
+def group_tree_of(names, ops):
     dag = nx.DiGraph()
     for name, op in zip(names, ops, strict=True):
         dag.add_node(name, op=op, device="cpu:0", partition="p", inputs={}, outputs={})
@@ -48,12 +48,12 @@ def test_repeats(text, found):
 
 def test_a_scope_with_one_child_joins_its_label():
     names = ["/m/n/a/Add", "/m/n/a/Mul", "/m/n/b/c/Sin"]
-    [scope] = outline_of(names, "ABC").root.children[0].children
+    [scope] = group_tree_of(names, "ABC").root.children[0].children
     assert (scope.name, scope.label, labels(scope)) == ("/m/n", "m/n", ["a", "b/c/Sin"])
 
 
 def test_blocks_are_found_without_scopes():
-    partition = outline_of([f"n{i}" for i in range(31)], "Z" + "ABC" * 10).root.children[0]
+    partition = group_tree_of([f"n{i}" for i in range(31)], "Z" + "ABC" * 10).root.children[0]
     assert labels(partition) == ["n0", "n1 … n3", "n4 … n30"]
     assert partition.children[2].detail == "9 more like n1 … n3"
 
@@ -62,6 +62,6 @@ def test_blocks_are_found_without_scopes():
 @pytest.mark.parametrize("ops", ["A", "ABCDEFG"])
 def test_every_node_is_in_the_tree_once_and_no_group_is_large(name, ops):
     names = [name.format(index) for index in range(1500)]
-    everything = list(outline_of(names, random.Random(0).choices(ops, k=1500)).root.walk())
+    everything = list(group_tree_of(names, random.Random(0).choices(ops, k=1500)).root.walk())
     assert [item.name for item in everything if not item.children] == names
     assert max(len(item.children) for item in everything) <= 32

@@ -4,12 +4,14 @@ from collections.abc import Mapping
 
 from flowrt.backends.wse import lowering
 from flowrt.backends.wse.candidates import candidates
+from flowrt.backends.wse.floorplan import WaferFloorplan
 from flowrt.backends.wse.machine import DTYPES, Machine
 from flowrt.backends.wse.profile import built_in, read_profile
 from flowrt.backends.wse.program import WaferProgram
 from flowrt.backends.wse.refusals import refusal
 from flowrt.backends.wse.samples import at_fixed_sizes, sample_at
 from flowrt.backends.wse.stages import make_pipeline
+from flowrt.backends.wse.timing import Timing
 from flowrt.device.backend import Partition
 from flowrt.device.settings import Settings
 from flowrt.errors import InvalidArgument
@@ -46,6 +48,15 @@ class WaferBackend:
 
     def compile(self, partition: Partition, weights: WeightStore) -> WaferProgram:
         return WaferProgram(partition.graph, self._machine, weights)
+
+    def floorplan(
+        self,
+        program: WaferProgram,
+        sizes: Mapping[str, int],
+        names: Mapping[Node, str],
+        shared: bool,
+    ) -> WaferFloorplan:
+        return WaferFloorplan(Timing(*program.arrangement(sizes), shared), names)
 
     def _too_large(self, graph: Graph, node: Node) -> str | None:
         """Judged at the least sizes. A node that outgrows the wafer later fails when placed."""

@@ -1,54 +1,20 @@
 """A wafer partition as users see it: where each kernel lies, and how fast it is modelled to be."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
-from flowrt.backends import WAFERS
 from flowrt.backends.wse import floorplan_picture
-from flowrt.device.backend import device_kind
+from flowrt.backends.wse.arrangement import Epoch, Site, Stream
+from flowrt.backends.wse.timing import Timing
+from flowrt.device.simulated import Span
 from flowrt.display import drawing
 from flowrt.display.names import counted
 from flowrt.display.units import format_seconds
 from flowrt.graph import Node
-from flowrt.schedule.executable import Executable
-
-if TYPE_CHECKING:
-    from flowrt.backends.wse.arrangement import Epoch, Site, Stream
-    from flowrt.backends.wse.timing import Timing
 
 
-class Span(NamedTuple):
-    """When a node has the first sample, in modelled seconds from its partition's start."""
-
-    node: str
-    kernel: str
-    """The first node of those that share its cores."""
-    epoch: int
-    start: float
-    duration: float
-
-
-def floorplans(
-    executable: Executable, sizes: Mapping[str, int], names: Mapping[Node, str] | None = None
-) -> dict[str, Floorplan]:
-    """The floorplans that a run at these sizes uses, by partition name."""
-    tasks = [task for task in executable.tasks if device_kind(task.device) in WAFERS]
-    if not tasks:
-        return {}
-    from flowrt.backends.wse.program import WaferProgram
-    from flowrt.backends.wse.timing import Timing
-
-    programs = {task.name: task.program for task in tasks if isinstance(task.program, WaferProgram)}
-    return {
-        name: Floorplan(Timing(*program.arrangement(sizes), shared=len(programs) > 1), names or {})
-        for name, program in programs.items()
-    }
-
-
-class Floorplan:
+class WaferFloorplan:
     """One wafer partition at one set of sizes. All its times are modelled, not measured."""
 
     def __init__(self, timing: Timing, names: Mapping[Node, str]) -> None:
@@ -110,16 +76,12 @@ class Floorplan:
         for epoch in checker_input(self._arrangement):
             check_floorplan(epoch)
 
-    def svg(self) -> str:
-        return drawing.to_svg(self._scene())
+    def svg(self, *, caption: bool = True) -> str:
+        return drawing.to_svg(self._scene(caption))
 
     def draw(self, path: str | os.PathLike[str]) -> None:
         """Write the picture as .svg, .png or .pdf."""
         drawing.save(self._scene(), path)
-
-    def _uncaptioned_svg(self) -> str:
-        """For the report, which sets `lines` beside it as text."""
-        return drawing.to_svg(floorplan_picture.compose(self.summary(), ()))
 
     def _repr_svg_(self) -> str:
         return self.svg()
@@ -127,8 +89,8 @@ class Floorplan:
     def __repr__(self) -> str:
         return f"<Floorplan on {self.lines()[0]}>"
 
-    def _scene(self) -> drawing.Scene:
-        return floorplan_picture.compose(self.summary(), self.lines())
+    def _scene(self, caption: bool = True) -> drawing.Scene:
+        return floorplan_picture.compose(self.summary(), self.lines() if caption else ())
 
     def _name(self, node: Node) -> str:
         return self._names.get(node, node.name)

@@ -61,7 +61,7 @@ def compose(summary: Data, headlines: Sequence[str]) -> Scene:
         if epoch % columns == 0:
             scene.height += _ROW + height * scale + _MARGIN
         panel = _Panel(_MARGIN + epoch % columns * pitch, scene.height - _MARGIN, scale)
-        fabric = panel.box(0, 0, width, height, _FABRIC)._replace(outline=_EDGE)
+        fabric = panel.box(0, 0, width, height, _FABRIC)._replace(stroke=_EDGE)
         scene.boxes.append(fabric)
         title = _title(summary, epoch, width, height)
         scene.texts.append(Text(fabric.x, fabric.y - _ROW / 2, title, _SMALL_FONT + 1))
@@ -111,7 +111,7 @@ def _title(summary: Data, epoch: int, width: int, height: int) -> str:
 def _draw_kernels(scene: Scene, panel: _Panel, summary: Data, epoch: int) -> None:
     places = [place for place in summary["placements"] if place["epoch"] == epoch]
     slowest = max(places, key=lambda place: place["cycles"])
-    # Last, so that no neighbour covers its outline.
+    # Last, so that no neighbour covers its stroke.
     for place in sorted(places, key=lambda place: place is slowest):
         extent = (place[key] for key in ("x", "y", "width", "height"))
         x, y, width, height = extent
@@ -120,7 +120,7 @@ def _draw_kernels(scene: Scene, panel: _Panel, summary: Data, epoch: int) -> Non
             data={"node": place["name"], "nodes": json.dumps(place["nodes"])},
         )
         box = box._replace(thickness=min(_SEAM, box.width / 8, box.height / 8))
-        scene.boxes.append(box._replace(outline=_LIMIT, thickness=2) if place is slowest else box)
+        scene.boxes.append(box._replace(stroke=_LIMIT, thickness=2) if place is slowest else box)
         scene.texts += _label(box, place["name"])
 
 

@@ -1,4 +1,4 @@
-"""Choose which groups of an outline to show open."""
+"""Choose which groups of a plan to show open."""
 
 import fnmatch
 import heapq
@@ -16,21 +16,21 @@ _BULK = 0.8
 _TINY = 3
 
 
-def totals(outline: GroupTree, by_node: Mapping[str, float]) -> dict[Item, float]:
+def totals(group_tree: GroupTree, by_node: Mapping[str, float]) -> dict[Item, float]:
     """For every item, the sum over the nodes that it holds. A partition may add its own."""
-    sums = {item: by_node.get(name, 0.0) for name, item in outline.nodes.items()}
-    for item in reversed([*outline.root.walk()]):
+    sums = {item: by_node.get(name, 0.0) for name, item in group_tree.nodes.items()}
+    for item in reversed([*group_tree.root.walk()]):
         own = by_node.get(item.name, 0.0) if item.kind == "partition" else 0.0
         sums.setdefault(item, own + sum(sums[child] for child in item.children))
     return sums
 
 
-def open_within(outline: GroupTree, most_boxes: int, weights: Mapping[Item, float]) -> set[Item]:
+def open_within(group_tree: GroupTree, most_boxes: int, weights: Mapping[Item, float]) -> set[Item]:
     """Open partitions, then the heaviest groups, while the boxes in view number `most_boxes`.
 
     A group like one that is open already stays folded, unless the whole graph fits.
     """
-    root = outline.root
+    root = group_tree.root
     if root.count <= most_boxes:
         return {item for item in root.walk() if item.children} | {root}
     opened: set[Item] = set()
@@ -64,13 +64,13 @@ def _is_worth_opening(
     return is_bulk or group.pattern not in patterns_open or group.count <= _TINY
 
 
-def open_to_show(outline: GroupTree, patterns: Iterable[str]) -> set[Item]:
+def open_to_show(group_tree: GroupTree, patterns: Iterable[str]) -> set[Item]:
     """The groups that hide the nodes which these names, scopes, partitions or globs match."""
     opened: set[Item] = set()
     for pattern in patterns:
-        leaves = [*_matching(outline, pattern)]
+        leaves = [*_matching(group_tree, pattern)]
         if not leaves:
-            examples = ", ".join(map(repr, itertools.islice(outline.nodes, 3)))
+            examples = ", ".join(map(repr, itertools.islice(group_tree.nodes, 3)))
             raise InvalidArgument(
                 f"cannot expand {pattern!r}: it matches no node, scope or partition; "
                 f"the plan's nodes have names such as {examples}"
@@ -79,10 +79,10 @@ def open_to_show(outline: GroupTree, patterns: Iterable[str]) -> set[Item]:
     return opened
 
 
-def _matching(outline: GroupTree, pattern: str) -> Iterator[Item]:
+def _matching(group_tree: GroupTree, pattern: str) -> Iterator[Item]:
     glob = re.compile(fnmatch.translate(pattern)).match
     scopes = (pattern.rstrip("/") + "/", pattern + ".")
-    for name, node in outline.dag.nodes(data=True):
+    for name, node in group_tree.dag.nodes(data=True):
         names = (name, node["partition"], *node["origins"])
         if any(n == pattern or n.startswith(scopes) or glob(n) for n in names):
-            yield outline.nodes[name]
+            yield group_tree.nodes[name]

@@ -45,19 +45,19 @@ _HURRIED = {"splines": "line", "nslimit": "1", "nslimit1": "1", "mclimit": "0.1"
 class Picture:
     def __init__(
         self,
-        outline: GroupTree,
+        group_tree: GroupTree,
         caption: Sequence[str],
         seconds: Mapping[str, float] | None = None,
         expand: Iterable[str] = (),
     ) -> None:
         """`seconds`, by node, is shown as heat. `expand` names the parts to show unfolded."""
-        self._outline, self._dag, self._caption = outline, outline.dag, caption
-        self._flops = folding.totals(outline, outline.flops)
-        self._seconds = None if seconds is None else folding.totals(outline, seconds)
-        self._open = folding.open_within(outline, _MOST_BOXES, self._seconds or self._flops)
-        self._open |= folding.open_to_show(outline, expand)
-        self._colours = device_colours(item.device for item in outline.nodes.values())
-        self._ids = {item: f"n{index}" for index, item in enumerate(outline.root.walk())}
+        self._group_tree, self._dag, self._caption = group_tree, group_tree.dag, caption
+        self._flops = folding.totals(group_tree, group_tree.flops)
+        self._seconds = None if seconds is None else folding.totals(group_tree, seconds)
+        self._open = folding.open_within(group_tree, _MOST_BOXES, self._seconds or self._flops)
+        self._open |= folding.open_to_show(group_tree, expand)
+        self._colours = device_colours(item.device for item in group_tree.nodes.values())
+        self._ids = {item: f"n{index}" for index, item in enumerate(group_tree.root.walk())}
         self._boxes = [i for i in self._ids if i.parent in self._open and i not in self._open]
         times = self._seconds or {}
         self._hottest = max((times.get(box, 0) for box in self._boxes), default=0)
@@ -81,7 +81,7 @@ class Picture:
         )
         # Ranking cluster by cluster fails on the cycles that folding can make.
         dot.graph_attr["newrank"] = "true"
-        self._add_children(dot, self._outline.root)
+        self._add_children(dot, self._group_tree.root)
         self._add_edges(dot, kept)
         source: str = dot.source
         return source.encode() if file_format == "dot" else layout.render(source, file_format)
@@ -145,17 +145,17 @@ class Picture:
     def _time(self, item: Item) -> str:
         if self._seconds is None or not self._seconds[item]:
             return ""
-        share = self._seconds[item] / self._seconds[self._outline.root]
+        share = self._seconds[item] / self._seconds[self._group_tree.root]
         return format_seconds(self._seconds[item]) + (f" ({share:.0%})" if share >= 0.01 else "")
 
     def _edges(self) -> Edges:
         """Between the boxes in view."""
-        shown_as = {self._outline.root: self._outline.root}
-        for group in self._outline.root.walk():
+        shown_as = {self._group_tree.root: self._group_tree.root}
+        for group in self._group_tree.root.walk():
             for item in group.children:
                 shown_as[item] = item if group in self._open else shown_as[group]
         edges: Edges = defaultdict(dict)
-        for source, target, values in self._outline.edges:
+        for source, target, values in self._group_tree.edges:
             if shown_as[source] is not shown_as[target]:
                 edges[shown_as[source], shown_as[target]].update(values)
         return edges

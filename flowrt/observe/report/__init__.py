@@ -1,23 +1,28 @@
 """The HTML report: one file that holds its data, its styles and its scripts."""
 
-from __future__ import annotations
-
 import html
 import json
 from importlib import resources
 from string import Template
-from typing import TYPE_CHECKING
 
 from flowrt.display.names import printable
 from flowrt.observe.report.data import report_data
+from flowrt.observe.traces.measurements import Measurements
 
-if TYPE_CHECKING:
-    from flowrt.observe.trace import Trace
+_SCRIPTS = "format model layout graph timeline table details floorplan main"
+    "format",
+    "model",
+    "layout",
+    "graph",
+    "timeline",
+    "table",
+    "details",
+    "floorplan",
+    "main",
+)
 
-_SCRIPTS = ("format", "model", "layout", "graph", "timeline", "table", "details", "wafer", "main")
 
-
-def render_report(trace: Trace, title: str | None) -> str:
+def render_report(trace: Measurements, title: str | None) -> str:
     data = json.dumps(report_data(trace), separators=(",", ":"))
     return Template(_source("page.html")).substitute(
         title=html.escape(printable(title or trace.plan._tasks.graph.name or "model")),
@@ -26,7 +31,7 @@ def render_report(trace: Trace, title: str | None) -> str:
         data=data.replace("<", r"\u003c"),
         licence=_source("vendor/LICENSE"),
         dagre=_source("vendor/dagre.min.js"),
-        scripts="\n".join(_source(f"scripts/{name}.js") for name in _SCRIPTS),
+        scripts="\n".join(_source(f"scripts/{name}.js") for name in _SCRIPTS.split()),
     )
 
 

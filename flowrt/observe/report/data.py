@@ -1,22 +1,19 @@
 """All that the report shows, as plain data. Items and steps refer to each other by position."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from flowrt.observe.pictures import folding
 from flowrt.observe.pictures.colours import HEAT, device_colours
 from flowrt.observe.pictures.group_tree import Item
+from flowrt.observe.traces.attribution import Attribution
 from flowrt.observe.traces.facts import describe_run
+from flowrt.observe.traces.measurements import Measurements
 from flowrt.observe.traces.modelled import modelled_steps
 from flowrt.observe.traces.timings import Timing, step_key
 from flowrt.observe.traces.trace_file import event_count
 from flowrt.schedule.timeline import TaskEvent, Timeline
 from flowrt.version import __version__
-
-if TYPE_CHECKING:
-    from flowrt.observe.trace import Trace
 
 Data = dict[str, Any]
 
@@ -26,49 +23,50 @@ _MOST_TIMELINE_EVENTS = 30_000
 _MOST_TIMELINE_RUNS = 50
 
 
-def report_data(trace: Trace) -> Data:
+def report_data(trace: Measurements) -> Data:
     return _Collector(trace).collect()
 
 
 class _Collector:
-    def __init__(self, trace: Trace) -> None:
-        self._trace, self._plan, self._outline = trace, trace.plan, trace.plan._outline
-        self._attribution = trace._attribution_to(trace.plan)
-        self._items = {item: index for index, item in enumerate(self._outline.root.walk())}
+    def __init__(self, trace: Measurements) -> None:
+        self._trace, self._plan, self._group_tree = trace, trace.plan, trace.plan._group_tree
+        self._attribution = Attribution(trace.plan.graph, trace._timings.nodes)
+        self._items = {item: index for index, item in enumerate(self._group_tree.root.walk())}
         self._steps = {key: index for index, key in enumerate(trace._timings.nodes)}
-        self._seconds = folding.totals(self._outline, self._attribution.seconds)
-        self._flops = folding.totals(self._outline, self._outline.flops)
+        self._seconds = folding.totals(self._group_tree, self._attribution.seconds)
+        self._flops = folding.totals(self._group_tree, self._group_tree.flops)
         partitions = {item.name: item for item in self._items if item.kind == "partition"}
-        named = partitions | self._outline.nodes
+        named = partitions | self._group_tree.nodes
         self._places = {name: self._items[item] for name, item in named.items()}
 
     def collect(self) -> Data:
-        trace, outline = self._trace, self._outline
-        opened = folding.open_within(outline, _BOXES_AT_FIRST, self._seconds)
+        trace, group_tree = self._trace, self._group_tree
+        opened = folding.open_within(group_tree, _BOXES_AT_FIRST, self._seconds)
         return {
             "version": __version__,
             "sizes": self._plan._sizes_text(),
             "facts": [fact._asdict() for fact in describe_run(trace.summary())],
-            "colours": device_colours(item.device for item in outline.nodes.values()),
+            "colours": device_colours(item.device for item in group_tree.nodes.values()),
             "heat": HEAT,
             "items": _columns([*map(self._item, self._items)]),
             "open": sorted(self._items[group] for group in opened),
             "edges": [
                 [self._items[source], self._items[target], [*values.values()]]
-                for source, target, values in outline.edges
+                for source, target, values in group_tree.edges
             ],
             "steps": _columns(self._step_rows()),
             "operators": _columns([*map(_row, trace.operator_times())]),
             "scopes": _columns([*map(_row, trace.scope_times())]),
             "runs": self._runs(),
+            "simulated": self._plan._simulated_devices,
             "modelled": [
                 vars(step) | {"item": self._places.get(step.node)}
                 for step in modelled_steps(self._plan)
                 if step.end > step.start
             ],
             "floorplans": [
-                {"partition": name, "svg": floorplan._uncaptioned_svg(), "lines": floorplan.lines()}
-                for name, floorplan in self._plan.floorplans.items()
+                {"partition": name, "svg": floor.svg(caption=False), "lines": floor.lines()}
+                for name, floor in self._plan.floorplans.items()
             ],
         }
 

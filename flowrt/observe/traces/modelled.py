@@ -1,12 +1,8 @@
-"""The wafer's modelled time for one sample, laid out as a track apart from wall time."""
-
-from __future__ import annotations
+"""A simulated device's modelled time for one sample, laid out as a track apart from wall time."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from flowrt.observe.plan import Plan
+from flowrt.observe.plan import Plan
 
 
 @dataclass(frozen=True)

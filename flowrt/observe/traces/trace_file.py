@@ -1,23 +1,20 @@
 """Write runs as Chrome trace events, in ONNX Runtime's schema. See docs/guides/profiling.md."""
 
-from __future__ import annotations
-
 import json
 import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from flowrt.device.backend import Specs, device_kind
+from flowrt.backends import provider_name
+from flowrt.device.backend import Specs
 from flowrt.device.work import byte_count
 from flowrt.display.names import counted
+from flowrt.observe.plan import Plan
 from flowrt.observe.traces.modelled import ModelledStep, modelled_steps
 from flowrt.schedule.timeline import StepEvent, TaskEvent, Timeline
 from flowrt_kernels.dtypes import onnx_name
-
-if TYPE_CHECKING:
-    from flowrt.observe.plan import Plan
 
 FORMAT_VERSION = 1
 VERSION_KEY = "flowrt_trace_version"
@@ -120,7 +117,7 @@ class _Events:
         weights = sum(byte_count(spec) for name, spec in named if name not in self._activations)
         return {
             "op_name": step.node.operator.name,
-            "provider": _provider(task.device),
+            "provider": provider_name(task.device),
             "node_index": str(step.node.position),
             "activation_size": str(sum(map(byte_count, step.inputs)) - weights),
             "parameter_size": str(weights),
@@ -137,11 +134,6 @@ class _Events:
         start, end = (max(0, ns - self._origin) // 1000 for ns in span[1:])
         where = {"cat": category, "pid": self._pids[worker], "tid": thread}
         return where | {"dur": end - start, "ts": start, "ph": "X", "name": span[0], "args": args}
-
-
-def _provider(device: str) -> str:
-    kind = "wse" if device.startswith("wse") else device_kind(device)
-    return f"{kind.upper()}ExecutionProvider"
 
 
 def _type_shapes(specs: Specs) -> list[dict[str, list[int]]]:

@@ -14,7 +14,7 @@ function listed(things, show = (text) => text) {
 
 function timeRows(step) {
   const figures = joined(formatShare(step.share), formatSpread(step.spread), step.critical && "on the critical path");
-  const isSimulated = onWafer(step.device) && step.op !== "Transfer";
+  const isSimulated = isSimulator(step.device) && step.op !== "Transfer";
   return [
     [isSimulated ? "Simulating it" : "Time", [html("b", {}, formatSeconds(step.seconds)), note(figures)]],
     ["Work", joined(

@@ -16,7 +16,7 @@ function cardLines({ label, figure, note: remark }) {
 function slowestCard() {
   const step = slowestOf(steps);
   if (!step) return html("div", { class: "card" }, "No node runs: the outputs are inputs or constants.");
-  const isSimulated = onWafer(step.device);
+  const isSimulated = isSimulator(step.device);
   const lines = cardLines({
     label: isSimulated ? "Slowest layer to simulate" : "Slowest layer",
     figure: step.name,

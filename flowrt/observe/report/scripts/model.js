@@ -28,7 +28,7 @@ for (const step of data.modelled) {
 const isGroup = (item) => item.children.length > 0;
 const inside = (item) => [item, ...item.children.flatMap(inside)];
 const ancestors = (item) => (item.parent ? [item.parent, ...ancestors(item.parent)] : []);
-const onWafer = (device) => device.startsWith("wse");
+const isSimulator = (device) => data.simulated.includes(device);
 const deviceColour = (device) => data.colours[device] ?? "#667085";
 const heatColour = (seconds, hottest) =>
   data.heat[Math.round(Math.min(1, seconds / hottest || 0) * (data.heat.length - 1))];

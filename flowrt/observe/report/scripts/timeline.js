@@ -132,7 +132,7 @@ const partitionsByName = new Map(items.filter((i) => i.kind === "partition").map
 function taskBar(task, top) {
   const partition = partitionsByName.get(task.name);
   const shard = task.shard !== null && `shard ${task.shard}`;
-  const label = joined(`${task.name} on ${task.device}`, shard, partition && onWafer(task.device) && "simulation");
+  const label = joined(`${task.name} on ${task.device}`, shard, partition && isSimulator(task.device) && "simulation");
   return {
     start: task.start, end: task.end, top, height: BAR_HEIGHT, label,
     fill: partition ? deviceColour(task.device) : "#667085",
