@@ -10,16 +10,6 @@ from flowrt.observe.report.data import report_data
 from flowrt.observe.traces.measurements import Measurements
 
 _SCRIPTS = "format model layout graph timeline table details floorplan main"
-    "format",
-    "model",
-    "layout",
-    "graph",
-    "timeline",
-    "table",
-    "details",
-    "floorplan",
-    "main",
-)
 
 
 def render_report(trace: Measurements, title: str | None) -> str:
