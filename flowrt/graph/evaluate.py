@@ -1,4 +1,4 @@
-"""Run one node's NumPy kernel, and put the node's name on whatever goes wrong."""
+"""Bind a node to its NumPy kernel, so that any error from the kernel names the node."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -57,7 +57,7 @@ def bind_node(
 
 @dataclass
 class _DeclaredBody:
-    """A body whose declarations fill in what inference could not tell of its outputs."""
+    """A subgraph whose declared output types fill in whatever inference left unknown."""
 
     body: Body
     declared: Sequence[Spec]
@@ -75,12 +75,12 @@ def _completed(inferred: Spec, declared: Spec) -> Spec:
     shape = declared.shape if inferred.shape is None else inferred.shape
     if shape and declared.shape and len(shape) == len(declared.shape):
         pairs = zip(shape, declared.shape, strict=True)
-        shape = tuple(dim if isinstance(dim, int) else said for dim, said in pairs)
+        shape = tuple(dim if isinstance(dim, int) else declared_dim for dim, declared_dim in pairs)
     return Spec(declared.dtype if inferred.dtype is None else inferred.dtype, shape)
 
 
 def failure(node: Node, cause: BaseException, inputs: Sequence[str]) -> FlowrtError:
-    """The error for a node that could not run. As in ONNX Runtime, a bad index is an argument."""
+    """The error for a node that failed. A bad index is InvalidArgument, as in ONNX Runtime."""
     kind = InvalidArgument if isinstance(cause, IndexError) else NodeFailure
     problem = str(cause).strip()
     if not (problem and isinstance(cause, ValueError | IndexError)):

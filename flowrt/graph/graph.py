@@ -31,9 +31,9 @@ class Graph:
         self.inputs: list[str] = []
         self.captures: list[str] = []
         self.outputs: list[str] = []
-        """By position. A rewrite may point an output at another value, or two at the same."""
+        """Identified by position, not name: a rewrite may replace one, and two may be equal."""
         self.declared_outputs: list[Spec] = []
-        """What a subgraph says of its outputs. It may be stale, so inference does not use it."""
+        """A subgraph's output types as the model declares them. They may be stale."""
         self.constants: dict[str, Weight] = {}
         self.specs: dict[str, Spec] = {}
         self._nodes: dict[Node, None] = {}
@@ -101,14 +101,14 @@ class Graph:
             self._consumers[value].pop(node, None)
 
     def rewire(self, node: Node, renamed: Mapping[str, str]) -> Node:
-        """Put in the node's place one that reads the values under their new names."""
+        """Replace `node` by a copy whose inputs are renamed, and return the copy."""
         reader = node.reading(renamed)
         self.remove(node)
         self.add(reader)
         return reader
 
     def redirect(self, old: str, new: str) -> list[Node]:
-        """Make all that read `old` read `new`. Returns the nodes that took its readers' places."""
+        """Replace all uses of `old` by `new`. Returns the rewired consumers."""
         if old in self.outputs:
             self.outputs = [new if value == old else value for value in self.outputs]
         return [self.rewire(node, {old: new}) for node in self.consumers(old)]
@@ -134,27 +134,27 @@ class Graph:
             raise InvalidGraph(f"the graph has a cycle: {_show_cycle(dag)}") from None
 
     def copy(self) -> Graph:
-        """A graph that can be edited apart from this one. Weights are shared."""
-        twin = Graph(self.name)
-        twin.inputs, twin.captures = list(self.inputs), list(self.captures)
-        twin.outputs, twin.declared_outputs = list(self.outputs), self.declared_outputs
-        twin.constants, twin.specs = dict(self.constants), dict(self.specs)
-        twin._names_made = self._names_made
+        """An independent copy for editing. Weights are shared."""
+        copy = Graph(self.name)
+        copy.inputs, copy.captures = list(self.inputs), list(self.captures)
+        copy.outputs, copy.declared_outputs = list(self.outputs), self.declared_outputs
+        copy.constants, copy.specs = dict(self.constants), dict(self.specs)
+        copy._names_made = self._names_made
         for node in self._nodes:
             bodies = {name: body.copy() for name, body in node.subgraphs.items()}
-            twin.add(replace(node, subgraphs=bodies) if bodies else node)
-        return twin
+            copy.add(replace(node, subgraphs=bodies) if bodies else node)
+        return copy
 
 
 def _show_cycle(dag: nx.DiGraph[Node]) -> str:
     # Searching one component only keeps this linear on a large graph.
-    knot = next(
+    component = next(
         nodes
         for nodes in nx.strongly_connected_components(dag)
         if len(nodes) > 1 or any(dag.has_edge(node, node) for node in nodes)
     )
-    start = min(knot, key=lambda node: node.position)
-    names = [repr(edge[0].name) for edge in nx.find_cycle(dag.subgraph(knot), start)]
+    start = min(component, key=lambda node: node.position)
+    names = [repr(edge[0].name) for edge in nx.find_cycle(dag.subgraph(component), start)]
     if len(names) > _CYCLE_NODES_SHOWN:
         names[_CYCLE_NODES_SHOWN:] = [f"({len(names) - _CYCLE_NODES_SHOWN} more)"]
     return " -> ".join([*names, names[0]])

@@ -21,9 +21,10 @@ from flowrt_kernels.specs import MAX_CONTENT, MAX_RANK, Spec
 
 
 def infer_graph(graph: Graph, *, strict: bool = True) -> None:
-    """Fill in `graph.specs` from those of its inputs and captures.
+    """Fill in `graph.specs`, starting from the specs of its inputs and captures.
 
-    A subgraph is not strict, because a node that cannot run may sit in a branch never taken.
+    With `strict`, a node whose inputs are invalid raises. Subgraphs are inferred without it,
+    because such a node may sit in a branch that is never taken.
     """
     for value in graph.inputs:
         graph.specs[value] = _name_unknowns(graph.spec(value), value)
@@ -37,9 +38,9 @@ def infer_node(graph: Graph, node: Node, *, strict: bool = True) -> None:
 
 
 def refine_node(graph: Graph, node: Node) -> list[str]:
-    """Infer a node again after a rewrite, and return the outputs about which more is now known.
+    """Infer a node again after a rewrite, and return the outputs whose specs improved.
 
-    Rewrites keep every value as it was, so what was known before still holds and is kept.
+    Rewrites never change a value, so the facts known before still hold and are kept.
     """
     changed = []
     for value, spec in _output_specs(graph, node, strict=False).items():
@@ -51,7 +52,7 @@ def refine_node(graph: Graph, node: Node) -> list[str]:
 
 
 def same_facts(a: Spec, b: Spec) -> bool:
-    """Whether two specs of one value say the same."""
+    """Whether two specs of one value carry the same information."""
     if (a.kind, a.dtype, a.shape) != (b.kind, b.dtype, b.shape):
         return False
     if a.element is not None and b.element is not None:
@@ -93,7 +94,7 @@ def _output_specs(graph: Graph, node: Node, strict: bool) -> dict[str, Spec]:
 
 
 def _bounded(spec: Spec) -> Spec:
-    """Forget a shape that no array can have, since each node could double its rank or digits."""
+    """Drop an impossible shape. Otherwise a chain of nodes could grow it exponentially."""
     shape = spec.shape or ()
     if len(shape) > MAX_RANK or any(isinstance(d, int) and d > sizes.MAX_SIZE for d in shape):
         return Spec(spec.dtype)
@@ -101,7 +102,7 @@ def _bounded(spec: Spec) -> Spec:
 
 
 def _with_content(node: Node, inputs: Sequence[Spec | None], specs: list[Spec]) -> list[Spec]:
-    """Run the kernel itself where the inputs are known and the outputs small."""
+    """Constant-fold the node's specs if all its inputs are known and its outputs are small."""
     small = all(isinstance(spec.size, int) and spec.size <= MAX_CONTENT for spec in specs)
     known = all(spec is None or spec.constant is not None for spec in inputs)
     if specs and small and known and node.operator.pure and not node.subgraphs:

@@ -23,14 +23,14 @@ class ModelMetadata:
 
 @dataclass(frozen=True)
 class Model:
-    """Never edited: each way of running it starts from a copy of `graph`.
+    """Immutable: each plan of the model starts from a copy of `graph`.
 
-    In declared specs a named size is `sizes.symbol(name, least=1)`, and a size without a
-    name is `sizes.unknown()`.
+    In declared specs a named size is `sizes.symbol(name, least=1)`, and a size without a name is
+    `sizes.unknown()`.
     """
 
     graph: Graph
-    """Not yet inferred. Its inputs are all of `inputs`, those with defaults too."""
+    """Shapes are not inferred yet. Its inputs include those that have `defaults`."""
     inputs: Mapping[str, Spec]
     outputs: Mapping[str, Spec]
     defaults: Mapping[str, Weight] = field(default_factory=dict)
@@ -38,4 +38,4 @@ class Model:
     metadata: ModelMetadata = field(default_factory=ModelMetadata)
     path: str | None = None
     denotations: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """For each input, what its axes stand for, such as DATA_BATCH, or "" where it does not say."""
+    """ONNX's dimension denotations, such as DATA_BATCH, for each input. "" where there is none."""

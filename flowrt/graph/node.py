@@ -1,4 +1,4 @@
-"""One application of an operator."""
+"""A graph node: an operator with its inputs, outputs, attributes and subgraphs."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Node:
     captures: tuple[str, ...] = ()
     """Outer values that the subgraphs read, matched by position to each one's `captures`."""
     origins: tuple[str, ...] = ()
-    """The names of the model's nodes that this one stands for."""
+    """The names of the original model's nodes that were rewritten into this one."""
     position: int = 0
     """Breaks ties in topological order, so that the model's own order survives rewrites."""
 
@@ -57,7 +57,7 @@ class Node:
         return self.attributes[name] if name in self.attributes else self.operator.defaults[name]
 
     def reading(self, renamed: Mapping[str, str]) -> Node:
-        """A node like this one that reads the values under their new names."""
+        """A copy of this node with its inputs and captures renamed."""
         return replace(
             self,
             inputs=tuple(renamed.get(value, value) for value in self.inputs),

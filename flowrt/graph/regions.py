@@ -11,9 +11,9 @@ from flowrt.graph.node import Node
 def group_by_label(
     graph: Graph, label: Callable[[Node], str | None]
 ) -> list[tuple[str | None, list[Node]]]:
-    """Few long runs of nodes with one label, in an order that respects every edge.
+    """Split the nodes into a few groups of one label each, in topological order.
 
-    A node labelled None joins whichever run is open when its inputs are ready.
+    A node labelled None joins whichever group is being built when its inputs are ready.
     """
     order = graph.ordered()
     rank = {node: index for index, node in enumerate(order)}

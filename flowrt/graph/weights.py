@@ -17,7 +17,7 @@ from flowrt_kernels.specs import MAX_CONTENT, Spec
 
 Form = TypeVar("Form")
 
-# A longer recipe is worked out at once, which bounds the time and the recursion of a read.
+# A weight derived in more steps is computed at once, to bound the time and recursion of a read.
 _MAX_STEPS = 24
 
 
@@ -29,7 +29,7 @@ class Weight:
     shape: tuple[int, ...]
     load: Callable[[], Array]
     steps: int = 0
-    """How many computations a read takes."""
+    """How many `derived` computations one read runs."""
 
     @staticmethod
     def of(array: Array, key: str | None = None) -> Weight:
@@ -48,7 +48,7 @@ class Weight:
         dtype: DType,
         shape: tuple[int, ...],
     ) -> Weight:
-        """`compute(*arrays)`, worked out when read. `recipe` must identify the computation."""
+        """A lazy weight, `compute(*arrays)`. `recipe` must identify the computation."""
         key = digest(recipe, dtype, shape, [source.key for source in sources])
         steps = 1 + sum(source.steps for source in sources)
         weight = Weight(key, dtype, shape, lambda: compute(*(s.read() for s in sources)), steps)
@@ -73,19 +73,19 @@ class Weight:
         return Spec.of(self.read()) if self.size <= MAX_CONTENT else Spec(self.dtype, self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # The elements travel, since the other side may not see our files.
+        # Pickle the elements, since the receiving process may not see the model's files.
         return Weight.of, (self.read(), self.key)
 
 
 class WeightStore:
-    """The forms that back ends make of weights, shared by all programs of a session."""
+    """A cache of packed or converted weights, shared by all programs of a session."""
 
     def __init__(self) -> None:
         self._forms: dict[tuple[str, Hashable], Any] = {}
         self._lock = ForkSafeLock()
 
     def form(self, weight: Weight, name: Hashable, make: Callable[[Array], Form]) -> Form:
-        """`make(elements)`, made once for each weight and name."""
+        """`make(elements)`, cached by the weight's key and `name`."""
         with self._lock:
             if (weight.key, name) not in self._forms:
                 self._forms[weight.key, name] = make(weight.read())
@@ -97,5 +97,5 @@ class WeightStore:
 
 
 def digest(*parts: object) -> str:
-    """A key for the weight that these parts identify."""
+    """A hash of `parts`, for use as a weight's key."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]

@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 from flowrt.graph import Graph
 from flowrt.partition.batching.flow import RowFlow
-from flowrt.partition.batching.roles import SHARED, Batched, NotSeparateError, Role
+from flowrt.partition.batching.info import UNBATCHED, Batched, BatchInfo, NotSeparateError
 from flowrt_kernels.sizes import Shape, Size
 
-# Each guess at the batch costs a walk over the graph.
-_MOST_GUESSES = 6
+# Each candidate for the batch size costs a walk over the graph.
+_MAX_CANDIDATES = 6
 
 
 @dataclass(frozen=True)
 class SeparateRows:
-    """For any split of the batch into parts that are not empty, the parts' results, joined along
-    `outputs`, are the whole batch's.
+    """A proof that the batch can be split into non-empty shards.
 
-    The inputs may call the batch size by different names, so this holds only for feeds in which
-    all of `inputs` are equally long.
+    The shards' results, concatenated along `outputs`, equal the whole batch's. The inputs may use
+    different names for the batch size, so this holds only for feeds in which all of `inputs` are
+    equally long.
     """
 
     size: str
@@ -31,7 +31,7 @@ class SeparateRows:
 
 @dataclass(frozen=True)
 class Interaction:
-    """Why the rows are not proven separate."""
+    """A failed proof: the rows of the batch may interact."""
 
     reason: str
 
@@ -48,7 +48,7 @@ def separate_rows(graph: Graph, *, fixed: bool = False) -> SeparateRows | Intera
     if fixed and isinstance(first, int):
         return _prove_fixed(graph, shapes, first)
     failures = []
-    for names in _guesses(list(shapes.values()))[:_MOST_GUESSES]:
+    for names in _candidates(list(shapes.values()))[:_MAX_CANDIDATES]:
         result = _prove_free(graph, shapes, names)
         if isinstance(result, SeparateRows):
             return result
@@ -61,8 +61,8 @@ def _tensor_shape(graph: Graph, value: str) -> Shape:
     return spec.shape or () if spec.kind == "tensor" else ()
 
 
-def _guesses(shapes: Sequence[Shape]) -> list[tuple[Size, ...]]:
-    """Sizes that may be the batch's, likeliest first. Those in one tuple are taken as equal."""
+def _candidates(shapes: Sequence[Shape]) -> list[tuple[Size, ...]]:
+    """Candidates for the batch size, likeliest first. Sizes in one tuple are assumed equal."""
     free = [[dim for dim in shape if isinstance(dim, Size)] for shape in shapes]
     first_of_each = tuple(dict.fromkeys(dims[0] for dims in free if dims))
     placed = [(axis, dim) for shape in shapes for axis, dim in enumerate(shape)]
@@ -90,7 +90,7 @@ def _prove_fixed(
     inputs = {name: 0 for name, shape in shapes.items() if shape[:1] == (batch,)}
     if batch > 1:
         return _prove(RowFlow(graph, batch, {}), "", inputs)
-    # One row meets no other, and any axis of length 1 could be called its batch.
+    # A batch of one has no rows to mix, so only the outputs' leading axis needs checking.
     for value in graph.outputs:
         if _tensor_shape(graph, value)[:1] != (1,):
             return Interaction(f"output {value!r} is not known to begin with a batch of one")
@@ -99,21 +99,21 @@ def _prove_fixed(
 
 def _prove(flow: RowFlow, size: str, inputs: Mapping[str, int]) -> SeparateRows | Interaction:
     graph = flow.graph
-    sources = [Batched(inputs[name]) if name in inputs else SHARED for name in graph.inputs]
+    sources = [Batched(inputs[name]) if name in inputs else UNBATCHED for name in graph.inputs]
     try:
-        roles = zip(graph.outputs, flow.follow(sources), strict=True)
+        infos = zip(graph.outputs, flow.follow(sources), strict=True)
         return SeparateRows(
-            size, inputs, tuple(_output_axis(flow, value, role) for value, role in roles)
+            size, inputs, tuple(_output_axis(flow, value, info) for value, info in infos)
         )
     except NotSeparateError as error:
         return Interaction(str(error))
 
 
-def _output_axis(flow: RowFlow, value: str, role: Role) -> int:
-    if not isinstance(role, Batched):
+def _output_axis(flow: RowFlow, value: str, info: BatchInfo) -> int:
+    if not isinstance(info, Batched):
         raise NotSeparateError(f"output {value!r} has no batch axis")
-    if role.numbers:
+    if info.numbers:
         raise NotSeparateError(f"output {value!r} holds each row's place in the batch")
-    if flow.length(value, role.axis) != flow.batch:
+    if flow.length(value, info.axis) != flow.batch:
         raise NotSeparateError(f"output {value!r} has other axes merged into its batch axis")
-    return role.axis
+    return info.axis

@@ -1,4 +1,4 @@
-"""Hold what an operator declares, its shapes and its lanes, to what its kernel gave."""
+"""Hold what an operator declares, its shapes and its batch axes, to what its kernel gave."""
 
 import numpy as np
 
@@ -52,18 +52,22 @@ def check_shapes(operator, inputs, attributes, results):
                     assert sizes.is_unknown(dim) or sizes.substitute(dim, values) == size
 
 
-def check_lanes(operator, inputs, attributes, results):
-    """Run the node on two parts of each of its lanes. Returns how many lanes were long enough."""
+def check_batch_axes(operator, inputs, attributes, results):
+    """Run the node on two parts of each batch axis. Returns how many were long enough."""
     if not callable(operator.rows) or not all(isinstance(y, np.ndarray) for y in results):
         return 0
     specs = [None if x is None else Spec.of(x) for x in inputs]
-    lanes = operator.rows(call_of(operator, specs, attributes, len(results)))
-    long = [(lane, n) for lane in lanes if (n := _length(lane, inputs, results)) > 1]
-    for lane, length in long:
+    batch_axes = operator.rows(call_of(operator, specs, attributes, len(results)))
+    long = [
+        (batch_axis, n)
+        for batch_axis in batch_axes
+        if (n := _length(batch_axis, inputs, results)) > 1
+    ]
+    for batch_axis, length in long:
         for rows in (range(1), range(1, length)):
-            parts = _cut(lane, inputs, rows, length)
+            parts = _cut(batch_axis, inputs, rows, length)
             for index, got in enumerate(run_kernel(operator, parts, attributes, len(results))):
-                _assert_part(got, results[index], rows, lane.output_axis(index))
+                _assert_part(got, results[index], rows, batch_axis.output_axis(index))
     return len(long)
 
 
@@ -74,21 +78,21 @@ def run_kernel(operator, inputs, attributes, outputs):
     return [np.asarray(y) if isinstance(y, np.generic) else y for y in results]
 
 
-def _length(lane, inputs, results):
-    """The lane's length, or 0 if it is not the same throughout."""
-    lengths = {y.shape[lane.output_axis(index)] for index, y in enumerate(results)}
-    for index, axis in lane.inputs.items():
-        if inputs[index].shape[axis] != 1 or index not in lane.broadcast:
+def _length(batch_axis, inputs, results):
+    """The length of the batch axis, or 0 if it is not the same throughout."""
+    lengths = {y.shape[batch_axis.output_axis(index)] for index, y in enumerate(results)}
+    for index, axis in batch_axis.inputs.items():
+        if inputs[index].shape[axis] != 1 or index not in batch_axis.broadcast:
             lengths.add(inputs[index].shape[axis])
     return lengths.pop() if len(lengths) == 1 else 0
 
 
-def _cut(lane, inputs, rows, length):
+def _cut(batch_axis, inputs, rows, length):
     parts = list(inputs)
-    for index, axis in lane.inputs.items():
+    for index, axis in batch_axis.inputs.items():
         if inputs[index].shape[axis] == length:
             parts[index] = inputs[index].take(rows, axis)
-    for index, element in lane.stated:
+    for index, element in batch_axis.stated:
         stated = inputs[index] if index < len(inputs) else None
         if stated is not None and 0 <= element < stated.size and stated[element] == length:
             parts[index] = stated.copy()

@@ -6,7 +6,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 
 from flowrt_kernels.registry import all_operators, require_operator
-from tests.kernels.ops.declarations import check_lanes, check_shapes, inferred, run_kernel
+from tests.kernels.ops.declarations import check_batch_axes, check_shapes, inferred, run_kernel
 from tests.support import assert_match, run, run_onnxruntime
 
 # Recent, and complete in ONNX Runtime.
@@ -83,7 +83,7 @@ class Node:
 
     def _checked(self, results):
         check_shapes(self.operator, self.inputs, self.attributes, results)
-        check_lanes(self.operator, self.inputs, self.attributes, results)
+        check_batch_axes(self.operator, self.inputs, self.attributes, results)
         return results
 
 

@@ -16,7 +16,7 @@ from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, from_code
 from flowrt_kernels.ops.common.operands import fixed, replaced, scalar
 from flowrt_kernels.ops.common.precision import narrow, widened
-from flowrt_kernels.ops.common.row_rules import lanes_outside, leading
+from flowrt_kernels.ops.common.row_rules import axes_except, leading
 from flowrt_kernels.ops.common.shape_rules import normalize_axis, unknown_shape
 from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Dim
@@ -77,7 +77,7 @@ def _infer_dft(call: Call) -> Spec:
 def _dft_rows(call: Call) -> Iterable[BatchAxis]:
     chosen = call.optional(2)
     axes = [call.attributes.get("axis", -2)] if chosen is None else fixed(chosen.dims)
-    return [] if axes is None else lanes_outside(call, [*axes, -1])
+    return [] if axes is None else axes_except(call, [*axes, -1])
 
 
 @op("DFT", since=17, infer=_infer_dft, rows=_dft_rows)

@@ -10,7 +10,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array, DType, display_name, from_code
 from flowrt_kernels.ops.common.precision import is_float, narrow, widen
-from flowrt_kernels.ops.common.row_rules import first_input, given, lanes_outside, outside_axis
+from flowrt_kernels.ops.common.row_rules import axes_except, first_input, given, outside_axis
 from flowrt_kernels.ops.common.shape_rules import normalize_axis
 from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.specs import Spec
@@ -95,7 +95,7 @@ def infer_quantize(call: Call) -> Spec:
 
 def quantization_rows(call: Call) -> Iterator[BatchAxis]:
     if call.attributes.get("block_size"):
-        return lanes_outside(call, [call.attributes["axis"]], inputs=given(call, range(3)))
+        return axes_except(call, [call.attributes["axis"]], inputs=given(call, range(3)))
     return first_input(call) if call[1].size == 1 else outside_axis(call)
 
 

@@ -16,7 +16,7 @@ from flowrt_kernels.ops.common.operands import (
     require_choice,
     require_sizes,
 )
-from flowrt_kernels.ops.common.row_rules import given, lanes_outside, leading, rank_of
+from flowrt_kernels.ops.common.row_rules import axes_except, given, leading, rank_of
 from flowrt_kernels.ops.common.shape_rules import unknown_shape
 from flowrt_kernels.ops.spatial.interpolation import Taps, blendable, filter_taps, saturate
 from flowrt_kernels.ops.spatial.windows import Ints
@@ -261,7 +261,7 @@ def _resize_rows(call: Call) -> Iterator[BatchAxis]:
     if transform == CROP or attributes.get("keep_aspect_ratio_policy", "stretch") != "stretch":
         return
     axes = distinct_axes(attributes.get("axes") or range(rank), rank)
-    yield from lanes_outside(call, axes)
+    yield from axes_except(call, axes)
     by_size = any(call[index].size != 0 for index in given(call, [3]))
     scales = given_dims(call, 1 if transform is None else 2, "scales") or ()
     for place, axis in enumerate(axes):

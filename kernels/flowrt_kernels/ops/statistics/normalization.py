@@ -6,7 +6,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import Array, from_code
 from flowrt_kernels.ops.common.precision import widen
-from flowrt_kernels.ops.common.row_rules import before_axis, lanes_outside, leading, outside_axis
+from flowrt_kernels.ops.common.row_rules import axes_except, before_axis, leading, outside_axis
 from flowrt_kernels.ops.common.shape_rules import like_input, normalize_axis
 from flowrt_kernels.ops.common.summation import Standardized, standardize, unit_vectors
 from flowrt_kernels.ops.spatial.windows import Ints
@@ -243,7 +243,7 @@ def lp_normalization(x: Array, /, *, axis: int = -1, p: int = 2) -> Array:
 
 def _standardized_rows(call: Call) -> Iterable[BatchAxis]:
     axes = call.attributes["axes"]
-    return lanes_outside(call, axes) if axes else []
+    return axes_except(call, axes) if axes else []
 
 
 @op("MeanVarianceNormalization", since=9, infer=like_input, rows=_standardized_rows)

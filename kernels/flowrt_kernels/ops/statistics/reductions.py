@@ -15,7 +15,7 @@ from flowrt_kernels.ops.common import summation
 from flowrt_kernels.ops.common.elementwise import SIZE_TYPES, with_content
 from flowrt_kernels.ops.common.operands import fixed, given_dims, scalar
 from flowrt_kernels.ops.common.precision import narrow, widen, widened
-from flowrt_kernels.ops.common.row_rules import lanes_outside, outside_axis, rank_of
+from flowrt_kernels.ops.common.row_rules import axes_except, outside_axis, rank_of
 from flowrt_kernels.ops.common.shape_rules import like_input, normalize_axis, unknown_shape
 from flowrt_kernels.ops.pointwise.activations import infer_along_axis
 from flowrt_kernels.ops.pointwise.arithmetic import divide
@@ -66,7 +66,7 @@ def _shape_for_unknown_axes(shape: Shape | None, axes: Spec, keepdims: int) -> S
     return unknown_shape(len(shape) - 1) if axes.size == 1 and shape else None
 
 
-def _kept_lanes(call: Call, reduced: _Axes) -> Iterator[BatchAxis]:
+def _kept_axes(call: Call, reduced: _Axes) -> Iterator[BatchAxis]:
     kept = [axis for axis in range(rank_of(call)) if axis not in reduced]
     for place, axis in enumerate(kept):
         yield BatchAxis({0: axis}, axis if call.attributes["keepdims"] else place)
@@ -76,7 +76,7 @@ def _reduction_rows(call: Call) -> Iterator[BatchAxis]:
     axes = fixed(given_dims(call, 1, "axes", default=()))
     if axes is not None:
         none_if_empty = call.attributes.get("noop_with_empty_axes", 0)
-        yield from _kept_lanes(call, _chosen_axes(axes, rank_of(call), none_if_empty))
+        yield from _kept_axes(call, _chosen_axes(axes, rank_of(call), none_if_empty))
 
 
 def _reduction(
@@ -203,7 +203,7 @@ def _infer_position(call: Call) -> Spec:
 
 
 def _position_rows(call: Call) -> Iterator[BatchAxis]:
-    return _kept_lanes(call, (normalize_axis(call.attributes["axis"], rank_of(call)),))
+    return _kept_axes(call, (normalize_axis(call.attributes["axis"], rank_of(call)),))
 
 
 def _declare_position(name: str, find: Callable[..., Any]) -> None:
@@ -225,7 +225,7 @@ _declare_position("ArgMin", np.ndarray.argmin)
 
 def _running_rows(call: Call) -> Iterable[BatchAxis]:
     axes = fixed(call[1].dims)
-    return [] if axes is None else lanes_outside(call, axes)
+    return [] if axes is None else axes_except(call, axes)
 
 
 def _declare_running(name: str, since: int, combine: np.ufunc) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.common.operands import carry, replaced, require_indices
-from flowrt_kernels.ops.common.row_rules import lanes_outside, rank_of
+from flowrt_kernels.ops.common.row_rules import axes_except, rank_of
 from flowrt_kernels.ops.common.shape_rules import normalize_axis
 from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Dim
@@ -48,7 +48,7 @@ def gather(x: Array, indices: Array, /, *, axis: int = 0) -> Array:
 
 def _element_rows(call: Call) -> Iterator[BatchAxis]:
     chosen = normalize_axis(call.attributes["axis"], rank_of(call))
-    yield from lanes_outside(call, [chosen], inputs=(0, 1))
+    yield from axes_except(call, [chosen], inputs=(0, 1))
     yield BatchAxis({1: chosen}, chosen)
 
 

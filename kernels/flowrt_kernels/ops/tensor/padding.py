@@ -18,7 +18,7 @@ from flowrt_kernels.ops.common.operands import (
     scalar,
     zero,
 )
-from flowrt_kernels.ops.common.row_rules import lanes_outside, rank_of
+from flowrt_kernels.ops.common.row_rules import axes_except, rank_of
 from flowrt_kernels.ops.common.shape_rules import unknown_shape
 from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.specs import Spec
@@ -49,7 +49,7 @@ def _pad_rows(call: Call) -> Iterator[BatchAxis]:
     axes = fixed(given_dims(call, 3, "axes", default=tuple(range(rank))))
     if pads is not None and axes is not None:
         borders = enumerate(_borders(pads, axes, rank, 0))
-        yield from lanes_outside(call, [axis for axis, border in borders if border != (0, 0)])
+        yield from axes_except(call, [axis for axis, border in borders if border != (0, 0)])
 
 
 @op("Pad", since=2, infer=_infer_pad, rows=_pad_rows, kind="move")

@@ -7,7 +7,7 @@ import numpy as np
 from flowrt_kernels.dtypes import INT64, Array
 from flowrt_kernels.ops.common.operands import integers, replaced, require_choice
 from flowrt_kernels.ops.common.precision import is_float, narrow, widen
-from flowrt_kernels.ops.common.row_rules import lanes_outside, leading
+from flowrt_kernels.ops.common.row_rules import axes_except, leading
 from flowrt_kernels.ops.common.shape_rules import like_input, normalize_axis
 from flowrt_kernels.ops.tensor.gather import element_index, tuple_index
 from flowrt_kernels.registry import BatchAxis, Call, op
@@ -22,7 +22,7 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 
 
 def _element_rows(call: Call) -> Iterator[BatchAxis]:
-    return lanes_outside(call, [call.attributes["axis"]], inputs=(0, 1, 2))
+    return axes_except(call, [call.attributes["axis"]], inputs=(0, 1, 2))
 
 
 @op("Scatter", since=9, infer=like_input, rows=_element_rows)

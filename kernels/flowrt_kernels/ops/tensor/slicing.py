@@ -18,7 +18,7 @@ from flowrt_kernels.ops.common.operands import (
     replaced,
     require_sizes,
 )
-from flowrt_kernels.ops.common.row_rules import lanes_outside, outside_axis, rank_of
+from flowrt_kernels.ops.common.row_rules import axes_except, outside_axis, rank_of
 from flowrt_kernels.ops.common.shape_rules import normalize_axis, unknown_shape
 from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Dim, Size
@@ -83,7 +83,7 @@ def _slice_rows(call: Call) -> Iterator[BatchAxis]:
     axes = fixed(given_dims(call, 3, "axes", default=tuple(range(count))))
     steps = given_dims(call, 4, "steps", default=(1,) * count)
     if axes and steps:
-        yield from lanes_outside(call, axes)
+        yield from axes_except(call, axes)
         for place, axis in enumerate(distinct_axes(axes, rank_of(call))):
             if steps[place] == 1:
                 yield BatchAxis({0: axis}, axis, stated=[(2, place)])
@@ -245,7 +245,7 @@ def _agreed(dims: Sequence[Dim], axis: int) -> Dim:
 
 
 def _concat_rows(call: Call) -> Iterator[BatchAxis]:
-    return lanes_outside(call, [call.attributes["axis"]], inputs=range(len(call.inputs)))
+    return axes_except(call, [call.attributes["axis"]], inputs=range(len(call.inputs)))
 
 
 @op("Concat", infer=_infer_concat, rows=_concat_rows, kind="move")
