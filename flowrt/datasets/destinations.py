@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flowrt.datasets.libraries import BLOCK_BYTES, along, require
+from flowrt.datasets.common import BLOCK_BYTES, along, require
 from flowrt.datasets.sources import PARQUET_SUFFIXES, is_zarr
 from flowrt.datasets.staging import Column
 from flowrt.errors import InvalidArgument
@@ -29,7 +29,7 @@ class Destination:
         elif self._suffix in PARQUET_SUFFIXES:
             require("pyarrow", "Parquet")
         self.targets = [path / f"{file_name(n)}.npy" for n in names] if self.is_folder else [path]
-        """What exists once the job has finished, and not before."""
+        """The final paths. They exist only once the job has finished."""
         if problem := self._problem(names):
             raise InvalidArgument(f"cannot write to {str(path)!r}: {problem}")
 
@@ -52,7 +52,7 @@ class Destination:
         return None
 
     def assemble(self, columns: Sequence[Column], axes: Sequence[int], folder: Path) -> list[Path]:
-        """What will become each target, in `folder`. `axes` say where the outputs have rows."""
+        """Build the file or folder for each target in `folder`. `axes` are the batch axes."""
         made = folder / "result"
         if self._suffix == ".zarr":
             _write_zarr(made, columns, axes)
@@ -68,7 +68,7 @@ class Destination:
 
 
 def file_name(output: str) -> str:
-    """The name, with whatever a path would give a meaning to written as %XX."""
+    """An output's name as a file name, with characters that are special in paths as %XX."""
     return re.sub(r"^\.|[/\\%\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", output)
 
 
@@ -96,7 +96,7 @@ def _write_zarr(path: Path, columns: Sequence[Column], axes: Sequence[int]) -> N
 
 
 def _as_npy(column: Column, axis: int) -> Path:
-    """Mostly, the staged file is the result as it stands."""
+    """An .npy file for an output. Usually the staged file already is one."""
     size, dtype, path = _block_rows(column), column.dtype, column.path.with_suffix(".result")
     if dtype != STRING and axis == 0:
         return column.path

@@ -1,4 +1,4 @@
-"""Digests of what decides a job's results, by content, so that files may move between runs."""
+"""Content hashes of a job's model and inputs. They identify the job even if its files move."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,7 +15,7 @@ Listing = Callable[[], Iterable[Path]]
 
 
 def files_digest(root: Path, files: Iterable[Path]) -> str:
-    """Of the files' contents and their names below `root`, which may itself be the only file."""
+    """A hash of the files' contents and their paths below `root`, which may be the only file."""
     digest = hashlib.blake2b(digest_size=16)
     for file in sorted(filter(Path.is_file, files)):
         digest.update(repr(file.relative_to(root).parts).encode())
@@ -28,7 +28,7 @@ def file_digest(path: str | None) -> str | None:
     return path and files_digest(Path(path), [Path(path)])
 
 
-class Contents:
+class InputDigests:
     """The digests of a job's inputs, as they were when it began."""
 
     def __init__(self, listings: Mapping[Path, Listing]) -> None:
@@ -37,7 +37,7 @@ class Contents:
         self.digests = {path: files_digest(path, files()) for path, files in listings.items()}
 
     def changed(self) -> Path | None:
-        """One that now holds something else. One that was only touched or moved does not count."""
+        """An input whose content has changed, if any. Touching or moving one does not count."""
         for path, files in self._listings.items():
             touched = path.exists() and _stamps(files()) != self._stamps[path]
             if touched and files_digest(path, files()) != self.digests[path]:
@@ -46,20 +46,20 @@ class Contents:
 
 
 def _stamps(files: Iterable[Path]) -> list[tuple[int, ...]]:
-    """A retargeted link, or a copy that keeps times, changes only the inode or its own time."""
+    """Inode and ctime are included to catch a retargeted link, or a copy that keeps its mtime."""
     found = map(Path.stat, filter(Path.is_file, files))
     return [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in found]
 
 
 def model_digest(model: Model) -> str:
-    """The model's file and its weights, which may lie in other files."""
+    """A hash of the model's file and of its weights, which may be in other files."""
     weights = [weight for graph in _graphs(model.graph) for weight in graph.constants.values()]
     weights += model.defaults.values()
     return _joined([file_digest(model.path) or "", *(_array_digest(w.read()) for w in weights)])
 
 
 def attributes_digest(model: Model) -> str:
-    """The tensors in its nodes' attributes, which may lie in other files too."""
+    """A hash of the tensors in node attributes, which may be in other files too."""
     nodes = [node for graph in _graphs(model.graph) for node in graph]
     values = [value for node in nodes for value in node.attributes.values()]
     items = [item for value in values for item in (value if isinstance(value, tuple) else [value])]

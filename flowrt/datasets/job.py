@@ -74,7 +74,7 @@ class Job:
                 raise InvalidArgument(f"the results would be written over the input {name!r}")
 
     def _identity(self, digests: Mapping[Path, str]) -> dict[str, object]:
-        """The keys are what a refusal to resume calls them."""
+        """What must match for a job to resume. The keys appear in the error when it does not."""
         model, settings = self._session._engine.model, self._session._engine.settings
         parts = {name: source.selection for name, source in self._sources.items()}
         fabric = identity.file_digest(settings.fabric)
@@ -91,9 +91,9 @@ class Job:
         }
 
     def run(self, on_progress: Callable[[int], None], *, overwrite: bool = False) -> None:
-        """`on_progress` gets the number of rows that are safe: first those of earlier runs."""
+        """`on_progress` gets counts of saved rows, starting with those of earlier runs."""
         workspace = Workspace(self.destination, overwrite=overwrite)
-        inputs = identity.Contents(dict(self._inputs.values()))
+        inputs = identity.InputDigests(dict(self._inputs.values()))
         current = self._identity(inputs.digests)
         upgrade = partial(migration.upgraded, current=current, inputs=self._inputs)
         with workspace.claimed(current, upgrade):

@@ -1,6 +1,6 @@
-"""Recognize an unfinished job by the identity that flowrt 0.1.0 stored for it.
+"""Resume an unfinished job that flowrt 0.1.0 began.
 
-Its digest of a folder takes in every file, read or not, and none behind a link to another folder.
+That version hashed every file in an input folder, read or not, and did not follow links to folders.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +17,7 @@ def upgraded(
     current: Mapping[str, Any],
     inputs: Mapping[str, tuple[Path, Listing]],
 ) -> dict[str, Any]:
-    """`stored`, with the current digests of those inputs that are unchanged since it began."""
+    """The `stored` identity, with current digests for the inputs that have not changed since."""
     parts = dict(stored["input"])
     for name in parts.keys() & inputs.keys():
         path, files = inputs[name]
@@ -28,7 +28,7 @@ def upgraded(
 
 
 def _is_unchanged(root: Path, files: Iterable[Path], digest: str, began_ns: int) -> bool:
-    """The files that the digest leaves out are judged by their times."""
+    """Files that the old digest does not cover count as unchanged if their ctime is older."""
     covered = {root, *root.rglob("*")}
     left_out = [file for file in files if file not in covered]
     steps = {step for file in left_out for step in (file, *file.parents)} - set(root.parents)

@@ -14,7 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from flowrt.datasets.libraries import BLOCK_BYTES
+from flowrt.datasets.common import BLOCK_BYTES
 from flowrt.errors import InvalidArgument
 from flowrt_kernels.dtypes import STRING, Array, DType
 from flowrt_kernels.specs import Spec
@@ -24,7 +24,7 @@ _PANDAS_INDEX = "__index_level_"
 
 
 class ParquetSource:
-    """One file, or a folder of them in the order of their names, with numbers read as numbers."""
+    """One file, or a folder of them in natural order: part-2 comes before part-10."""
 
     def __init__(self, path: Path, selection: str, name: str, declared: Spec) -> None:
         self.path, self._declared = path, declared
@@ -98,7 +98,7 @@ def _data_files(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
 
 
 def _natural(file: str) -> list[object]:
-    """part-2 comes before part-10."""
+    """A sort key that compares runs of digits as numbers."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", file))]
 
 
@@ -138,7 +138,7 @@ def _to_numpy(column: Any) -> Array:
 
 
 def _converted(values: Array, dtype: DType | None) -> Array:
-    """Tables hold 64-bit numbers unless told otherwise, so these take the model's type."""
+    """Cast to the model's input type, since tables hold 64-bit numbers by default."""
     if dtype is None or dtype == STRING or values.dtype.kind not in "biuf":
         return values
     with np.errstate(all="ignore"):

@@ -9,7 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
-from flowrt.datasets.libraries import BLOCK_BYTES, along, require
+from flowrt.datasets.common import BLOCK_BYTES, along, require
 from flowrt.errors import InvalidArgument, NoSuchFile
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.specs import Spec
@@ -28,7 +28,7 @@ class Source(Protocol):
         """The rows from `start` on, in arrays that have their rows on the first axis."""
 
     def files(self) -> Iterable[Path]:
-        """All that reading may open, named below `path`. Zarr leaves out chunks that are empty."""
+        """Every file below `path` that reading may open. Zarr's empty chunks have no file."""
 
 
 def is_zarr(path: Path) -> bool:
@@ -61,7 +61,7 @@ def open_source(location: str, name: str, declared: Spec, axis: int) -> Source:
 
 
 def read_whole(location: str, name: str) -> Array:
-    """An input that has no rows, and goes with every batch."""
+    """Read an input that has no batch axis, and is fed whole with every batch."""
     path, selection = split_location(location)
     if selection or path.is_dir() or path.suffix.lower() in PARQUET_SUFFIXES:
         raise InvalidArgument(
@@ -98,7 +98,7 @@ class _NpySource:
 
     def blocks(self, start: int) -> Iterator[Array]:
         for first in range(start, max(self.rows, 1), self._step):
-            # Mapped anew each time, or the pages already read would count as this process's.
+            # Map the file again for each block, so that pages already read do not stay resident.
             block = _mapped(self.path)[along(self._axis, first, first + self._step)]
             yield np.moveaxis(np.array(block), self._axis, 0)
 
@@ -146,7 +146,7 @@ class _ZarrSource:
 
 
 def in_batches(name: str, blocks: Iterable[Array], size: int) -> Iterator[Array]:
-    """The same rows, `size` at a time. No rows at all are one empty batch."""
+    """Regroup blocks into batches of `size` rows. An empty data set gives one empty batch."""
     held: Array | None = None
     given = False
     for block in blocks:

@@ -1,8 +1,8 @@
-"""Results so far: a file of rows for each output, and a journal of the batches that are whole.
+"""Partial results on disk: a file of rows for each output, and a journal of finished batches.
 
-A batch is appended to each file, and then its line to the journal. A line holds the length and
-the checksum of what was appended, so whatever a crash or a full disk left half-written is found
-and cut off when the job resumes.
+A batch is appended to each file, and then its line to the journal. A line holds the length and the
+checksum of what was appended, so whatever a crash or a full disk left half-written is found and cut
+off when the job resumes.
 """
 
 from __future__ import annotations

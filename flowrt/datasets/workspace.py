@@ -1,4 +1,4 @@
-"""The hidden folder of an unfinished job: who may use it, for which job, and its last step."""
+"""The hidden folder of an unfinished job: its lock, its identity, and publishing its results."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LOCK = "lock"
 _EXACT = "digests_cover_what_is_read"
 
 Upgrade = Callable[[dict[str, Any], int], dict[str, Any]]
-"""From the identity that flowrt 0.1.0 stored, and when in nanoseconds, to today's form of it."""
+"""Converts an identity that flowrt 0.1.0 stored, given when it did in nanoseconds."""
 
 
 class Workspace:
@@ -37,9 +37,9 @@ class Workspace:
 
     @contextmanager
     def claimed(self, identity: Mapping[str, object], upgrade: Upgrade) -> Iterator[None]:
-        """Hold the folder for the job with this identity. A different job's is never resumed."""
+        """Lock the folder for the job with this identity. A different job is never resumed."""
         if not self.folder.exists():
-            self._protect(self._destination.targets)
+            self._refuse_overwrite(self._destination.targets)
         self.folder.mkdir(exist_ok=True)
         try:
             lock = FileLock(self.folder / _LOCK).acquire(blocking=False)
@@ -51,7 +51,7 @@ class Workspace:
 
     def _adopt(self, identity: Mapping[str, object], upgrade: Upgrade) -> None:
         state = self._read_state(upgrade)
-        if not self._holds_rows():
+        if not self._has_saved_rows():
             state = {}
         stored = state["job"] if state else identity
         differing = [key for key in {**identity, **stored} if stored.get(key) != identity.get(key)]
@@ -63,14 +63,14 @@ class Workspace:
             )
         self._state = {} if differing else state
         if not self.is_assembled:
-            self._protect(self._destination.targets)
+            self._refuse_overwrite(self._destination.targets)
         if not self._state:
             self._clear()
         if _EXACT not in self._state:
             self._save(self._state | {"version": FORMAT_VERSION, "job": identity, _EXACT: True})
 
-    def _holds_rows(self) -> bool:
-        """A job that failed in its first batch has nothing to protect."""
+    def _has_saved_rows(self) -> bool:
+        """Whether any batch was saved. If not, another job may take the folder."""
         journal = self.folder / JOURNAL
         return journal.exists() and journal.stat().st_size > 0
 
@@ -91,13 +91,13 @@ class Workspace:
             return {}
         raise Fail(f"{str(path)!r} {problem}; pass --overwrite to discard the unfinished job")
 
-    def _protect(self, targets: Iterable[Path]) -> None:
+    def _refuse_overwrite(self, targets: Iterable[Path]) -> None:
         for target in targets:
             if target.exists() and not self._overwrite:
                 raise InvalidArgument(f"{str(target)!r} exists; pass --overwrite to replace it")
 
     def _clear(self) -> None:
-        """The state goes first, so that what is left after a crash is never trusted."""
+        """Delete the state first, so that files left by a crash are never trusted."""
         (self.folder / "state.json").unlink(missing_ok=True)
         for path in self.folder.iterdir():
             if path.is_dir() and not path.is_symlink():
@@ -114,7 +114,7 @@ class Workspace:
 
     @property
     def is_assembled(self) -> bool:
-        """Whether the results are whole, and only have to be moved into place."""
+        """Whether the results are complete, and only have to be moved into place."""
         return "results" in self._state
 
     def keep(self, results: Sequence[Path]) -> None:
@@ -124,12 +124,12 @@ class Workspace:
         self._save(self._state | {"results": [result.name for result in results]})
 
     def publish(self) -> None:
-        """Each result appears by one rename. Old ones go first, so the two never mix."""
+        """Rename each result into place. Old results are removed first, so the two never mix."""
         results = [self.folder / name for name in self._state["results"]]
         pairs = zip(results, self._destination.targets, strict=True)
         moves = [(result, target.resolve()) for result, target in pairs if result.exists()]
         # Something else may have written there since the job began.
-        self._protect(target for _, target in moves)
+        self._refuse_overwrite(target for _, target in moves)
         for result, target in moves:
             if target.is_dir() or (target.exists() and len(results) > 1):
                 target.replace(result.with_suffix(".old"))

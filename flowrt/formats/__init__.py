@@ -1,4 +1,4 @@
-"""Files in, graphs out. Protobuf stops here."""
+"""Load model files as graphs. No other package works with protobuf messages."""
 
 from flowrt.formats.load import ModelSource, load_model
 from flowrt.formats.onnx.constraints import check_types

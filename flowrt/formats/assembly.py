@@ -1,7 +1,7 @@
-"""Spell another format's operations as ONNX operators, knowing each value's shape at once.
+"""A builder that lowers the operations of WebNN and `.pfm` to ONNX nodes.
 
-Shapes come from the operators' own rules. A value that cannot be made raises ValueError, to which
-the caller adds where it was asked for.
+Each node's output shapes are inferred as it is added, by the operator's own shape rule. An invalid
+node raises ValueError, and the caller adds the place in the file or the call.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ _SIZE_OPERATORS = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Term:
-    """A tensor in an assembly."""
+    """A symbolic tensor in an `Assembly`. Its methods and operators add nodes."""
 
     assembly: Assembly
     spec: Spec
@@ -51,7 +51,7 @@ class Term:
         return len(self.shape)
 
     def apply(self, op: str, *others: Term | float | None, **attributes: Any) -> Term:
-        """The operator's one output. A number becomes a scalar of this term's type."""
+        """Add a node with one output. A number becomes a scalar of this term's type."""
         terms = [
             other if isinstance(other, Term | None) else self.assembly.literal(other, self.dtype)
             for other in others
@@ -82,7 +82,7 @@ class Term:
         wanted = tuple(shape)
         if wanted == self.shape:
             return self
-        # A size that varies may turn out 0, which Reshape would take for "as it was".
+        # A symbolic size may be 0, which Reshape by default reads as "copy this size".
         may_be_empty = any(isinstance(dim, Size) or dim == 0 for dim in wanted)
         return self.with_sizes("Reshape", wanted, allowzero=int(may_be_empty and -1 not in wanted))
 
@@ -106,7 +106,7 @@ class _Step:
 class Assembly:
     def __init__(self) -> None:
         self.origin = ""
-        """Names the nodes that are made next."""
+        """The prefix for the names of the nodes that are added next."""
         self.weights: dict[Term, Weight] = {}
         self._steps: list[_Step] = []
         self._size_places: dict[Size, tuple[int, int]] = {}
@@ -133,7 +133,7 @@ class Assembly:
         return self.literal(value, dtype).with_sizes("Expand", shape)
 
     def sizes(self, dims: Iterable[Dim]) -> Term:
-        """An int64 vector. Sizes that vary are worked out from those of the inputs."""
+        """The sizes as an int64 vector. Symbolic ones are computed from the inputs' shapes."""
         listed = list(dims)
         if not any(isinstance(dim, Size) for dim in listed):
             return self.literal(listed, INT64)
@@ -187,7 +187,7 @@ class Assembly:
         names: Mapping[Term, str],
         metadata: ModelMetadata,
     ) -> Model:
-        """What the outputs need, with each value under its name in `names` or a new one."""
+        """A model of the nodes that `outputs` need. A value not in `names` gets a new name."""
         graph = Graph(metadata.graph_name)
         steps, needed = self._needed_for(outputs.values())
         value_names = UniqueNames([*inputs, *outputs, *names.values()])
@@ -226,7 +226,7 @@ class Assembly:
 
 
 def repeated(values: Array, shape: tuple[int, ...]) -> Weight:
-    """A tensor filled with `values` over and over. A large one is made only when it is read."""
+    """A weight of `shape` that repeats `values`. A large one is only allocated when read."""
     check_shape(shape)
     if math.prod(shape) * values.itemsize > MAX_DENSIFIED_BYTES:
         spec = Spec(values.dtype, shape)

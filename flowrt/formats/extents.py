@@ -1,4 +1,4 @@
-"""Runs of bytes, in memory or in a file that is read when they are needed.
+"""Byte ranges in memory or in a file, from which weights are read lazily.
 
 Files are read, never mapped: overwriting a mapped file would change the weights under a running
 session, or kill the process.
@@ -34,7 +34,7 @@ class MemoryBytes:
 
 
 class FileBytes:
-    """A file as it was when opened. Reads share no position, so threads and forks may mix."""
+    """A file as it was when opened. Reads share no file position, so threads and forks are safe."""
 
     def __init__(self, path: Path) -> None:
         self.key = uuid.uuid4().hex
@@ -77,7 +77,7 @@ class FileBytes:
             return count == len(content) and self._unchanged(file.fileno())
 
     def _read_held(self, content: Array, offset: int) -> bool:
-        """Reach a file that was deleted, moved or replaced."""
+        """Read through the open descriptor, as the file was deleted, moved or replaced."""
         if self._held is None:
             return False
         done = 0
@@ -113,7 +113,7 @@ class Extent:
 
 
 def open_file(path: Path, role: str, *, copy_up_to: int) -> Bytes:
-    """A small file is copied into memory, so that nothing done to it later can matter."""
+    """A small file is copied into memory, so that later changes to it have no effect."""
     try:
         status = path.stat()
         if stat.S_ISDIR(status.st_mode):

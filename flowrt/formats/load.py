@@ -1,4 +1,4 @@
-"""From wherever a model is kept to a `Model`."""
+"""Load a `Model` from a path, the Hugging Face Hub, bytes or a ModelProto, in any format."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from flowrt.formats.onnx.external import ExternalData
 from flowrt.formats.onnx.scopes import UniqueNames
 from flowrt.formats.onnx.tensors import Locate
 from flowrt.formats.onnx.versions import NEWEST_IR_VERSION
-from flowrt.formats.onnx.wire import Outliner, WireError
+from flowrt.formats.onnx.wire import SkeletonReader, WireError
 from flowrt.formats.signatures import recognize
 from flowrt.graph import Weight
 from flowrt.graph.model import Model, ModelMetadata
@@ -60,12 +60,12 @@ def load_model(source: ModelSource, data_folder: str | os.PathLike[str] | None =
 
 @dataclass(frozen=True)
 class ParsedOnnx:
-    """An ONNX model as its file states it. Only `locate` can find a large tensor's bytes."""
+    """A parsed ONNX model. Large tensors are placeholders in it, whose bytes `locate` finds."""
 
     proto: ModelProto
     locate: Locate
     folder: Path | None
-    """Where its external data lies."""
+    """The folder of its external data."""
     path: str | None = None
 
 
@@ -120,7 +120,7 @@ class _ModelFile:
     label: str
     path: Path | None = None
     fetch: Callable[[str], Path] | None = None
-    """Downloads a file that lies beside this one."""
+    """Downloads another file from the same folder."""
     shown_path: str | None = None
 
     @staticmethod
@@ -136,7 +136,7 @@ class _ModelFile:
 
     @property
     def format(self) -> str:
-        """Its beginning decides. A damaged file is judged as the format that its name claims."""
+        """Detected from the first bytes, or for a damaged file from its name."""
         head = self.content.read(0, min(self.content.size, _BEGINNING_BYTES)).tobytes()
         claimed = _SUFFIXES.get(self.path.suffix.lower(), "onnx") if self.path else "onnx"
         return next((kind for kind, start in _BEGINNINGS.items() if re.match(start, head)), claimed)
@@ -169,31 +169,33 @@ def _read_network(file: _ModelFile, weights: Path | None, manifest: Path | None)
 
 def _parse(content: Bytes, label: str, external: ExternalData) -> tuple[ModelProto, Locate]:
     try:
-        proto, outliner = _parse_outline(content)
+        proto, reader = _parse_skeleton(content)
     except WireError as error:
         cause = recognize(content) or error
         raise InvalidProtobuf(f"{label} is not an ONNX model: {cause}") from None
 
     def locate(tensor: TensorProto, needed: int) -> Extent | None:
-        place = outliner.place(tensor.raw_data)
+        place = reader.place(tensor.raw_data)
         return Extent(content, *place) if place else _locate(external, tensor, needed)
 
     return proto, locate
 
 
-def _parse_outline(content: Bytes) -> tuple[ModelProto, Outliner]:
+def _parse_skeleton(content: Bytes) -> tuple[ModelProto, SkeletonReader]:
     if content.size > MAX_PROTOBUF_BYTES:
         raise WireError("it is past protobuf's limit of 2 GiB; save its weights as external data")
     with content.stream() as stream:
-        outliner = Outliner(stream)
+        reader = SkeletonReader(stream)
         try:
-            proto = ModelProto.FromString(outliner.outline())
+            proto = ModelProto.FromString(reader.skeleton())
         except DecodeError:
-            Outliner(stream, large=0).outline()  # a closer walk may find where and why
+            SkeletonReader(
+                stream, large=0
+            ).skeleton()  # walking every field may find the damaged byte
             raise WireError("it is damaged") from None
     if not proto.HasField("graph"):
         raise WireError("it holds no graph, so it is truncated or another kind of protobuf")
-    return proto, outliner
+    return proto, reader
 
 
 def _locate(external: ExternalData, tensor: TensorProto, needed: int) -> Extent | None:
@@ -211,7 +213,7 @@ def _convert(proto: ModelProto, locate: Locate) -> Model:
     spare_names = UniqueNames(graph.outputs)
     for name, declared in zip(graph.outputs, proto.graph.output, strict=True):
         with blame(f"output {name!r}"):
-            # A value that is listed twice keeps both its places among the results.
+            # An output that is listed twice appears twice in the results.
             outputs[spare_names.claim(name) if name in outputs else name] = read_type(declared.type)
     inputs = {name: graph.specs[name] for name in graph.inputs}
     denotations = {

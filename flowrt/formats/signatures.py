@@ -29,7 +29,7 @@ _SIGNATURES = {
 
 
 def recognize(content: Bytes) -> str | None:
-    """What bytes that did not parse are instead, and the remedy."""
+    """For bytes that did not parse: what kind of file they are, and what to do about it."""
     head = _head(content)
     for pattern, advice in _SIGNATURES.items():
         if re.match(pattern, head, re.DOTALL):

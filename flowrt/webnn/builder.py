@@ -16,7 +16,7 @@ from flowrt.formats.webnn.network import Network, Recording
 from flowrt.formats.webnn.operation import OPERATIONS, Operation
 from flowrt.formats.webnn.write import save_webnn, webnn_text
 from flowrt.graph import Weight
-from flowrt.webnn.faults import BadState, during
+from flowrt.webnn.errors import BadState, during
 from flowrt.webnn.graph import FilePath, MLGraph
 from flowrt.webnn.tensor import copied_as, tensor_shape
 

@@ -11,7 +11,7 @@ import numpy as np
 from flowrt.api.options import SessionOptions
 from flowrt.formats.onnx.export import save_onnx
 from flowrt.webnn.builder import MLGraphBuilder
-from flowrt.webnn.faults import BadState, BadValue, NoBackend, during
+from flowrt.webnn.errors import BadState, BadValue, NoBackend, during
 from flowrt.webnn.graph import FilePath, MLGraph
 from flowrt.webnn.tensor import MLTensor, copied_as, tensor_shape
 from flowrt_kernels.dtypes import Array

@@ -14,7 +14,7 @@ from flowrt.formats.assembly import Term
 from flowrt.formats.load import load_network
 from flowrt.formats.webnn.network import Network
 from flowrt.formats.webnn.write import save_webnn
-from flowrt.webnn.faults import BadValue, during
+from flowrt.webnn.errors import BadValue, during
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.specs import describe
 
@@ -36,7 +36,7 @@ class MLGraph:
     def load(
         path: FilePath, manifest_path: FilePath | None = None, weights_path: FilePath | None = None
     ) -> MLGraph:
-        """Read a `.webnn` file or its JSON twin. Its weights are found beside it, unless named."""
+        """Read a `.webnn` file, as text or JSON. Its weights are found beside it, unless named."""
         weights, manifest = (Path(p) if p else None for p in (weights_path, manifest_path))
         return MLGraph(load_network(os.fsdecode(path), weights, manifest))
 
@@ -89,7 +89,9 @@ class MLGraph:
         dynamic_sizes: dict[str, int] = {}
         for name, array in feeds.items():
             self._check_feed(name, array, dynamic_sizes)
-        unread = {k: self._stand_in(t, dynamic_sizes) for k, t in inputs.items() if k not in feeds}
+        unread = {
+            k: self._dummy_feed(t, dynamic_sizes) for k, t in inputs.items() if k not in feeds
+        }
         results = self._session_in(context).run(None, {**feeds, **unread})
         return dict(zip(self._network.outputs, results, strict=True))
 
@@ -114,8 +116,8 @@ class MLGraph:
         return self._network.inputs[name]
 
     @staticmethod
-    def _stand_in(term: Term, dynamic_sizes: Mapping[str, int]) -> Array:
-        """For an input that no output depends on."""
+    def _dummy_feed(term: Term, dynamic_sizes: Mapping[str, int]) -> Array:
+        """A dummy feed for an input that no output depends on."""
         shape = [d if isinstance(d, int) else dynamic_sizes.get(str(d), 1) for d in term.shape]
         return np.zeros(shape, term.dtype)
 

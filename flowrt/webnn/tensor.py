@@ -1,4 +1,4 @@
-"""Tensors that outlive a dispatch, and arrays on their way into them."""
+"""`MLTensor`, which holds data between dispatches, and the conversion of arrays into one."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import numpy as np
 from flowrt.formats.onnx.declarations import check_shape
 from flowrt.formats.webnn.arguments import fixed_shape
 from flowrt.formats.webnn.datatypes import FLOATS, dtype_named
-from flowrt.webnn.faults import BadState
+from flowrt.webnn.errors import BadState
 from flowrt_kernels.dtypes import Array, DType
 
 if TYPE_CHECKING:

@@ -25,7 +25,7 @@ _CONSTANT_DTYPES = {"value_float": FLOAT32, "value_int": INT64, "value_string": 
 
 
 class AttributeReader:
-    """Reads each tensor or list once, however often the function that holds it is inlined."""
+    """Caches tensors and lists, so that inlining a function many times reads them once."""
 
     def __init__(self, locate: Locate) -> None:
         self._locate = locate

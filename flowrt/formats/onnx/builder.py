@@ -14,7 +14,7 @@ from flowrt.formats.onnx.constraints import check_form
 from flowrt.formats.onnx.declarations import blame, domain_name, printable, read_type, text
 from flowrt.formats.onnx.loops import reshape_loop_scalars
 from flowrt.formats.onnx.operators import (
-    Catalogue,
+    OperatorResolver,
     opset_of,
     read_opsets,
     require_few_inlined,
@@ -41,7 +41,7 @@ class _Builder:
         self._model = model
         self._locate = locate
         self._attributes = AttributeReader(locate)
-        self._catalogue = Catalogue(model)
+        self._resolver = OperatorResolver(model)
         self._value_names = UniqueNames()
         self._node_names = UniqueNames(text(node.name) for node in model.graph.node)
         self._main_nodes_named: set[str] = set()
@@ -56,7 +56,7 @@ class _Builder:
         opsets = read_opsets(self._model.opset_import) or {"": 1}
         scope = Scope(Graph(text(proto.name)))
         defaults = self._fill(scope, proto, Frame(opsets))
-        self._catalogue.require_all_found()
+        self._resolver.require_all_found()
         return scope.graph, defaults
 
     def _fill(self, scope: Scope, proto: GraphProto, frame: Frame) -> dict[str, Weight]:
@@ -99,10 +99,10 @@ class _Builder:
             unique = frame.values[name]
         except KeyError:
             raise ValueError(f"no node, input or initializer defines {name!r}") from None
-        return unique and self._reach(scope, unique)
+        return unique and self._capture(scope, unique)
 
-    def _reach(self, scope: Scope, value: str) -> str:
-        """Make a value of this graph or an enclosing one readable in `scope`."""
+    def _capture(self, scope: Scope, value: str) -> str:
+        """Make a value readable in `scope`, capturing it if an enclosing graph defines it."""
         owner = self._owners[value]
         if owner is not scope:
             if value in owner.graph.constants:
@@ -153,7 +153,7 @@ class _Builder:
                 raise ValueError("it must have no inputs and one output")
             scope.graph.constants[outputs[0]] = self._attributes.constant(written)
             return None
-        found = self._catalogue.find(node, frame.opsets)
+        found = self._resolver.find(node, frame.opsets)
         if isinstance(found, FunctionProto):
             self._inline(scope, found, _call_frame(found, name, inputs, arguments, frame), outputs)
             return None
@@ -186,7 +186,7 @@ class _Builder:
                 subgraphs[key] = inner.graph
         for graph in subgraphs.values():
             graph.captures = list(captured)
-        return subgraphs, tuple(self._reach(scope, value) for value in captured)
+        return subgraphs, tuple(self._capture(scope, value) for value in captured)
 
     def _inline(
         self, scope: Scope, function: FunctionProto, frame: Frame, outputs: Sequence[str]
@@ -243,7 +243,7 @@ def _trimmed(values: Sequence[str]) -> tuple[str, ...]:
 
 
 def _require_acyclic(graph: Graph) -> None:
-    """Nodes listed in order prove it. Otherwise sorting them does, or shows the cycle."""
+    """Raise if the graph has a cycle. Nodes that are listed in order need no sort."""
     for node in graph:
         for producer in map(graph.producer, node.reads):
             if producer is not None and producer.position >= node.position:

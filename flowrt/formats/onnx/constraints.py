@@ -1,4 +1,4 @@
-"""Hold nodes to ONNX's schemas, where Python and NumPy would quietly convert and carry on."""
+"""Check nodes against ONNX's schemas, since NumPy would silently convert a wrong type."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
@@ -52,7 +52,7 @@ def check_types(graph: Graph) -> None:
 
 @lru_cache(maxsize=4096)
 def _problem(operator: Operator, types: tuple[str | None, ...]) -> str | None:
-    """A kernel computes several versions of its operator, and one that allows the types will do."""
+    """Why the types are invalid, or None if any version that the kernel covers allows them."""
     problems = []
     for schema in _schemas(operator):
         problems.append(_violation(schema, types))
@@ -62,7 +62,7 @@ def _problem(operator: Operator, types: tuple[str | None, ...]) -> str | None:
 
 
 def _schemas(operator: Operator) -> Iterator[defs.OpSchema]:
-    """The standard's versions that this declaration stands for, newest first."""
+    """The ONNX schemas of the versions that this declaration covers, newest first."""
     if operator.custom or operator.domain not in NEWEST_OPSETS:
         return
     declared = all_operators().get((operator.domain, operator.name), {})
@@ -100,7 +100,7 @@ def _few_tensors(types: set[str]) -> bool:
 
 
 def _type_name(spec: Spec | None) -> str | None:
-    """The spelling in ONNX's schemas. None for a type not known in full, and for a map."""
+    """The type's name in ONNX's schemas. None for a map, or a type that is partly unknown."""
     if spec is None or spec.kind == "map":
         return None
     if spec.kind == "tensor":

@@ -1,4 +1,4 @@
-"""The types, sizes and names that a model declares. A bad one raises ValueError."""
+"""Read the types, sizes and names that a model declares. A bad one raises ValueError."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -7,17 +7,17 @@ from contextlib import contextmanager
 from onnx import TensorShapeProto, TypeProto
 
 from flowrt.errors import InvalidGraph
-from flowrt.formats.limits import MAX_ELEMENTS, MAX_RANK, MAX_TYPE_DEPTH
+from flowrt.formats.limits import MAX_ELEMENTS, MAX_TYPE_DEPTH
 from flowrt_kernels import dtypes, sizes
 from flowrt_kernels.sizes import Dim, Shape, Size
-from flowrt_kernels.specs import Spec
+from flowrt_kernels.specs import MAX_RANK, Spec
 
 _NAME_SHOWN = 200
 
 
 @contextmanager
 def blame(place: str) -> Iterator[None]:
-    """Say where in the model a ValueError arose."""
+    """Turn a ValueError into an InvalidGraph that names its place in the model."""
     try:
         yield
     except ValueError as error:

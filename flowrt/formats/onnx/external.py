@@ -58,7 +58,7 @@ class ExternalData:
         if self._fetch:
             self._fetch(str(relative))
         path = _real(self._folder / relative)
-        # A model that is a link has two folders. Only a link in the first leads to the second.
+        # If the model file is a symlink, its data may be a symlink into the folder of its target.
         linked = [self._model.parent] if self._model else []
         if not any(map(path.is_relative_to, [*_roots(self._folder), *linked])):
             raise _outside(location, self._folder)

@@ -14,7 +14,7 @@ from flowrt_kernels.registry import require_operator
 
 
 def reshape_loop_scalars(body: Graph, proto: GraphProto, claim: Callable[[str], str]) -> None:
-    """`claim` turns a name into one that no other value of the model has."""
+    """Add those reshapes to `body`. `claim` makes a name unique in the model."""
     ranks = [len(value.type.tensor_type.shape.dim) for value in proto.input[:2]]
     for index, (value, rank) in enumerate(zip(body.inputs, ranks, strict=False)):
         if rank:

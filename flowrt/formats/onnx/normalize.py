@@ -12,7 +12,7 @@ _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 
 
 def normalize(model: ModelProto) -> None:
-    """Runtimes accept nodes in any order, nameless graphs and repeated initializers."""
+    """Fix what only runtimes tolerate: unsorted nodes, unnamed graphs, repeated initializers."""
     # Inner graphs go first, since sorting a graph's nodes may copy their subgraphs.
     for graph in reversed(all_graphs(model)):
         graph.name = graph.name or "graph"

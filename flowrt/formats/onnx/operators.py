@@ -31,7 +31,7 @@ def find_schema(name: str, domain: str, opset: int) -> defs.OpSchema | None:
 
 
 def opset_of(domain: str, opsets: Mapping[str, int]) -> int:
-    """As in ONNX Runtime, a side domain that was never imported has its newest version."""
+    """As in ONNX Runtime, a non-default domain that is not imported has its newest version."""
     if domain in opsets:
         return opsets[domain]
     if not domain:
@@ -48,8 +48,8 @@ def require_implemented(domain: str, opset: int) -> None:
         )
 
 
-class Catalogue:
-    """The operators that one model can call. It keeps count of those asked for in vain."""
+class OperatorResolver:
+    """Looks up a model's operators, and collects the missing ones to report them together."""
 
     def __init__(self, model: ModelProto) -> None:
         self._functions: dict[_Name, FunctionProto] = {}
@@ -77,7 +77,8 @@ class Catalogue:
         lines = [_missing_line(*key, count) for key, count in sorted(self._missing.items())]
         if len(lines) > _OPERATORS_SHOWN:
             lines[_OPERATORS_SHOWN:] = [f"and {len(lines) - _OPERATORS_SHOWN} more"]
-        # ONNX Runtime's classes: no such standard operator, an unknown custom one, no kernel.
+        # As in ONNX Runtime, the error's class tells an invalid standard operator, an unknown
+        # custom one and a missing kernel apart.
         unknown = {domain for domain, op, v in self._missing if not find_schema(op, domain, v)}
         kind: type[errors.FlowrtError] = errors.Fail if unknown else errors.NotImplemented
         if unknown & NEWEST_OPSETS.keys():
@@ -123,7 +124,7 @@ def _missing_line(domain: str, op: str, opset: int, count: int) -> str:
 
 
 def _check_expansion(nodes: Sequence[NodeProto], functions: Mapping[_Name, FunctionProto]) -> None:
-    """Refuse recursion, and calls that multiply, before spending any time on inlining them."""
+    """Refuse recursive functions and exponential inlining, before any inlining starts."""
     uses = {name: Counter(map(_called, _nested(f.node))) for name, f in functions.items()}
     calls: nx.DiGraph[_Name] = nx.DiGraph()
     calls.add_nodes_from(functions)

@@ -154,7 +154,7 @@ def _data_path(name: str, path: Path, parsed: ParsedOnnx) -> Path:
 
 
 def _place(tensor: TensorProto, content: memoryview, file: BinaryIO, kept: int) -> tuple[int, int]:
-    """Append the content, unless the first `kept` bytes have it. Gives its offset and length."""
+    """Append the content, unless the first `kept` bytes hold it. Returns its offset and length."""
     stated = {entry.key: entry.value for entry in tensor.external_data}.get("offset") or "0"
     if tensor.external_data and stated.isdecimal() and int(stated) + len(content) <= kept:
         file.seek(int(stated))

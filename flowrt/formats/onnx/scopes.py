@@ -37,14 +37,14 @@ class Scope:
 
 @dataclass(frozen=True)
 class Frame:
-    """What the names in a list of nodes mean, be it a graph's or one call of a function's."""
+    """The name bindings of one graph, or of one inlined call of a function."""
 
     opsets: Mapping[str, int]
     values: ChainMap[str, str] = field(default_factory=ChainMap)
-    """The model's name to the unique one. A function's omitted input is ``""``."""
+    """From the model's names to unique ones. A function's omitted input is ``""``."""
     arguments: Mapping[str, Argument] = field(default_factory=dict)
     prefix: str = ""
-    """Names the calls that led here. Empty outside functions."""
+    """The path of function calls, as a prefix for names. Empty outside functions."""
 
     def attributes(self, written: Iterable[AttributeProto]) -> dict[str, Argument]:
         """A node's attributes. One that refers to an argument not given is left out."""
@@ -66,7 +66,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Argument:
-    """An attribute with the frame that wrote it, in which a subgraph's outer names are found."""
+    """An attribute, with the frame in which its subgraph's outer names are resolved."""
 
     attribute: AttributeProto
     frame: Frame

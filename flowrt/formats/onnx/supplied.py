@@ -1,4 +1,4 @@
-"""Take external initializers from the caller's arrays, in the place of the files that they name."""
+"""Replace external initializers by the caller's arrays, so that their files are not read."""
 
 from collections.abc import Mapping
 from dataclasses import replace

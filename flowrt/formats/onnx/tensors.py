@@ -41,7 +41,7 @@ Locate = Callable[[TensorProto, int], Extent | None]
 
 
 def read_initializers(proto: GraphProto, locate: Locate) -> dict[str, Weight]:
-    """Some exporters repeat an initializer or leave one nameless, and neither does any harm."""
+    """A repeated or nameless initializer is accepted, because some exporters write them."""
     named: list[tuple[str, TensorProto | SparseTensorProto]]
     named = [(text(tensor.name), tensor) for tensor in proto.initializer]
     named += [(text(sparse.values.name), sparse) for sparse in proto.sparse_initializer]
@@ -102,7 +102,7 @@ def read_sparse_tensor(sparse: SparseTensorProto, locate: Locate) -> Weight:
 
 
 def decode(string: bytes) -> str:
-    """Bytes that are not UTF-8 survive, as they do in file names."""
+    """Invalid UTF-8 is kept as surrogate escapes, as in file names."""
     return string.decode(errors="surrogateescape")
 
 
@@ -132,7 +132,7 @@ def _from_bytes(raw: Array, dtype: DType, shape: tuple[int, ...], bits: int) -> 
 
 
 def _unpack(packed: Array, bits: int) -> Array:
-    """A byte for each field of a little-endian bit stream."""
+    """Unpack a little-endian stream of `bits`-bit fields, to one byte each."""
     group_bits = math.lcm(bits, 8)
     groups = np.pad(packed, (0, -len(packed) % (group_bits // 8))).reshape(-1, group_bits // 8)
     fields = np.empty((len(groups), group_bits // bits), np.uint8)

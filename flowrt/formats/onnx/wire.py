@@ -1,7 +1,7 @@
-"""Walk protobuf's wire format to leave large tensors where they lie.
+"""Parse an ONNX file without reading its large tensors into memory.
 
-Protobuf's parser copies every byte. It is given an outline instead: the same model, with each
-large `raw_data` replaced by a note of its place.
+Protobuf's parser copies every byte. So it is given a skeleton: the same model, with each large
+`raw_data` replaced by a placeholder that holds its offset and length.
 """
 
 import os
@@ -11,9 +11,9 @@ from typing import BinaryIO
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _LARGE = 4096
 _MAX_DEPTH = 100  # protobuf's own
-_NOTE = struct.Struct("<16sQQ")
+_PLACEHOLDER = struct.Struct("<16sQQ")
 
-# The fields, by their numbers in onnx.proto, through which raw data or deep nesting is reached.
+# The fields, by their numbers in onnx.proto, that lead to raw data or to deep nesting.
 _ROUTES = {
     "model": {7: "graph", 25: "function"},
     "function": {7: "node", 11: "attribute"},
@@ -28,8 +28,8 @@ _ROUTES = {
     "map": {2: "type"},
 }
 
-# Whatever lies past these counts goes to protobuf unread. In an attribute or a tensor, many
-# fields are a long list of numbers or strings, which is slow to step through in Python.
+# Fields past these counts are passed to protobuf as they are. An attribute or a tensor with many
+# fields holds a long list of numbers or strings, which is slow to step through in Python.
 _MAX_FIELDS = 1_000_000
 _MAX_LEAF_FIELDS = 100
 
@@ -38,22 +38,22 @@ class WireError(ValueError):
     """The bytes are not protobuf."""
 
 
-class Outliner:
+class SkeletonReader:
     def __init__(self, stream: BinaryIO, *, large: int = _LARGE) -> None:
         self._stream = stream
         self._large = large
         self._size = stream.seek(0, os.SEEK_END)
         self._fields_left = _MAX_FIELDS
-        self._mark = os.urandom(16)  # unguessable, so that no model can forge a note
+        self._mark = os.urandom(16)  # random, so that no model can forge a placeholder
 
-    def outline(self) -> bytes:
+    def skeleton(self) -> bytes:
         return self._message("model", 0, self._size, depth=0)
 
     def place(self, raw_data: bytes) -> tuple[int, int] | None:
-        """The offset and length that a tensor's `raw_data` stands for, if it is a note."""
-        if len(raw_data) != _NOTE.size or not raw_data.startswith(self._mark):
+        """The offset and length in a tensor's `raw_data`, or None if it is not a placeholder."""
+        if len(raw_data) != _PLACEHOLDER.size or not raw_data.startswith(self._mark):
             return None
-        _, offset, length = _NOTE.unpack(raw_data)
+        _, offset, length = _PLACEHOLDER.unpack(raw_data)
         return offset, length
 
     def _message(self, kind: str, start: int, end: int, depth: int) -> bytes:
@@ -71,7 +71,7 @@ class Outliner:
             inner = _ROUTES[kind].get(tag >> 3)
             if inner and tag & 7 == _DELIMITED and after - body >= self._large:
                 if inner == "raw":
-                    content = _NOTE.pack(self._mark, body, after - body)
+                    content = _PLACEHOLDER.pack(self._mark, body, after - body)
                 else:
                     content = self._message(inner, body, after, depth + 1)
                 pieces += [self._copy(copied_to, position), _varint(tag), _varint(len(content))]

@@ -1,4 +1,4 @@
-"""From the records of a `.pfm` file to a `Model`."""
+"""Convert the records of a `.pfm` file to a `Model`."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from flowrt import errors
 from flowrt.formats.assembly import Assembly, Term
 from flowrt.formats.extents import Bytes
 from flowrt.formats.onnx.declarations import blame, printable
-from flowrt.formats.pfm.operators import MEANINGS, lower
+from flowrt.formats.pfm.operators import LOWERINGS, lower
 from flowrt.formats.pfm.records import NodeRecord, Records, read_records
 from flowrt.graph.model import Model, ModelMetadata
 from flowrt_kernels import sizes
@@ -64,7 +64,7 @@ class _Converter:
         inputs = [self._read(name) for name in node.inputs if name]
         results = lower(self._assembly, node.op, inputs, node.attributes)
         for name, term in zip(node.outputs, results, strict=False):
-            # A value has one name, so an input that is handed on needs a node.
+            # A value has only one name, so an input that is passed through needs an Identity.
             self._define(name, term.apply("Identity") if term in inputs else term)
 
     def _sorted_nodes(self) -> Iterator[NodeRecord]:
@@ -80,7 +80,7 @@ class _Converter:
             raise errors.InvalidGraph(f"{place}: its nodes form a cycle: {shown}") from None
 
     def _require_known_operators(self) -> None:
-        unknown = [node for node in self._records.nodes if node.op not in MEANINGS]
+        unknown = [node for node in self._records.nodes if node.op not in LOWERINGS]
         if unknown:
             counts = Counter(node.op for node in unknown).most_common(_NAMES_SHOWN)
             listed = ", ".join(f"'{printable(op)}' ({count})" for op, count in counts)

@@ -1,7 +1,7 @@
-"""What PyFlameRT's operators mean, in ONNX's.
+"""Lower PyFlameRT's operators to ONNX's.
 
-A meaning takes its inputs by position and its attributes by keyword. As in PyFlameRT, an attribute
-that it does not name is ignored, and one of another type than its default takes that default.
+A lowering takes inputs by position and attributes by keyword. As in PyFlameRT, an unknown attribute
+is ignored, and one of the wrong type takes its default.
 """
 
 import inspect
@@ -18,10 +18,10 @@ from flowrt_kernels import dtypes
 from flowrt_kernels.dtypes import FLOAT32, DType
 from flowrt_kernels.sizes import Size
 
-Meaning = Callable[..., Term | list[Term]]
-Function = TypeVar("Function", bound=Meaning)
+Lowering = Callable[..., Term | list[Term]]
+Function = TypeVar("Function", bound=Lowering)
 
-MEANINGS: dict[str, Meaning] = {}
+LOWERINGS: dict[str, Lowering] = {}
 
 _signature = cache(inspect.signature)
 
@@ -36,8 +36,8 @@ _ZERO = Floats((0.0,))
 def lower(
     assembly: Assembly, op: str, inputs: Sequence[Term], attributes: Mapping[str, Any]
 ) -> list[Term]:
-    meaning = MEANINGS[op]
-    signature = _signature(meaning)
+    lowering = LOWERINGS[op]
+    signature = _signature(lowering)
     keywords = {
         name: attributes[name]
         for name, parameter in signature.parameters.items()
@@ -49,27 +49,27 @@ def lower(
         signature.bind(*arguments)
     except TypeError:
         raise ValueError(f"it cannot take {len(inputs)} inputs") from None
-    result = meaning(*arguments, **keywords)
+    result = lowering(*arguments, **keywords)
     return [result] if isinstance(result, Term) else result
 
 
-def _means(op: str) -> Callable[[Function], Function]:
+def _lowers(op: str) -> Callable[[Function], Function]:
     def declare(function: Function) -> Function:
-        MEANINGS[op] = function
+        LOWERINGS[op] = function
         return function
 
     return declare
 
 
-def _unary(op: str, **fixed: Any) -> Meaning:
+def _unary(op: str, **fixed: Any) -> Lowering:
     return lambda x: x.apply(op, **fixed)
 
 
-def _binary(op: str) -> Meaning:
+def _binary(op: str) -> Lowering:
     return lambda a, b: a.apply(op, b)
 
 
-def _cast(code: str) -> Meaning:
+def _cast(code: str) -> Lowering:
     return lambda x: x.cast(dtypes.from_onnx_name(code))
 
 
@@ -78,7 +78,7 @@ def _at_least_vector(x: Term) -> Term:
     return x if x.rank else x.reshaped([1])
 
 
-def _reduction(op: str) -> Meaning:
+def _reduction(op: str) -> Lowering:
     def reduce(x: Term, *, axes: Ints = _NONE, keepdims: int = 1) -> Term:
         lists = [axes] if axes else []
         return _at_least_vector(x.with_sizes(op, *lists, keepdims=int(keepdims != 0)))
@@ -93,7 +93,7 @@ def _window_pads(pads: Ints) -> tuple[int, ...]:
     return pads[:2] * 2
 
 
-def _pool(op: str) -> Meaning:
+def _pool(op: str) -> Lowering:
     def pool(
         x: Term, *, kernel_shape: Ints = _POOL_WINDOW, strides: Ints = _NONE, pads: Ints = _NO_PADS
     ) -> Term:
@@ -104,10 +104,10 @@ def _pool(op: str) -> Meaning:
 
 
 _PLAIN = "Abs Exp GlobalAveragePool HardSwish Identity Log Neg Relu Selu Sigmoid Sqrt Tanh"
-MEANINGS |= {op: _unary(op) for op in _PLAIN.split()}
-MEANINGS |= {op: _binary(op) for op in ("Add", "Sub", "Mul", "Div", "Pow", "MatMul")}
-MEANINGS |= {op: _reduction(op) for op in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")}
-MEANINGS |= {
+LOWERINGS |= {op: _unary(op) for op in _PLAIN.split()}
+LOWERINGS |= {op: _binary(op) for op in ("Add", "Sub", "Mul", "Div", "Pow", "MatMul")}
+LOWERINGS |= {op: _reduction(op) for op in ("ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin")}
+LOWERINGS |= {
     "Gelu": _unary("Gelu", approximate="tanh"),
     "Dropout": lambda x, *_: x.apply("Identity"),
     "MaxPool": _pool("MaxPool"),
@@ -119,22 +119,22 @@ MEANINGS |= {
 }
 
 
-@_means("LeakyRelu")
+@_lowers("LeakyRelu")
 def _leaky_relu(x: Term, *, alpha: float = 0.01) -> Term:
     return x.apply("LeakyRelu", alpha=alpha)
 
 
-@_means("Elu")
+@_lowers("Elu")
 def _elu(x: Term, *, alpha: float = 1.0) -> Term:
     return x.apply("Elu", alpha=alpha)
 
 
-@_means("Softmax")
+@_lowers("Softmax")
 def _softmax(x: Term, *, axis: int = -1) -> Term:
     return x.apply("Softmax", axis=axis)
 
 
-@_means("Gemm")
+@_lowers("Gemm")
 def _gemm(
     a: Term,
     b: Term,
@@ -149,7 +149,7 @@ def _gemm(
     return a.apply("Gemm", b, c, alpha=alpha, beta=beta, **flags)
 
 
-@_means("Conv")
+@_lowers("Conv")
 def _conv(
     x: Term,
     w: Term,
@@ -164,14 +164,14 @@ def _conv(
     return x.apply("Conv", w, bias, pads=_window_pads(pads), group=group, **steps)
 
 
-@_means("BatchNormalization")
+@_lowers("BatchNormalization")
 def _batch_norm(
     x: Term, scale: Term, bias: Term, mean: Term, variance: Term, *, epsilon: float = 1e-5
 ) -> Term:
     return x.apply("BatchNormalization", scale, bias, mean, variance, epsilon=epsilon)
 
 
-@_means("LayerNormalization")
+@_lowers("LayerNormalization")
 def _layer_norm(x: Term, scale: Term, bias: Term, *, epsilon: float = 1e-5, axis: int = -1) -> Term:
     shape = x.shape[axis:]
     if not any(isinstance(dim, Size) for dim in shape):  # PyFlameRT reads both as flat
@@ -179,29 +179,29 @@ def _layer_norm(x: Term, scale: Term, bias: Term, *, epsilon: float = 1e-5, axis
     return x.apply("LayerNormalization", scale, bias, epsilon=epsilon, axis=axis)
 
 
-@_means("ArgMax")
+@_lowers("ArgMax")
 def _arg_max(x: Term, *, axis: int = 0, keepdims: int = 1) -> Term:
     return _at_least_vector(x.apply("ArgMax", axis=axis, keepdims=int(keepdims != 0)))
 
 
-@_means("Reshape")
+@_lowers("Reshape")
 def _reshape(x: Term, target: Term | None = None, *, shape: Ints = _NONE) -> Term:
     return x.with_sizes("Reshape", shape) if target is None else x.apply("Reshape", target)
 
 
-@_means("Transpose")
+@_lowers("Transpose")
 def _transpose(x: Term, *, perm: Ints = _NONE) -> Term:
     return x.transposed(perm or reversed(range(x.rank)))
 
 
-@_means("Concat")
+@_lowers("Concat")
 def _concat(first: Term, *others: Term, axis: int = 0) -> Term:
     return first.apply("Concat", *others, axis=axis)
 
 
-@_means("Squeeze")
+@_lowers("Squeeze")
 def _squeeze(x: Term, *, axes: Ints = _NONE) -> Term:
-    """An axis that is named, but is not of size 1, stays."""
+    """A listed axis whose size is not 1 is kept."""
     if not axes and any(isinstance(dim, Size) for dim in x.shape):
         raise ValueError("it needs `axes`, or its rank would depend on the sizes that are fed")
     named = [a for a in range(x.rank) if not axes or a in axes or a - x.rank in axes]
@@ -209,17 +209,17 @@ def _squeeze(x: Term, *, axes: Ints = _NONE) -> Term:
     return _at_least_vector(x.with_sizes("Squeeze", dropped) if dropped else x)
 
 
-@_means("Unsqueeze")
+@_lowers("Unsqueeze")
 def _unsqueeze(x: Term, *, axes: Ints = _NONE) -> Term:
     return x.with_sizes("Unsqueeze", axes) if axes else x
 
 
-@_means("Flatten")
+@_lowers("Flatten")
 def _flatten(x: Term, *, axis: int = 1) -> Term:
     return x.apply("Flatten", axis=axis)
 
 
-@_means("Slice")
+@_lowers("Slice")
 def _slice(
     x: Term, *, starts: Ints = _NONE, ends: Ints = _NONE, axes: Ints = _NONE, steps: Ints = _NONE
 ) -> Term:
@@ -228,7 +228,7 @@ def _slice(
     return x.with_sizes("Slice", starts, ends, axes or range(len(starts)), steps or [1] * len(ends))
 
 
-@_means("Constant")
+@_lowers("Constant")
 def _constant(assembly: Assembly, *, value: Floats = _ZERO, shape: Ints = _ONE_ELEMENT) -> Term:
     if not value:
         raise ValueError("its attribute 'value' is empty")
@@ -254,14 +254,14 @@ def _first(x: Term) -> Term:
     return x.reshaped([-1]).with_sizes("Slice", [0], [1]).reshaped([]).cast(FLOAT32)
 
 
-@_means("Quantize")
+@_lowers("Quantize")
 def _quantize(x: Term, *, scale: float = 1.0, zero_point: int = 0, dtype: str = "int8") -> Term:
     if not 0 < scale < math.inf:
         raise ValueError(f"its scale must be positive and finite, got {scale}")
     return _quantized(x, 1 / scale, zero_point, _eight_bits(dtype))
 
 
-@_means("QuantizeLinear")
+@_lowers("QuantizeLinear")
 def _quantize_linear(
     x: Term, scale: Term, zero: Term | None = None, *, output_dtype: str = "int8"
 ) -> Term:
@@ -269,23 +269,23 @@ def _quantize_linear(
     return _quantized(x, inverse, _first(zero) if zero else 0, _eight_bits(output_dtype))
 
 
-@_means("Dequantize")
+@_lowers("Dequantize")
 def _dequantize(x: Term, *, scale: float = 1.0, zero_point: int = 0) -> Term:
     return (x.cast(FLOAT32) - zero_point) * scale
 
 
-@_means("DequantizeLinear")
+@_lowers("DequantizeLinear")
 def _dequantize_linear(x: Term, scale: Term, zero: Term | None = None) -> Term:
     return (x.cast(FLOAT32) - (_first(zero) if zero else 0)) * _first(scale)
 
 
-@_means("DynamicQuantizeLinear")
+@_lowers("DynamicQuantizeLinear")
 def _dynamic_quantize(x: Term) -> list[Term]:
     y, scale, zero = x.assembly.node("DynamicQuantizeLinear", [x], {}, 3)
     return [y, scale.reshaped([1]), zero.reshaped([1])]
 
 
-def _quantized_binary(op: str) -> Meaning:
+def _quantized_binary(op: str) -> Lowering:
     def combine(
         a: Term,
         b: Term,
@@ -301,4 +301,4 @@ def _quantized_binary(op: str) -> Meaning:
     return combine
 
 
-MEANINGS |= {f"Quantized{op}": _quantized_binary(op) for op in ("Add", "MatMul")}
+LOWERINGS |= {f"Quantized{op}": _quantized_binary(op) for op in ("Add", "MatMul")}

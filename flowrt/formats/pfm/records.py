@@ -57,7 +57,7 @@ class Declaration:
     name: str
     dtype: DType
     dims: tuple[int, ...]
-    """A negative size is free."""
+    """A negative size is dynamic."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Turn what a caller or a file passed into the plain value that a parameter's annotation names."""
+"""Convert and check an operation's arguments, as its parameters' annotations direct."""
 
 import math
 import numbers
@@ -34,7 +34,7 @@ class Dynamic:
 
 
 class _Mismatch(Exception):
-    """Its text says what was required."""
+    """An argument has the wrong type or range. The message says what was required."""
 
 
 def converted(name: str, convert: Convert, value: Any) -> Any:
@@ -74,7 +74,7 @@ _signed = partial(_whole, -(2**31))
 
 
 def _number(value: Any) -> float:
-    if isinstance(value, str):  # files spell infinities and NaN so
+    if isinstance(value, str):  # files write infinities and NaN as strings
         try:
             return int(value) if value.removeprefix("-").isdigit() else float(value)
         except ValueError:

@@ -1,4 +1,4 @@
-"""What a `.webnn` file says, before any of it is checked. Text and JSON both give this."""
+"""The syntax tree of a `.webnn` file, still unchecked. Both parsers, text and JSON, give it."""
 
 import itertools
 import re
@@ -52,8 +52,8 @@ class Document:
     outputs: list[Output] = field(default_factory=list)
 
 
-class Damage(ValueError):
-    """A fault at a known place in a file."""
+class ParseError(ValueError):
+    """An error at a known place in a file."""
 
     def __init__(self, place: str, cause: str) -> None:
         super().__init__(f"{place}: {cause}")
@@ -63,12 +63,12 @@ def require_few_tokens(text: str) -> None:
     excess = next(itertools.islice(_TOKEN.finditer(text), MAX_TOKENS, None), None)
     if excess:
         line = text.count("\n", 0, excess.start()) + 1
-        raise Damage(f"line {line}", f"the text is past the limit of {MAX_TOKENS:,} tokens")
+        raise ParseError(f"line {line}", f"the text is past the limit of {MAX_TOKENS:,} tokens")
 
 
 def require_known_version(place: str, version: object) -> None:
     if version not in range(1, NEWEST_VERSION + 1):
-        raise Damage(
+        raise ParseError(
             place,
             f"it has version {version!r:.20}, and this flowrt reads 1 to {NEWEST_VERSION}; "
             "a newer file needs a newer flowrt",

@@ -1,4 +1,4 @@
-"""A WebNN graph: the calls that made it, for saving, and their ONNX nodes, for running."""
+"""A WebNN graph in two forms: its builder calls, for saving, and ONNX nodes, for running."""
 
 from __future__ import annotations
 
@@ -32,14 +32,14 @@ _ARITHMETIC: dict[type, Callable[[Dim, Dim], Dim]] = {
 class Call:
     operation: Operation
     arguments: Mapping[str, Any]
-    """Only those that were given."""
+    """The arguments that the caller gave, without defaults."""
     label: str
     results: Sequence[Term]
 
 
 @dataclass
 class Recording:
-    """A graph being built. A call that raises ValueError leaves it as it was."""
+    """A graph being built. A call that raises ValueError leaves it unchanged."""
 
     name: str = "graph"
     assembly: Assembly = field(default_factory=Assembly)
@@ -75,7 +75,7 @@ class Recording:
     def call(
         self, operation: Operation, given: Mapping[str, Any], label: str = "", origin: str = ""
     ) -> Term | list[Term]:
-        """Its nodes are named after `label`, or else `origin`."""
+        """Record and lower one operation. Its nodes are named after `label`, or else `origin`."""
         arguments = operation.checked(given)
         self.assembly.origin = label or origin or f"{operation.file_name}_{len(self.calls)}"
         lowered = operation.lower(**{k: self._resolved(v) for k, v in arguments.items()})
@@ -85,7 +85,7 @@ class Recording:
         return results[0] if isinstance(lowered, Term) else results
 
     def _distinct(self, result: Term) -> Term:
-        """An operation that changes nothing must still make an operand of its own."""
+        """Add an Identity if an operation returned its input: each result is a new operand."""
         if any(isinstance(size, int) and size > MAX_SIZE for size in result.shape):
             raise ValueError(f"its result {result} has a size past the limit of {MAX_SIZE:,}")
         return result.apply("Identity") if result in self._operands else result
@@ -128,7 +128,7 @@ class Recording:
 
 
 class Network:
-    """What a recording's outputs need, with a name for every operand."""
+    """A finished graph: the calls that its outputs need, with a name for every operand."""
 
     def __init__(self, recording: Recording, outputs: Mapping[str, Term]) -> None:
         self.recording = recording

@@ -19,7 +19,7 @@ Lower = Callable[..., Term | list[Term]]
 Function = TypeVar("Function", bound=Lower)
 
 OPERATIONS: dict[str, Operation] = {}
-"""By the builder's name. Importing the `ops` package fills it."""
+"""Keyed by the builder's method name. Importing the `ops` package fills it."""
 
 _IRREGULAR_NAMES = {"gather_nd": "gatherND", "scatter_nd": "scatterND", "is_nan": "isNaN"}
 
@@ -42,7 +42,7 @@ class Operation:
     name: str
     lower: Lower
     types: Types
-    """Of the operands that `own_types` leaves out, which must all have the same."""
+    """The allowed types of the operands not in `own_types`. Those operands must share one type."""
     own_types: Mapping[str, Types]
 
     @property

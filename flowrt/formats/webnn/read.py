@@ -1,4 +1,4 @@
-"""From a `.webnn` file to a `Network`, by making the calls that it lists."""
+"""Read a `.webnn` file as a `Network`, by replaying the builder calls that it lists."""
 
 import difflib
 import reprlib
@@ -11,8 +11,8 @@ from flowrt.formats.extents import Bytes
 from flowrt.formats.onnx.declarations import blame, printable
 from flowrt.formats.signatures import recognize
 from flowrt.formats.webnn.arguments import checked_shape, converted, converter
-from flowrt.formats.webnn.document import MAX_FILE_BYTES, Damage, Document, Statement
-from flowrt.formats.webnn.json_twin import parse_twin
+from flowrt.formats.webnn.document import MAX_FILE_BYTES, Document, ParseError, Statement
+from flowrt.formats.webnn.json_form import parse_json_form
 from flowrt.formats.webnn.network import Network, Recording
 from flowrt.formats.webnn.operation import Operation
 from flowrt.formats.webnn.syntax import parse_text
@@ -39,12 +39,12 @@ def _document(content: Bytes, label: str) -> Document:
     raw = content.read(0, content.size).tobytes()
     try:
         text = raw.decode("utf-8-sig")
-        return parse_twin(text) if text.lstrip().startswith("{") else parse_text(text)
+        return parse_json_form(text) if text.lstrip().startswith("{") else parse_text(text)
     except UnicodeDecodeError as error:
         before = error.object[: error.start].split(b"\n")
         place = f"line {len(before)}, column {len(before[-1]) + 1}"
-        fault = Damage(place, "it is not UTF-8 text; save it as UTF-8")
-    except Damage as error:
+        fault = ParseError(place, "it is not UTF-8 text; save it as UTF-8")
+    except ParseError as error:
         fault = error
     mistaken = b"webnn" not in raw and not raw.lstrip().startswith(b"{") and recognize(content)
     raise InvalidGraph(f"{label}, {fault}" + (f"; {mistaken}" if mistaken else ""))
@@ -86,7 +86,7 @@ class _Replay:
                 outputs[output.name] = self._operand(output.operand)
         if not outputs:
             raise InvalidGraph(f"{self._label} lists no outputs; add a block `outputs {{ y; }}`")
-        # In JSON an output may take the name of another operand, which must then give it up.
+        # In JSON an output may have the name of another operand, which then loses that name.
         for name, term in outputs.items():
             if self._operands.get(name, term) is not term and name not in self._recording.inputs:
                 del self._recording.names[self._operands[name]]
@@ -159,7 +159,7 @@ def _operation(name: str) -> Operation:
 
 
 def _named(operation: Operation, options: Mapping[str, Any]) -> dict[str, Any]:
-    """The options under the builder's names, without those that only spell out a default."""
+    """The options under the builder's names, leaving out any that only restate a default."""
     arguments = {}
     for key, value in (
         _with_joined_padding(options) if operation.name == "pad" else options

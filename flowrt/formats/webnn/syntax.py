@@ -14,10 +14,10 @@ from flowrt.formats.onnx.declarations import printable
 from flowrt.formats.webnn.datatypes import BY_SHORT_NAME
 from flowrt.formats.webnn.document import (
     MAX_NESTING,
-    Damage,
     Declaration,
     Document,
     Output,
+    ParseError,
     Statement,
     require_few_tokens,
     require_known_version,
@@ -91,14 +91,14 @@ def parse_text(text: str) -> Document:
 
 def _unexpected(
     error: UnexpectedCharacters | UnexpectedToken, expected: set[str], rest: str
-) -> Damage:
-    def spelled(terminal: str) -> str:
+) -> ParseError:
+    def describe(terminal: str) -> str:
         return _EXPECTED.get(terminal) or repr(_parser().get_terminal(terminal).pattern.value)
 
-    choices = " or ".join(sorted({spelled(t) for t in expected if not t.startswith("__IGNORE")}))
+    choices = " or ".join(sorted({describe(t) for t in expected if not t.startswith("__IGNORE")}))
     shown = printable(rest[:24].partition("\n")[0].rstrip())
     found = f"'{shown}'" if rest else "the end of the file, which may be truncated"
-    return Damage(_place(error), f"expected {choices}, found {found}")
+    return ParseError(_place(error), f"expected {choices}, found {found}")
 
 
 def _place(at: Token | UnexpectedCharacters | UnexpectedToken) -> str:
@@ -116,7 +116,7 @@ class _NestingLimit(PostLex):
         for token in stream:
             depth += (token in ("[", "{", "(")) - (token in ("]", "}", ")"))
             if depth > MAX_NESTING:
-                raise Damage(_place(token), f"brackets nest past the limit of {MAX_NESTING}")
+                raise ParseError(_place(token), f"brackets nest past the limit of {MAX_NESTING}")
             yield token
 
 
@@ -131,7 +131,7 @@ class _Constant(NamedTuple):
 
 @v_args(inline=True)
 class _Build(Transformer[Token, Document]):
-    """A method for each rule, called as soon as the rule is parsed."""
+    """Builds the `Document`. The parser calls a rule's method as soon as it has parsed the rule."""
 
     def start(self, name: Token, _version: None, *items: Any) -> Document:
         return Document(
@@ -154,7 +154,7 @@ class _Build(Transformer[Token, Document]):
     def declaration(self, name: Token, dtype: Token, *shape: Any) -> Declaration:
         if dtype not in BY_SHORT_NAME:
             known = ", ".join(BY_SHORT_NAME)
-            raise Damage(_place(dtype), f"a type is one of {known}, got '{printable(dtype)}'")
+            raise ParseError(_place(dtype), f"a type is one of {known}, got '{printable(dtype)}'")
         return Declaration(_place(name), str(name), BY_SHORT_NAME[dtype], shape)
 
     def dynamic(self, name: str, max_size: float) -> dict[str, Any]:
@@ -170,7 +170,7 @@ class _Build(Transformer[Token, Document]):
         try:
             return {"source": "bytes", "content": json.loads(re.sub(r"#[^\r\n]*", "", token))}
         except ValueError:
-            raise Damage(_place(token), "bytes are numbers with one comma between") from None
+            raise ParseError(_place(token), "bytes are numbers with one comma between") from None
 
     def statement(self, results: tuple[Token, ...], op: Token, *arguments: Any) -> Statement:
         operands = [value for value in arguments if not isinstance(value, _Option)]
@@ -196,7 +196,7 @@ class _Build(Transformer[Token, Document]):
         for token, value in entries:
             key = self.string(token) if token.type == "STRING" else str(token)
             if key in found:
-                raise Damage(_place(token), f"'{printable(key)}' is given twice")
+                raise ParseError(_place(token), f"'{printable(key)}' is given twice")
             found[key] = value
         return found
 
@@ -208,7 +208,9 @@ class _Build(Transformer[Token, Document]):
 
     def number(self, token: Token) -> float:
         if len(token) > _LONGEST_NUMBER:
-            raise Damage(_place(token), f"a number is past the limit of {_LONGEST_NUMBER} digits")
+            raise ParseError(
+                _place(token), f"a number is past the limit of {_LONGEST_NUMBER} digits"
+            )
         return int(token) if token.removeprefix("-").isdigit() else float(token)
 
     def output(self, name: Token) -> Output:

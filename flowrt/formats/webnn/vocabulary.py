@@ -1,4 +1,4 @@
-"""Where a file's words differ from the builder's, beyond camelCase."""
+"""Names that differ between `.webnn` files and the builder, by more than camelCase."""
 
 import re
 from collections.abc import Iterable

@@ -24,8 +24,8 @@ from flowrt.formats.onnx.tensors import read_tensor
 from flowrt.formats.signatures import LFS_ADVICE, is_lfs_pointer
 from flowrt.formats.webnn.arguments import Number, converted, converter, fixed_shape
 from flowrt.formats.webnn.datatypes import FLOATS, NIBBLES, SHORT_NAMES, saturated
-from flowrt.formats.webnn.document import Damage, Declaration
-from flowrt.formats.webnn.json_twin import parse_json
+from flowrt.formats.webnn.document import Declaration, ParseError
+from flowrt.formats.webnn.json_form import parse_json
 from flowrt.formats.webnn.vocabulary import sanitized
 from flowrt.graph import Weight
 from flowrt_kernels import dtypes
@@ -40,7 +40,7 @@ _HEADER_LENGTH_BYTES = 8
 class _Stored:
     extent: Extent
     dtype: str | None = None
-    """In safetensors' spelling. A blob states neither type nor shape."""
+    """The type's name in safetensors. A raw blob records neither type nor shape."""
     shape: list[int] | None = None
 
 
@@ -52,7 +52,7 @@ class Sidecar:
     weights_path: Path | None = None
     manifest_path: Path | None = None
     fetch: Callable[[str], object] | None = None
-    """Downloads a neighbour of the graph, or raises NoSuchFile."""
+    """Downloads a file from the graph's folder, or raises NoSuchFile."""
 
     def weight(self, key: str, dtype: DType, shape: tuple[int, ...]) -> Weight:
         name, tensors = self._opened
@@ -140,7 +140,7 @@ def _open(path: Path) -> Extent:
 
 
 def _safetensors(path: Path) -> dict[str, _Stored]:
-    """The library checks the file, but can only map it. Extents read each tensor when needed."""
+    """The safetensors library only maps files, so it validates this one and extents read it."""
     content = _open(path).source
     try:
         with safe_open(path, "numpy") as file:
@@ -163,7 +163,7 @@ def _blob(path: Path, manifest_path: Path) -> dict[str, _Stored]:
     try:
         manifest = parse_json(_open(manifest_path).read().tobytes().decode("utf-8-sig"))
         places = {k: (v["byteOffset"], v["byteLength"]) for k, v in manifest["tensors"].items()}
-    except (Damage, UnicodeDecodeError) as error:
+    except (ParseError, UnicodeDecodeError) as error:
         raise ValueError(f"{manifest_path.name!r} is damaged: {error}") from None
     except (AttributeError, KeyError, TypeError):
         raise ValueError(

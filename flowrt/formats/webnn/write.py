@@ -22,7 +22,7 @@ _PACKED = {"rustnn.webnn.packed4": "1"}
 
 
 def save_webnn(network: Network, path: Path, *, quantized: bool = False) -> None:
-    """Each file appears whole or not at all, and open sessions keep the old weights."""
+    """Each file is replaced atomically, and open sessions keep the old weights."""
     if path.suffix.lower() != ".webnn":
         raise ValueError(f"the file's name must end in .webnn, got {path.name!r}")
     text = webnn_text(network, quantized=quantized).encode()
@@ -81,14 +81,14 @@ class _Writer:
         blocks = {
             "inputs": [f"{name}: {self._type(term)}" for name, term in network.inputs.items()],
             "consts": [
-                f"{name}: {self._type(term)} @weights({_spelled(name)})"
+                f"{name}: {self._type(term)} @weights({_literal(name)})"
                 for name, term in self._constants.items()
             ],
             "nodes": [*map(self._statement, network.calls)],
             "outputs": list(network.outputs),
         }
         flag = " @quantized" if quantized else ""
-        lines = [f"webnn_graph {_spelled(network.recording.name)} v{NEWEST_VERSION}{flag} {{"]
+        lines = [f"webnn_graph {_literal(network.recording.name)} v{NEWEST_VERSION}{flag} {{"]
         for title, items in blocks.items():
             if items:
                 lines += [f"  {title} {{", *(f"    {item};" for item in items), "  }"]
@@ -97,7 +97,7 @@ class _Writer:
     def _type(self, term: Term) -> str:
         limits = self._network.recording.max_sizes
         dims = (
-            str(dim) if isinstance(dim, int) else f"dyn({_spelled(str(dim))}, {limits[str(dim)]})"
+            str(dim) if isinstance(dim, int) else f"dyn({_literal(str(dim))}, {limits[str(dim)]})"
             for dim in term.shape
         )
         return f"{SHORT_NAMES[term.dtype]}[{', '.join(dims)}]"
@@ -109,7 +109,7 @@ class _Writer:
             for parameter, term in operation.operands(call.arguments)
             if operation.parameters[parameter].required
         ]
-        options = [f"{key}={_spelled(value)}" for key, value in self._options(call).items()]
+        options = [f"{key}={_literal(value)}" for key, value in self._options(call).items()]
         results = ", ".join(names[term] for term in call.results)
         target = results if len(call.results) == 1 else f"[{results}]"
         return f"{target} = {operation.file_name}({', '.join(operands + options)})"
@@ -139,17 +139,17 @@ def _stated_default(call: Call, parameter: str) -> Any:
 
 
 def _operand(name: str) -> str:
-    return _spelled(name) if name.startswith(("true", "false", "null")) else name
+    return _literal(name) if name.startswith(("true", "false", "null")) else name
 
 
-def _spelled(value: Any) -> str:
+def _literal(value: Any) -> str:
     match value:
         case bool():
             return str(value).lower()
         case str():
             return '"' + value.replace("\\", "\\\\").replace('"', '\\"') + '"'
         case Dynamic(name, max_size):
-            return f'{{"name": {_spelled(name)}, "maxSize": {max_size}}}'
+            return f'{{"name": {_literal(name)}, "maxSize": {max_size}}}'
         case tuple():
-            return f"[{', '.join(map(_spelled, value))}]"
+            return f"[{', '.join(map(_literal, value))}]"
     return _NOT_FINITE.get(repr(value), repr(value))

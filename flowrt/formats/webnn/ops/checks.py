@@ -6,13 +6,10 @@ from typing import Literal
 from flowrt.formats.assembly import Term
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import INT64
+from flowrt_kernels.ops.common.elementwise import differ
 from flowrt_kernels.sizes import Dim, Shape
 
 Layout = Literal["nchw", "nhwc"]
-
-
-def differ(a: Dim, b: Dim) -> bool:
-    return isinstance(a, int) and isinstance(b, int) and a != b
 
 
 def require_rank(rank: int, **operands: Term) -> None:
@@ -39,7 +36,7 @@ def require_positive(**lists: Sequence[Dim | float] | None) -> None:
             raise ValueError(f"{name} must be positive, got {list(items)}")
 
 
-def require_stretches(name: str, term: Term, shape: Shape) -> None:
+def require_broadcasts_to(name: str, term: Term, shape: Shape) -> None:
     """`term` must broadcast to `shape` without changing it."""
     pairs = zip(reversed(term.shape), reversed(shape), strict=False)
     if term.rank > len(shape) or any(own != 1 and differ(own, wanted) for own, wanted in pairs):
@@ -72,11 +69,11 @@ def checked_axes(axes: Sequence[int], rank: int) -> list[int]:
 
 
 def signed(x: Term) -> Term:
-    """Wide unsigned integers as int64, with the same low bits. Few runtimes have their kernels."""
+    """Wide unsigned integers as int64 with the same low bits, since few runtimes support them."""
     return x.cast(INT64) if x.dtype.kind == "u" and x.dtype.itemsize > 1 else x
 
 
-def relaid(x: Term, source: str, target: str) -> Term:
+def to_layout(x: Term, source: str, target: str) -> Term:
     """Reorder axes that are named by letters, as from "nhwc" to "nchw"."""
     return x.transposed(map(source.index, target))
 

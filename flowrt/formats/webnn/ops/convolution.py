@@ -13,15 +13,15 @@ from flowrt.formats.webnn.operation import operation
 from flowrt.formats.webnn.ops.checks import (
     Layout,
     checked_axes,
-    differ,
     moved_last,
-    relaid,
     require_length,
     require_positive,
     require_rank,
     require_shape,
+    to_layout,
 )
 from flowrt_kernels.dtypes import FLOAT32
+from flowrt_kernels.ops.common.elementwise import differ
 from flowrt_kernels.sizes import Dim, Shape
 
 
@@ -52,7 +52,7 @@ class Window:
     def padding(self, axis: int) -> int:
         return sum(self.pads[2 * axis : 2 * axis + 2])
 
-    def travel(self, image: Shape) -> list[Dim]:
+    def max_offsets(self, image: Shape) -> list[Dim]:
         """How far the window can move along each axis."""
         room = [image[axis] + self.padding(axis) - self.spans[axis] for axis in (0, 1)]
         if any(isinstance(distance, int) and distance < 0 for distance in room):
@@ -86,13 +86,13 @@ def conv2d(
     bias: Term | None = None,
 ) -> Term:
     require_rank(4, input=input, filter=filter)
-    x, w = relaid(input, input_layout, "nchw"), relaid(filter, filter_layout, "oihw")
+    x, w = to_layout(input, input_layout, "nchw"), to_layout(filter, filter_layout, "oihw")
     window = Window(w.shape[2:], strides, dilations, pads)
-    window.travel(x.shape[2:])
+    window.max_offsets(x.shape[2:])
     _require_channels(x, w.shape[1] * groups, w.shape[0], groups)
     require_shape(w.shape[:1], bias=bias)
     y = x.apply("Conv", w, bias, group=groups, **window.attributes)
-    return relaid(y, "nchw", input_layout)
+    return to_layout(y, "nchw", input_layout)
 
 
 @operation(FLOATS)
@@ -111,13 +111,13 @@ def conv_transpose2d(
 ) -> Term:
     require_rank(4, input=input, filter=filter)
     require_length(2, output_padding=output_padding, output_sizes=output_sizes)
-    x, w = relaid(input, input_layout, "nchw"), relaid(filter, filter_layout, "iohw")
+    x, w = to_layout(input, input_layout, "nchw"), to_layout(filter, filter_layout, "iohw")
     window = Window(w.shape[2:], strides, dilations, pads)
     _require_channels(x, w.shape[0], w.shape[0], groups)
     require_shape([w.shape[1] * groups], bias=bias)
     extra = _output_padding(x.shape[2:], window, output_padding, output_sizes)
     y = x.apply("ConvTranspose", w, bias, group=groups, output_padding=extra, **window.attributes)
-    return relaid(y, "nchw", input_layout)
+    return to_layout(y, "nchw", input_layout)
 
 
 def _output_padding(

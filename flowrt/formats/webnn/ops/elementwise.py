@@ -25,7 +25,7 @@ def _truth(x: Term) -> Term:
 
 
 def _flag(x: Term) -> Term:
-    """WebNN has no booleans."""
+    """Booleans as uint8, since WebNN has no boolean type."""
     return x.cast(np.uint8)
 
 

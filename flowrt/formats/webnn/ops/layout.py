@@ -11,13 +11,13 @@ from flowrt.formats.webnn.operation import operation
 from flowrt.formats.webnn.ops.checks import (
     checked_axes,
     checked_axis,
-    differ,
+    require_broadcasts_to,
     require_length,
     require_positive,
     require_shape,
-    require_stretches,
 )
 from flowrt_kernels.dtypes import INT64
+from flowrt_kernels.ops.common.elementwise import differ
 from flowrt_kernels.sizes import Dim, is_unknown
 
 _BEFORE_START = -(2**62)
@@ -44,7 +44,7 @@ def reshape(x: Term, new_shape: Sequence[Dim]) -> Term:
 
 @operation(NUMBERS)
 def expand(input: Term, new_shape: Sequence[Dim]) -> Term:
-    require_stretches("input", input, tuple(new_shape))
+    require_broadcasts_to("input", input, tuple(new_shape))
     return input.with_sizes("Expand", new_shape)
 
 

@@ -11,9 +11,9 @@ from flowrt.formats.webnn.ops.checks import (
     checked_axes,
     checked_axis,
     moved_last,
-    relaid,
     require_rank,
     require_shape,
+    to_layout,
 )
 from flowrt_kernels.sizes import Shape
 
@@ -56,9 +56,9 @@ def instance_normalization(
     layout: Layout = "nchw",
 ) -> Term:
     require_rank(4, input=input)
-    x = relaid(input, layout, "nchw")
+    x = to_layout(input, layout, "nchw")
     y = x.apply("InstanceNormalization", *_affine(x, x.shape[1:2], scale, bias), epsilon=epsilon)
-    return relaid(y, "nchw", layout)
+    return to_layout(y, "nchw", layout)
 
 
 @operation(FLOATS)

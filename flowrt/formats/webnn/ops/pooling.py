@@ -1,4 +1,4 @@
-"""Pooling. Padding counts for nothing, and a window that holds only padding gives 0."""
+"""Pooling. Padding is ignored, and a window that holds only padding gives 0."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any, Literal
 from flowrt.formats.assembly import Term
 from flowrt.formats.webnn.datatypes import BYTES, FLOATS, Types
 from flowrt.formats.webnn.operation import declare
-from flowrt.formats.webnn.ops.checks import Layout, relaid, require_length, require_rank
+from flowrt.formats.webnn.ops.checks import Layout, require_length, require_rank, to_layout
 from flowrt.formats.webnn.ops.convolution import Window
 from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.sizes import Dim
@@ -27,10 +27,10 @@ def _declare_pool(name: str, op: str, types: Types) -> None:
     ) -> Term:
         require_rank(4, input=input)
         require_length(2, window_dimensions=window_dimensions, output_sizes=output_sizes)
-        x = relaid(input, layout, "nchw").cast(FLOAT32)
+        x = to_layout(input, layout, "nchw").cast(FLOAT32)
         window = Window(window_dimensions or x.shape[2:], strides, dilations, pads)
         window = _rounded(window, x, output_shape_rounding == "ceil", output_sizes)
-        return relaid(_pooled(op, x, window).cast(input.dtype), "nchw", layout)
+        return to_layout(_pooled(op, x, window).cast(input.dtype), "nchw", layout)
 
     declare(name, lower, types)
 
@@ -38,7 +38,7 @@ def _declare_pool(name: str, op: str, types: Types) -> None:
 def _declare_global_pool(name: str, op: str) -> None:
     def lower(input: Term, layout: Layout = "nchw") -> Term:
         require_rank(4, input=input)
-        return relaid(_whole_image(op, relaid(input, layout, "nchw")), "nchw", layout)
+        return to_layout(_whole_image(op, to_layout(input, layout, "nchw")), "nchw", layout)
 
     declare(name, lower, FLOATS)
 
@@ -53,11 +53,11 @@ _declare_global_pool("global_max_pool", "MaxPool")
 def _rounded(window: Window, x: Term, ceil: bool, wanted: Sequence[int] | None) -> Window:
     """Round up by padding the ends. ONNX's `ceil_mode` drops a window that WebNN keeps."""
     pads = list(window.pads)
-    for axis, travel in enumerate(window.travel(x.shape[2:])):
+    for axis, max_offsets in enumerate(window.max_offsets(x.shape[2:])):
         stride = window.strides[axis]
-        short_by = -travel % stride if isinstance(travel, int) else stride - 1
+        short_by = -max_offsets % stride if isinstance(max_offsets, int) else stride - 1
         if wanted:
-            choices: list[Dim] = [travel // stride + 1, (travel + short_by) // stride + 1]
+            choices: list[Dim] = [max_offsets // stride + 1, (max_offsets + short_by) // stride + 1]
             if wanted[axis] not in choices:
                 raise ValueError(
                     f"output_sizes[{axis}] must be {choices[0]} (rounded down) or {choices[1]} "

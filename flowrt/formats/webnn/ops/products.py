@@ -3,7 +3,8 @@
 from flowrt.formats.assembly import Term
 from flowrt.formats.webnn.datatypes import FLOATS
 from flowrt.formats.webnn.operation import operation
-from flowrt.formats.webnn.ops.checks import broadcast_shape, differ, require_rank, require_stretches
+from flowrt.formats.webnn.ops.checks import broadcast_shape, require_broadcasts_to, require_rank
+from flowrt_kernels.ops.common.elementwise import differ
 
 
 @operation(FLOATS)
@@ -32,7 +33,7 @@ def gemm(
     if differ(a_depth, b_depth):
         raise _incompatible(a, b)
     if c:
-        require_stretches("c", c, (rows, columns))
+        require_broadcasts_to("c", c, (rows, columns))
     flags = {"transA": int(a_transpose), "transB": int(b_transpose)}
     return a.apply("Gemm", b, c, alpha=alpha, beta=beta, **flags)
 

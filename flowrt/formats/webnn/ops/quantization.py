@@ -8,8 +8,9 @@ import numpy as np
 from flowrt.formats.assembly import Term
 from flowrt.formats.webnn.datatypes import BYTES, FLOATS, NIBBLES, QUANTIZED
 from flowrt.formats.webnn.operation import operation
-from flowrt.formats.webnn.ops.checks import differ, require_shape
+from flowrt.formats.webnn.ops.checks import require_shape
 from flowrt_kernels.dtypes import FLOAT32, DType
+from flowrt_kernels.ops.common.elementwise import differ
 
 
 @operation(FLOATS, zero_point=QUANTIZED)

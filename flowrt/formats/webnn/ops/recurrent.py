@@ -140,7 +140,7 @@ def lstm(
 
 
 def _unrolled(layer: _Layer, peepholes: Term) -> list[Term]:
-    """WebNN's output gate peeps at the old cell state, and ONNX's at the new one."""
+    """An LSTM as plain nodes. WebNN's output peephole reads the old cell state, ONNX's the new."""
     if layer.steps > _MAX_PEEPHOLE_STEPS:
         raise ValueError(f"with peepholes, steps is limited to {_MAX_PEEPHOLE_STEPS:,}")
     ways = ["forward", "backward"] if layer.direction == "both" else [layer.direction]

@@ -1,4 +1,4 @@
-"""Operations that fold or scan along axes."""
+"""Reductions, argmin and argmax, and cumulative sums."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -14,7 +14,7 @@ from flowrt_kernels.dtypes import INT64
 
 
 def _top_bit_flipped(x: Term) -> Term:
-    """A uint64 that keeps its order when read as an int64, and back again."""
+    """Flip the sign bit, which maps the order of uint64 to that of int64, and back."""
     return x + 2**63 if x.dtype == np.uint64 else x
 
 

@@ -7,10 +7,10 @@ from typing import Any, Literal, TypeVar
 from flowrt.formats.onnx.declarations import printable
 from flowrt.formats.webnn.datatypes import dtype_named
 from flowrt.formats.webnn.document import (
-    Damage,
     Declaration,
     Document,
     Output,
+    ParseError,
     Statement,
     require_known_version,
 )
@@ -30,15 +30,15 @@ def parse_json(text: str) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        raise Damage(f"line {error.lineno}, column {error.colno}", error.msg) from None
+        raise ParseError(f"line {error.lineno}, column {error.colno}", error.msg) from None
     except (RecursionError, ValueError):
-        raise Damage("its JSON", "brackets nest too deeply, or a number is too long") from None
+        raise ParseError("its JSON", "brackets nest too deeply, or a number is too long") from None
 
 
-def parse_twin(text: str) -> Document:
+def parse_json_form(text: str) -> Document:
     root = parse_json(text)
     if not isinstance(root, dict) or root.get("format") != _FORMAT:
-        raise Damage("its top level", f'it is JSON, but lacks "format": "{_FORMAT}"')
+        raise ParseError("its top level", f'it is JSON, but lacks "format": "{_FORMAT}"')
     require_known_version("version", root.get("version"))
     nodes = _expect(list, root.get("nodes", []), "nodes")
     return Document(
@@ -52,12 +52,12 @@ def parse_twin(text: str) -> Document:
 
 def _expect(kind: type[Kind], value: Any, place: str) -> Kind:
     if not isinstance(value, kind):
-        raise Damage(place, f"it must be {_KINDS[kind]}")
+        raise ParseError(place, f"it must be {_KINDS[kind]}")
     return value
 
 
 def _entries(root: dict[str, Any], section: str) -> Iterator[tuple[str, str, Any]]:
-    """By name, since the order of an object's keys means nothing in JSON."""
+    """A section's entries, sorted by name because JSON objects are unordered."""
     for name, entry in sorted(_expect(dict, root.get(section, {}), section).items()):
         yield f"{section}.{printable(name)}", name, entry
 
@@ -67,12 +67,12 @@ def _declaration(place: str, name: str, entry: Any) -> Declaration:
     try:
         dtype = dtype_named(entry.get("dataType"))
     except ValueError as error:
-        raise Damage(place, str(error)) from None
+        raise ParseError(place, str(error)) from None
     if "init" not in entry:
         return Declaration(place, name, dtype, entry.get("shape"))
     init = _expect(dict, entry["init"], f"{place}.init")
     if _expect(str, init.get("kind"), f"{place}.init.kind") not in _SOURCES:
-        raise Damage(f"{place}.init.kind", f"it must be one of {', '.join(_SOURCES)}")
+        raise ParseError(f"{place}.init.kind", f"it must be one of {', '.join(_SOURCES)}")
     source, key = _SOURCES[init["kind"]]
     return Declaration(place, name, dtype, entry.get("shape"), source, init.get(key))
 

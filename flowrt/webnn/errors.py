@@ -1,4 +1,4 @@
-"""pywebnn raises ValueError and RuntimeError, and flowrt its own classes. These are both."""
+"""Errors that are both flowrt's own and the ValueError or RuntimeError that pywebnn raises."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
