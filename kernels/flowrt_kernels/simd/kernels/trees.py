@@ -19,10 +19,10 @@ from flowrt_kernels.ops.ml.forest import Forest, require_width
 from flowrt_kernels.simd.compiler.kernel import inline, kernel
 from flowrt_kernels.simd.compiler.language import Doubles, Floats, Int32s, Ints, stack
 from flowrt_kernels.simd.runtime import memory
-from flowrt_kernels.simd.runtime.tape import Scratch, Tape, own
+from flowrt_kernels.simd.runtime.tape import Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import View
 
-# As many as stay in registers. Their keys for one feature fill a cache line.
+# As many walks as fit in registers. Their keys for one feature fill a cache line.
 _WALKS = 8
 _WALK_VECTORS = 4  # Room for them at the narrowest vector width.
 
@@ -50,7 +50,7 @@ class PackedForest(NamedTuple):
     roots: Array
     """Padded to whole groups of walks with a leaf that casts no vote."""
     features: Array
-    """Those that some branch reads."""
+    """The features that some branch reads."""
     targets: Array
     weights: Array
     base: Array
@@ -143,14 +143,14 @@ class _Trees(NamedTuple):
 def _score_floats(
     lo: int, hi: int, thread: int, x: Floats, y: Floats, rows: _Rows, trees: _Trees, room: Scratch
 ) -> None:
-    _score(lo, hi, x, y, rows, trees, Ints(own(room, thread)))
+    _score(lo, hi, x, y, rows, trees, Ints(thread_scratch(room, thread)))
 
 
 @kernel
 def _score_doubles(
     lo: int, hi: int, thread: int, x: Doubles, y: Doubles, rows: _Rows, trees: _Trees, room: Scratch
 ) -> None:
-    _score(lo, hi, x, y, rows, trees, Ints(own(room, thread)))
+    _score(lo, hi, x, y, rows, trees, Ints(thread_scratch(room, thread)))
 
 
 @inline

@@ -52,7 +52,7 @@ class Scratch(NamedTuple):
 
 
 @inline
-def own(scratch: Scratch, thread: int) -> Floats:
+def thread_scratch(scratch: Scratch, thread: int) -> Floats:
     """This thread's part of the scratch memory."""
     return scratch.start + thread * scratch.stride
 

@@ -11,7 +11,7 @@ from flowrt_kernels.simd.compiler import language as v
 from flowrt_kernels.simd.compiler.kernel import inline, kernel
 from flowrt_kernels.simd.compiler.language import LANES, Bytes, Doubles, Floats, Int8s, Ints
 from flowrt_kernels.simd.kernels.pointwise import functions
-from flowrt_kernels.simd.runtime.tape import Scratch, own
+from flowrt_kernels.simd.runtime.tape import Scratch, thread_scratch
 
 SPECIAL = np.array([0, -0.0, 0.5, 1.5, -2.5, 3, 1e30, -1e30, np.inf, -np.inf, np.nan], "f4")
 
@@ -67,7 +67,7 @@ def _apply(line: Line, x: float, extra: float = 0.25) -> float:
 def _mixed(
     lo: int, hi: int, thread: int, table: Ints, line: Line, null: Floats, room: Scratch, y: Doubles
 ) -> None:
-    x, count, mine = Floats(table[0]), table[1], own(room, thread)
+    x, count, mine = Floats(table[0]), table[1], thread_scratch(room, thread)
     v.store(mine, v.load_strided(x, 2, count))
     y[0] = v.total(v.load(mine))
     y[1] = v.largest(v.load(x, count, -100.0))

@@ -27,11 +27,11 @@ from flowrt_kernels.simd.kernels.convolution.winograd import convolve_winograd, 
 from flowrt_kernels.simd.kernels.movement.concat import ConcatSlice, images_in
 from flowrt_kernels.simd.kernels.movement.copy import contiguous
 from flowrt_kernels.simd.kernels.pointwise.activation import NONE, Activation
-from flowrt_kernels.simd.kernels.products.gemm import Ending, Packed, as_epilogue, matmul
+from flowrt_kernels.simd.kernels.products.gemm import EpilogueViews, Packed, as_epilogue, matmul
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import Shape, View
 
-_Method = Callable[[Tape, View, View, Packed, Window, WindowGrid, View, Ending], None]
+_Method = Callable[[Tape, View, View, Packed, Window, WindowGrid, View, EpilogueViews], None]
 
 
 @dataclass(frozen=True, slots=True)

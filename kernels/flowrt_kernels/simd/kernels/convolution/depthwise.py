@@ -14,7 +14,7 @@ from flowrt_kernels.simd.compiler.language import (
     stack,
 )
 from flowrt_kernels.simd.kernels.convolution.windows import (
-    Sweep,
+    SlidingWindows,
     all_are,
     axes_of,
     block_pixels,
@@ -31,7 +31,7 @@ from flowrt_kernels.simd.kernels.products.panel import (
     finish_tile,
     shifted,
 )
-from flowrt_kernels.simd.runtime.tape import Argument, Scratch, Tape, own
+from flowrt_kernels.simd.runtime.tape import Argument, Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import View
 
 # A block's results are still in the 32 KiB first-level cache when the activation returns to them.
@@ -72,7 +72,7 @@ def _depthwise(
     lo: int,
     hi: int,
     thread: int,
-    sweep: Sweep,
+    sweep: SlidingWindows,
     weights: Floats,
     y: Floats,
     y_stride: int,
@@ -84,7 +84,7 @@ def _depthwise(
     epilogue: Epilogue,
 ) -> None:
     """A job is a block of `pitch` pixels."""
-    table, taps = Ints(own(scratch, thread)), sweep.rows.taps * sweep.columns.taps
+    table, taps = Ints(thread_scratch(scratch, thread)), sweep.rows.taps * sweep.columns.taps
     skipped = address_of(sweep.padding) if skips_padding else 0
     for first in range(lo * pitch, hi * pitch, pitch):
         count = min(pitch, pixels - first)

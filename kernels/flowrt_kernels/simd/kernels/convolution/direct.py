@@ -23,7 +23,7 @@ from flowrt_kernels.simd.compiler.language import (
 )
 from flowrt_kernels.simd.kernels.convolution.windows import (
     Axis,
-    Sweep,
+    SlidingWindows,
     all_are,
     axes_of,
     block_pixels,
@@ -33,12 +33,12 @@ from flowrt_kernels.simd.kernels.convolution.windows import (
 )
 from flowrt_kernels.simd.kernels.pointwise.activation import activate_late
 from flowrt_kernels.simd.kernels.products.gemm import (
-    Ending,
+    EpilogueViews,
     Packed,
     pack,
     packed_size,
     product_work,
-    slice_ending,
+    slice_epilogue,
 )
 from flowrt_kernels.simd.kernels.products.panel import (
     PANEL,
@@ -50,15 +50,15 @@ from flowrt_kernels.simd.kernels.products.panel import (
     shifted,
 )
 from flowrt_kernels.simd.runtime import memory
-from flowrt_kernels.simd.runtime.tape import Scratch, Tape, own
+from flowrt_kernels.simd.runtime.tape import Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import View
 
-# A block's input meets every panel in turn, so it should stay in half of a 512 KiB L2 cache.
+# A block of input is multiplied by every panel, so it should fit half of a 512 KiB L2 cache.
 _BLOCK_FLOATS = 65_536
 _LEAST_BLOCK, _MOST_BLOCK = 60, 204
 _ENOUGH_JOBS = 48
 
-# A panel this deep and the next take another half. A call takes as many taps as make up that depth.
+# Two panels of this depth fill the other half. Deeper filters take several calls, some taps each.
 _MOST_DEPTH = 1536
 
 # With fewer channels, a tap is too short a loop, and a whole row of taps is taken as one.
@@ -88,7 +88,7 @@ def convolve_directly(
     window: Window,
     grid: WindowGrid,
     zeros: View,
-    epilogue: Ending,
+    epilogue: EpilogueViews,
 ) -> None:
     """Fill the channels-last `y`. `zeros` is as long as a row of a window."""
     _direct.load()
@@ -121,7 +121,7 @@ def convolve_directly(
             (tape.constant(weights.panels), y, y.strides[-1], pixels, blocks),
             (first, end - first, run, groups, weights.columns, skips_padding),
             (table_scratch(tape, taps, pitch), pitch),
-            slice_ending(epilogue, y, y.strides[-1], part, slices),
+            slice_epilogue(epilogue, y, y.strides[-1], part, slices),
             work=product_work(pixels, (end - first) * run, panels * PANEL),
         )
 
@@ -164,7 +164,7 @@ def _pad_rows(
         for at in range(first * channels):
             target[at] = 0.0
         write = target + first * channels
-        if channels == _COLOURS and columns.step == 1:  # With these known, LLVM uses vectors.
+        if channels == _COLOURS and columns.step == 1:  # With constant sizes, LLVM uses vectors.
             _interleave(source, steps[1], 1, _COLOURS, write, end - first)
         else:
             _interleave(source, steps[1], columns.step, channels, write, end - first)
@@ -186,7 +186,7 @@ def _direct(
     lo: int,
     hi: int,
     thread: int,
-    sweep: Sweep,
+    sweep: SlidingWindows,
     weights: Floats,
     y: Floats,
     y_stride: int,
@@ -203,7 +203,7 @@ def _direct(
     epilogue: Epilogue,
 ) -> None:
     """A job is one block of pixels times some `taps` of one panel. A group has `columns`."""
-    table, across = Ints(own(scratch, thread)), -(-columns // PANEL)
+    table, across = Ints(thread_scratch(scratch, thread)), -(-columns // PANEL)
     panel_floats = sweep.rows.taps * sweep.columns.taps * run * PANEL
     skipped = address_of(sweep.padding) if skips_padding else 0
     for job in range(lo, hi):
@@ -226,7 +226,7 @@ def _direct(
 
 
 class _TapRows(NamedTuple):
-    """A table of addresses. Of what each points to, `run` floats from `start` are to be read."""
+    """A table of addresses. From each, `run` floats are read, beginning at offset `start`."""
 
     table: Ints
     pitch: int

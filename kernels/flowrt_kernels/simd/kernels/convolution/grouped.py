@@ -21,7 +21,7 @@ from flowrt_kernels.simd.compiler.language import (
     swap_lanes,
 )
 from flowrt_kernels.simd.kernels.convolution.windows import (
-    Sweep,
+    SlidingWindows,
     axes_of,
     block_pixels,
     channels_last,
@@ -38,10 +38,10 @@ from flowrt_kernels.simd.kernels.products.panel import (
     finish_tile,
     shifted,
 )
-from flowrt_kernels.simd.runtime.tape import Argument, Scratch, Tape, own
+from flowrt_kernels.simd.runtime.tape import Argument, Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import Shape, View
 
-# A panel's weights meet all of a block's pixels while they are in the first-level cache.
+# A panel's weights stay in the first-level cache while they multiply a block's pixels.
 _BLOCK_PIXELS = 48
 _SUMS = 2 * TILE_ROWS
 _RESULTS = 2 * SHORT_TILE
@@ -89,7 +89,7 @@ def _grouped(
     lo: int,
     hi: int,
     thread: int,
-    sweep: Sweep,
+    sweep: SlidingWindows,
     weights: Floats,
     y: Floats,
     y_stride: int,
@@ -101,7 +101,7 @@ def _grouped(
     epilogue: Epilogue,
 ) -> None:
     """A job is a block of `pitch` pixels times one panel. A group has `size` channels."""
-    table, taps = Ints(own(scratch, thread)), sweep.rows.taps * sweep.columns.taps
+    table, taps = Ints(thread_scratch(scratch, thread)), sweep.rows.taps * sweep.columns.taps
     across, results = -(-channels // PANEL), stack(_RESULTS)
     for job in range(lo, hi):
         first, channel = job // across * pitch, job % across * PANEL

@@ -11,7 +11,7 @@ from flowrt_kernels.ops.spatial.windows import Window, WindowGrid
 from flowrt_kernels.simd.compiler.kernel import inline, noinline
 from flowrt_kernels.simd.compiler.language import Floats, Ints, address_of
 from flowrt_kernels.simd.kernels.movement.copy import contiguous
-from flowrt_kernels.simd.kernels.products.gemm import spaced_rows
+from flowrt_kernels.simd.kernels.products.gemm import padded_rows
 from flowrt_kernels.simd.kernels.products.panel import TILE_ROWS
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import Shape, View
@@ -35,7 +35,7 @@ class Axis(NamedTuple):
     before: int
 
 
-class Sweep(NamedTuple):
+class SlidingWindows(NamedTuple):
     """Windows over a batch of images. Output pixels are numbered through the whole batch."""
 
     x: Floats
@@ -61,12 +61,12 @@ def channels_last(tape: Tape, x: View) -> View:
     return contiguous(tape, x, CHANNELS_LAST[x.ndim])
 
 
-def empty_images(tape: Tape, shape: Shape, spaced: bool = False) -> View:
-    """If `spaced`, there may be gaps between pixels. The last stride then serves for them all."""
-    if not spaced:
+def empty_images(tape: Tape, shape: Shape, padded: bool = False) -> View:
+    """If `padded`, there may be gaps between pixels. The last stride then serves for them all."""
+    if not padded:
         return tape.empty(shape, order=CHANNELS_LAST[len(shape)])
     rank = len(shape)
-    pixels = spaced_rows(tape, (shape[0], *shape[2:], shape[1]))
+    pixels = padded_rows(tape, (shape[0], *shape[2:], shape[1]))
     return pixels.transpose((0, rank - 1, *range(1, rank - 1)))
 
 
@@ -88,7 +88,7 @@ def table_scratch(tape: Tape, taps: int, pitch: int) -> tuple[View, int]:
 
 
 @noinline
-def locate(sweep: Sweep, first: int, count: int, table: Ints, pitch: int) -> None:
+def locate(sweep: SlidingWindows, first: int, count: int, table: Ints, pitch: int) -> None:
     """Set `table[tap * pitch + i]` for pixel `first + i`. Those from `count` on get padding."""
     x, padding, image_step, rows, columns = sweep
     outside = address_of(padding)

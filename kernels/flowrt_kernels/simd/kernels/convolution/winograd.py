@@ -1,8 +1,8 @@
 """3x3 convolution by Winograd's minimal filtering, with up to a quarter of the multiplications.
 
 The image is cut into tiles of `side` by `side` results, where `side` is 2 or 4. Each tile's input
-is *spread* into `(side + 2) ** 2` planes. Each plane is multiplied by a matrix of its own, and
-the products are *gathered* into results. One NaN, infinity or huge value spoils its whole tile.
+is transformed into `(side + 2) ** 2` planes. Each plane is multiplied by a matrix of its own, and
+the products are transformed back. One NaN, infinity or huge value spoils its whole tile.
 
 Each result carries rounding error from the other cells of its tile. Models that divide by a result
 or compare it would magnify that, so a window of zeros is given exactly 0, and filters that count
@@ -29,15 +29,15 @@ from flowrt_kernels.simd.compiler.language import (
     store,
     total,
 )
-from flowrt_kernels.simd.kernels.convolution.windows import Sweep, axes_of, channels_last
+from flowrt_kernels.simd.kernels.convolution.windows import SlidingWindows, axes_of, channels_last
 from flowrt_kernels.simd.kernels.convolution.winograd_transforms import (
-    gather_line,
-    spread_filter_line,
-    spread_line,
+    filter_transform,
+    input_transform,
+    output_transform,
 )
 from flowrt_kernels.simd.kernels.pointwise.activation import activate_early, activate_late
 from flowrt_kernels.simd.kernels.products.gemm import (
-    CROWDING,
+    CONFLICT_STRIDE,
     Packed,
     odd_lines,
     packed_size,
@@ -51,7 +51,7 @@ from flowrt_kernels.simd.kernels.products.panel import (
     plain,
 )
 from flowrt_kernels.simd.runtime import memory
-from flowrt_kernels.simd.runtime.tape import Argument, Scratch, Tape, own
+from flowrt_kernels.simd.runtime.tape import Argument, Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import Shape, View
 
 # Below this the transforms cost more than they save.
@@ -86,7 +86,7 @@ class Planes(NamedTuple):
 
 
 class Layer(NamedTuple):
-    sweep: Sweep
+    sweep: SlidingWindows
     weights: Floats
     y: Floats
     y_stride: int
@@ -139,7 +139,7 @@ def pack_winograd(w: Array, side: int) -> Packed:
     tape = Tape()
     source = tape.constant(w)
     tape.call(
-        _spread_filters,
+        _transform_filters,
         -(-filters // PANEL),
         (source, source.strides, side, channels, filters, tape.constant(panels), step),
         work=panels.size,
@@ -189,7 +189,7 @@ def convolve_winograd(
 def _pitch(width: int) -> int:
     """A plane's rows are whole panels wide, and wide ones are spaced out over the cache's sets."""
     pitch = memory.round_up(width, PANEL)
-    return odd_lines(pitch) if pitch % CROWDING == 0 else pitch
+    return odd_lines(pitch) if pitch % CONFLICT_STRIDE == 0 else pitch
 
 
 def _step_by_step(
@@ -203,15 +203,15 @@ def _step_by_step(
         return tape.empty((cells, step)), step, pitch
 
     channels, filters = weights.depth, weights.columns
-    spread, products = planes(channels), planes(filters)
+    inputs, products = planes(channels), planes(filters)
     jobs, work = cells * -(-filters // PANEL), cells * product_work(tiles, channels, filters)
-    tape.call(_spread_step, tiles, layer, first, spread, work=cells * tiles * channels)
-    tape.call(_multiply_step, jobs, layer, tiles, spread, products, work=work)
-    tape.call(_gather_step, tiles, layer, first, products, work=cells * tiles * filters)
+    tape.call(_input_step, tiles, layer, first, inputs, work=cells * tiles * channels)
+    tape.call(_multiply_step, jobs, layer, tiles, inputs, products, work=work)
+    tape.call(_output_step, tiles, layer, first, products, work=cells * tiles * filters)
 
 
 @kernel
-def _spread_filters(
+def _transform_filters(
     lo: int,
     hi: int,
     thread: int,
@@ -232,11 +232,11 @@ def _spread_filters(
                 a = load_strided(tap, strides[0], filters - number)
                 b = load_strided(tap + strides[2], strides[0], filters - number)
                 c = load_strided(tap + 2 * strides[2], strides[0], filters - number)
-                spread_filter_line(side, a, b, c, half + j * LANES, 3 * LANES)
+                filter_transform(side, a, b, c, half + j * LANES, 3 * LANES)
             for i in range(side + 2):
                 row = Vectors(half) + 3 * i
                 target = panels + i * (side + 2) * step + first * channels + at
-                spread_filter_line(side, row[0], row[1], row[2], target, step)
+                filter_transform(side, row[0], row[1], row[2], target, step)
 
 
 @kernel
@@ -252,44 +252,44 @@ def _all_steps(
     pitch: int,
 ) -> None:
     """A job is `TILE_ROWS` tiles. Each plane's product replaces the plane before it."""
-    products = Planes(own(scratch, thread), step, pitch)
-    spread = Planes(products.start + step, step, pitch)
+    products = Planes(thread_scratch(scratch, thread), step, pitch)
+    inputs = Planes(products.start + step, step, pitch)
     jobs = (layer.side + 2) ** 2 * -(-layer.filters // PANEL)
     blocks = -(-(hi - lo) * TILE_ROWS // height)
     for block in range(blocks):
         first = (lo + (hi - lo) * block // blocks) * TILE_ROWS
         count = min((lo + (hi - lo) * (block + 1) // blocks) * TILE_ROWS, tiles) - first
-        _spread(layer, first, 0, count, spread)
-        _multiply(layer, count, 0, jobs, spread, products)
-        _gather(layer, first, 0, count, products)
+        _transform_inputs(layer, first, 0, count, inputs)
+        _multiply(layer, count, 0, jobs, inputs, products)
+        _transform_outputs(layer, first, 0, count, products)
 
 
 @kernel
-def _spread_step(lo: int, hi: int, thread: int, layer: Layer, first: int, spread: Planes) -> None:
-    _spread(layer, first, lo, hi, spread)
+def _input_step(lo: int, hi: int, thread: int, layer: Layer, first: int, inputs: Planes) -> None:
+    _transform_inputs(layer, first, lo, hi, inputs)
 
 
 @kernel
 def _multiply_step(
-    lo: int, hi: int, thread: int, layer: Layer, tiles: int, spread: Planes, products: Planes
+    lo: int, hi: int, thread: int, layer: Layer, tiles: int, inputs: Planes, products: Planes
 ) -> None:
-    _multiply(layer, tiles, lo, hi, spread, products)
+    _multiply(layer, tiles, lo, hi, inputs, products)
 
 
 @kernel
-def _gather_step(lo: int, hi: int, thread: int, layer: Layer, first: int, products: Planes) -> None:
-    _gather(layer, first, lo, hi, products)
+def _output_step(lo: int, hi: int, thread: int, layer: Layer, first: int, products: Planes) -> None:
+    _transform_outputs(layer, first, lo, hi, products)
 
 
 @inline
-def _multiply(layer: Layer, tiles: int, lo: int, hi: int, spread: Planes, products: Planes) -> None:
+def _multiply(layer: Layer, tiles: int, lo: int, hi: int, inputs: Planes, products: Planes) -> None:
     """A job is one plane times one panel."""
     depth, across = layer.channels, -(-layer.filters // PANEL)
     for job in range(lo, hi):
         cell, column = job // across, job % across * PANEL
-        a, c = spread.start + cell * spread.step, products.start + cell * products.step + column
+        a, c = inputs.start + cell * inputs.step, products.start + cell * products.step + column
         panel = layer.weights + job * depth * PANEL
-        multiply_panel(a, spread.pitch, panel, c, products.pitch, tiles, depth, PANEL, plain())
+        multiply_panel(a, inputs.pitch, panel, c, products.pitch, tiles, depth, PANEL, plain())
 
 
 @inline
@@ -301,7 +301,7 @@ def _corner(layer: Layer, tile: int) -> tuple[int, int, int]:
 
 
 @noinline
-def _spread(layer: Layer, first: int, lo: int, hi: int, planes: Planes) -> None:
+def _transform_inputs(layer: Layer, first: int, lo: int, hi: int, planes: Planes) -> None:
     """Fill rows `lo` to `hi - 1` of the planes, whose row 0 is tile `first`."""
     x, padding, image_step, rows, columns = layer.sweep
     cells, span = Ints(stack(_CELLS)), layer.side + 2
@@ -317,28 +317,28 @@ def _spread(layer: Layer, first: int, lo: int, hi: int, planes: Planes) -> None:
         target = planes.start + tile * planes.pitch
         for channel in range(0, whole, LANES):
             if layer.side == 4:
-                _spread_tile(4, cells, channel, LANES, target, planes.step)
+                _input_tile(4, cells, channel, LANES, target, planes.step)
             else:
-                _spread_tile(2, cells, channel, LANES, target, planes.step)
+                _input_tile(2, cells, channel, LANES, target, planes.step)
         if whole < layer.channels:
-            _spread_tile(layer.side, cells, whole, layer.channels - whole, target, planes.step)
+            _input_tile(layer.side, cells, whole, layer.channels - whole, target, planes.step)
 
 
 @inline
-def _spread_tile(
+def _input_tile(
     side: int, cells: Ints, channel: int, count: int, target: Floats, step: int
 ) -> None:
     line, half, span = stack(6), stack(_CELLS), side + 2
     for j in range(span):
         for i in range(span):
             line[i] = load(Floats(cells[j * span + i]) + channel, count)
-        spread_line(side, line, Floats(half + j), span * LANES)
+        input_transform(side, line, Floats(half + j), span * LANES)
     for i in range(span):
-        spread_line(side, half + i * span, target + i * span * step + channel, step)
+        input_transform(side, half + i * span, target + i * span * step + channel, step)
 
 
 @noinline
-def _gather(layer: Layer, first: int, lo: int, hi: int, planes: Planes) -> None:
+def _transform_outputs(layer: Layer, first: int, lo: int, hi: int, planes: Planes) -> None:
     """Store the results of rows `lo` to `hi - 1` of the planes, whose row 0 is tile `first`."""
     side, filters, epilogue = layer.side, layer.filters, layer.epilogue
     down, across = layer.sweep.rows.windows, layer.sweep.columns.windows
@@ -349,9 +349,9 @@ def _gather(layer: Layer, first: int, lo: int, hi: int, planes: Planes) -> None:
         for channel in range(0, filters, LANES):
             count, products = filters - channel, (source + channel, planes.step)
             if count >= LANES and side == 4:
-                _gather_tile(4, layer, products, pixel, channel, height, width, LANES)
+                _output_tile(4, layer, products, pixel, channel, height, width, LANES)
             else:
-                _gather_tile(side, layer, products, pixel, channel, height, width, count)
+                _output_tile(side, layer, products, pixel, channel, height, width, count)
         if _may_have_zero_window(layer, image, top, left):
             _redo_zero_windows(layer, image, top, left, height, width)
         for i in range(height):
@@ -403,7 +403,7 @@ def _redo_zero_windows(
 
 
 @inline
-def _gather_tile(
+def _output_tile(
     side: int,
     layer: Layer,
     products: tuple[Floats, int],
@@ -416,10 +416,10 @@ def _gather_tile(
     (source, step), (bias, residual, residual_stride, activation) = products, layer.epilogue
     line, half, span = stack(4), stack(_CELLS), side + 2
     for j in range(span):
-        gather_line(side, source + j * step, span * step, half + j, span)
+        output_transform(side, source + j * step, span * step, half + j, span)
     offset = load(bias + channel, count) if bias else splat(0.0)
     for i in range(height):
-        gather_line(side, Floats(half + i * span), LANES, line, 1)
+        output_transform(side, Floats(half + i * span), LANES, line, 1)
         for j in range(side):
             if j < width:
                 value = line[j] + offset

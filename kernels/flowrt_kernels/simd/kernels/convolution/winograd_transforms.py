@@ -8,9 +8,7 @@ from flowrt_kernels.simd.compiler.language import Floats, Vector, Vectors, load,
 
 
 @inline
-def spread_filter_line(
-    side: int, a: Vector, b: Vector, c: Vector, target: Floats, step: int
-) -> None:
+def filter_transform(side: int, a: Vector, b: Vector, c: Vector, target: Floats, step: int) -> None:
     """Three taps to `side + 2` values."""
     if side == 2:
         store(target, a)
@@ -26,7 +24,7 @@ def spread_filter_line(
 
 
 @inline
-def spread_line(side: int, d: Vectors, target: Floats, step: int) -> None:
+def input_transform(side: int, d: Vectors, target: Floats, step: int) -> None:
     """`side + 2` cells to as many values."""
     d0, d1, d2, d3 = d[0], d[1], d[2], d[3]
     if side == 2:
@@ -47,7 +45,7 @@ def spread_line(side: int, d: Vectors, target: Floats, step: int) -> None:
 
 
 @inline
-def gather_line(side: int, source: Floats, step: int, results: Vectors, gap: int) -> None:
+def output_transform(side: int, source: Floats, step: int, results: Vectors, gap: int) -> None:
     """`side + 2` products to `side` results."""
     first, last = load(source), load(source + (side + 1) * step)
     m1, m2 = load(source + step), load(source + 2 * step)

@@ -34,10 +34,10 @@ class ConcatSlice(NamedTuple):
 def images_in(tape: Tape, shape: Shape, slot: ConcatSlice | None) -> View:
     """Room for channels-last images: their slot, if they fit it and this tape makes the concat."""
     if slot is None or slot.concat.name not in tape.planned or shape[1] != slot.stop - slot.start:
-        return empty_images(tape, shape, spaced=True)
+        return empty_images(tape, shape, padded=True)
     whole = (shape[0], sum(slot.concat.channels), *shape[2:])
     if (slot.concat, whole) not in tape.reserved:
-        tape.reserved[slot.concat, whole] = empty_images(tape, whole, spaced=True)
+        tape.reserved[slot.concat, whole] = empty_images(tape, whole, padded=True)
     return tape.reserved[slot.concat, whole].slice(1, slot.start, slot.stop)
 
 

@@ -115,7 +115,7 @@ def _copy(
 
 @inline
 def offsets_at(loops: Ints, count: int, turn: int) -> tuple[int, int]:
-    """How far two tensors have got at this turn of nested `Loop`s, listed innermost first."""
+    """The offsets of two tensors at this iteration of nested `Loop`s, innermost first."""
     first = second = 0
     for level in range(count):
         loop = loops + 3 * level

@@ -33,7 +33,7 @@ from flowrt_kernels.simd.kernels.pointwise.formula import (
     widen,
 )
 from flowrt_kernels.simd.kernels.pointwise.functions import load_pair, store_pair
-from flowrt_kernels.simd.runtime.tape import Scratch, Tape, own
+from flowrt_kernels.simd.runtime.tape import Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import View, broadcast_shapes, merge_axes
 
 # 4 KiB, so that a term's operands and result, and a few results still wanted, share a 32 KiB cache.
@@ -120,7 +120,7 @@ def _evaluate(
     tensors: _Tensors,
 ) -> None:
     """A job is one block."""
-    inputs, kept = tensors.number - 1, own(scratch, thread)
+    inputs, kept = tensors.number - 1, thread_scratch(scratch, thread)
     columns, rows = tensors.loops[0], tensors.loops[inputs + 2]
     across, down = -(-columns // width), -(-rows // height)
     for job in range(lo, hi):

@@ -1,7 +1,7 @@
 """`softmax(q @ k.T * scale + bias) @ v`, a block at a time, so the scores stay in cache.
 
-A query meets a long sequence of keys in spans. It keeps its largest score so far, and when that
-rises, what it has summed already is scaled down to match.
+This is the online softmax of FlashAttention. Keys are taken in spans. Each query keeps its largest
+score so far, and when that rises, its earlier sums are scaled down to match.
 """
 
 from typing import NamedTuple
@@ -33,7 +33,7 @@ from flowrt_kernels.simd.kernels.products.panel import (
 )
 from flowrt_kernels.simd.kernels.statistics.softmax import adjust_scores, exponentiate, scale_row
 from flowrt_kernels.simd.runtime.memory import round_up
-from flowrt_kernels.simd.runtime.tape import Scratch, Tape, own
+from flowrt_kernels.simd.runtime.tape import Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import View, broadcast_shapes
 
 # A block of scores takes little over half of a 512 KiB L2 cache, and keys and values stream past.
@@ -182,7 +182,10 @@ def _attend(
     scratch: Scratch,
 ) -> None:
     """A job is one head's block of queries."""
-    scores, blocks = Matrix(own(scratch, thread), plan.pitch, 1), -(-plan.queries // plan.height)
+    scores, blocks = (
+        Matrix(thread_scratch(scratch, thread), plan.pitch, 1),
+        -(-plan.queries // plan.height),
+    )
     peaks, sums = Floats(stack(_ROW_VECTORS)), Floats(stack(_ROW_VECTORS))
     by_panels, factors = plan.queries > FEW_ROWS, Floats(stack(1))
     for job in range(lo, hi):

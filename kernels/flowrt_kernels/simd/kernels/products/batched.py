@@ -24,7 +24,7 @@ from flowrt_kernels.simd.kernels.products.panel import (
     multiply_panel,
     pack_panel,
 )
-from flowrt_kernels.simd.runtime.tape import Scratch, Tape, own
+from flowrt_kernels.simd.runtime.tape import Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import View, broadcast_shapes, merge_axes
 
 # A lone row keeps this many sums in registers: enough to hide the latency of two FMA units.
@@ -90,7 +90,7 @@ def _batched(
     scratch: Scratch,
 ) -> None:
     """A job is one matrix's block of rows times a strip of columns."""
-    panel, strips = own(scratch, thread), -(-columns // _STRIP)
+    panel, strips = thread_scratch(scratch, thread), -(-columns // _STRIP)
     for job in range(lo, hi):
         column, block, index = (
             job % strips * _STRIP,

@@ -42,7 +42,7 @@ from flowrt_kernels.simd.kernels.products.panel import (
     shifted,
 )
 from flowrt_kernels.simd.runtime import memory
-from flowrt_kernels.simd.runtime.tape import Scratch, Tape, own
+from flowrt_kernels.simd.runtime.tape import Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import View
 
 # Independent sums for each half of a panel, which hide the latency of FMA.
@@ -205,7 +205,7 @@ def _by_tiles(
     scratch: Scratch,
 ) -> None:
     """A job is one block of rows times one panel, which is decoded `step` rows at a time."""
-    across, panel = -(-columns // PANEL), own(scratch, thread)
+    across, panel = -(-columns // PANEL), thread_scratch(scratch, thread)
     for block in range(lo // across, (hi - 1) // across + 1):
         row, end = rows * block // blocks, rows * (block + 1) // blocks
         first, last = max(lo - block * across, 0), min(hi - block * across, across)

@@ -14,7 +14,7 @@ from flowrt_kernels.simd.kernels.products.panel import (
     STREAMS,
     TILE_ROWS,
     Epilogue,
-    is_crowded,
+    has_cache_conflicts,
     multiply_panel,
     multiply_panels,
     pack_panel,
@@ -22,24 +22,24 @@ from flowrt_kernels.simd.kernels.products.panel import (
     shifted,
 )
 from flowrt_kernels.simd.runtime import memory
-from flowrt_kernels.simd.runtime.tape import Scratch, Tape, own
+from flowrt_kernels.simd.runtime.tape import Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import Shape, View
 
-# A block of A meets every panel in turn, so it should stay in half of the L2 cache or less.
-# That has 512 KiB on many processors, and at least 1 MiB on those with AVX-512.
+# A block of A is multiplied by every panel, so it should fit half of the L2 cache.
+# That cache has 512 KiB on many processors, and at least 1 MiB on those with AVX-512.
 _BLOCK_FLOATS = 102_400 if LANES == 16 else 49_152
 _LEAST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 48, 204
 
 # A panel this deep and the one being prefetched take a fifth of that cache.
 MOST_DEPTH = 768
 
-# Rows whose stride is a multiple of this use a quarter of the first-level cache's sets, or fewer.
-CROWDING = 256
+# Rows whose stride is a multiple of this cause conflicts: they share a quarter of the L1's sets.
+CONFLICT_STRIDE = 256
 
-# Copying a block of A, to space its rows out, pays if it then meets this many panels.
+# Copying a block of A to pad its rows pays if it is then multiplied by this many panels.
 _PANELS_PER_COPY = 4
 
-Ending = tuple[View | None, View | None, int, Activation]
+EpilogueViews = tuple[View | None, View | None, int, Activation]
 """The argument for an `Epilogue` parameter."""
 
 FEW_ROWS = 2
@@ -102,7 +102,7 @@ def matmul(
     shape = (*x.shape[:-1], columns)
     a = as_rows(tape, x)
     rows, panels = a.shape[0], tape.constant(weights.panels)
-    result = into or spaced_rows(tape, (rows, columns))
+    result = into or padded_rows(tape, (rows, columns))
     epilogue = as_epilogue(tape, shape, bias, residual, activation)
     tape.may_overwrite(result, epilogue[1], a, epilogue[0])
     if rows <= FEW_ROWS:
@@ -114,15 +114,17 @@ def matmul(
     return reshape(tape, result, shape)
 
 
-def spaced_rows(tape: Tape, shape: Shape) -> View:
-    """A new tensor whose rows fall in different sets of the caches."""
+def padded_rows(tape: Tape, shape: Shape) -> View:
+    """A new tensor, with its rows padded if their stride would cause cache conflicts."""
     *leading, columns = shape
-    if columns % CROWDING or math.prod(leading) <= SHORT_TILE:
+    if columns % CONFLICT_STRIDE or math.prod(leading) <= SHORT_TILE:
         return tape.empty(shape)
     return tape.empty((*leading, odd_lines(columns))).slice(-1, 0, columns)
 
 
-def _multiply_in_slices(tape: Tape, a: View, panels: View, c: View, epilogue: Ending) -> None:
+def _multiply_in_slices(
+    tape: Tape, a: View, panels: View, c: View, epilogue: EpilogueViews
+) -> None:
     """A call takes one slice of the depth, so a thread keeps its block of A from job to job."""
     (rows, depth), columns = a.shape, c.shape[1]
     most = max(MOST_DEPTH, min(_BLOCK_FLOATS // rows, 2 * MOST_DEPTH))
@@ -136,13 +138,15 @@ def _multiply_in_slices(tape: Tape, a: View, panels: View, c: View, epilogue: En
             blocks * -(-columns // PANEL),
             (a.slice(1, start, stop), a.strides[0], panels.slice(0, start * PANEL, None), depth),
             (c, c.strides[0], rows, stop - start, columns),
-            slice_ending(epilogue, c, c.strides[0], part, slices),
-            (blocks, tape.scratch(block_floats if is_crowded(a.strides[0]) else 0)),
+            slice_epilogue(epilogue, c, c.strides[0], part, slices),
+            (blocks, tape.scratch(block_floats if has_cache_conflicts(a.strides[0]) else 0)),
             work=product_work(rows, stop - start, columns),
         )
 
 
-def slice_ending(whole: Ending, c: View, stride: int, part: int, slices: int) -> Ending:
+def slice_epilogue(
+    whole: EpilogueViews, c: View, stride: int, part: int, slices: int
+) -> EpilogueViews:
     """The epilogue for one slice of the depth: later slices add to what the earlier ones left."""
     bias, residual, residual_stride, activation = (
         whole if part == 0 else (None, c, stride, whole[3])
@@ -159,7 +163,7 @@ def per_column(tape: Tape, values: View, columns: int) -> View:
 
 def as_epilogue(
     tape: Tape, shape: Shape, bias: View | None, residual: View | None, activation: Activation
-) -> Ending:
+) -> EpilogueViews:
     """For a result of this shape."""
     if bias is not None:
         bias = per_column(tape, bias, shape[-1])
@@ -243,8 +247,8 @@ def _gemm(
         row, end = rows * block // blocks, rows * (block + 1) // blocks
         first, last = max(lo - block * across, 0), min(hi - block * across, across)
         source, stride = a + row * a_stride, a_stride
-        if is_crowded(stride) and last - first >= _PANELS_PER_COPY:
-            spaced, pitch = own(scratch, thread), odd_lines(depth)
+        if has_cache_conflicts(stride) and last - first >= _PANELS_PER_COPY:
+            spaced, pitch = thread_scratch(scratch, thread), odd_lines(depth)
             copy_floats(source, spaced, (end - row, stride, pitch), (depth, 1, 1))
             source, stride = spaced, pitch
         for column in range(first * PANEL, last * PANEL, PANEL):

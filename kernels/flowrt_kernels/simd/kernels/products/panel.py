@@ -1,4 +1,4 @@
-"""The heart of every matrix product: some rows of A times one panel of B.
+"""The microkernel of every matrix product: some rows of A times one panel of B.
 
 A panel is `PANEL` columns of B, stored row after row and padded with zeros, so the inner loop
 reads it straight through. A needs no packing: its values are broadcast from where they lie.
@@ -97,8 +97,8 @@ def pack_panel(
 
 
 @inline
-def is_crowded(stride: int) -> bool:
-    """Whether a tile's rows fall in one set of the first-level cache, which has only 8 ways."""
+def has_cache_conflicts(stride: int) -> bool:
+    """Whether a tile's rows all map to one set of the L1 cache, which has only 8 ways."""
     return TILE_ROWS > SHORT_TILE and stride % 1024 == 0
 
 
@@ -140,7 +140,7 @@ def multiply_panel(
     """
     if rows <= 0:
         return
-    tiles = -(-rows // (SHORT_TILE if is_crowded(a_stride) else TILE_ROWS))
+    tiles = -(-rows // (SHORT_TILE if has_cache_conflicts(a_stride) else TILE_ROWS))
     pace = -(-PANEL // tiles)
     product = _Product(a, a_stride, panel, c, c_stride, depth, width, epilogue, pace, cold, near)
     ahead = panel + depth * PANEL + gap

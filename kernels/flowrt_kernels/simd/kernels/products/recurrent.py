@@ -32,7 +32,7 @@ from flowrt_kernels.simd.kernels.products.panel import (
     plain,
 )
 from flowrt_kernels.simd.runtime import memory
-from flowrt_kernels.simd.runtime.tape import Scratch, Tape, own
+from flowrt_kernels.simd.runtime.tape import Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import Shape, View
 
 # A GRU resets its state before the product with it, or else resets that product.
@@ -43,7 +43,7 @@ GATES = {RNN: 1, GRU: 3, GRU_RESET_AFTER: 3, LSTM: 4}
 _LEAST_JOBS = 2
 _MOST_ROWS = 2 * TILE_ROWS
 
-# With this many weights, a step takes ten times as long as the threads take to meet.
+# With this many weights, a step takes ten times as long as a barrier between threads.
 _WIDE_FLOATS = 2**17
 
 
@@ -165,7 +165,7 @@ def _begin(
         length, at = lengths[job % batch] if lengths else steps, job * hidden
         if not 0 <= length <= steps:
             return True
-        for part in range(2 if state[1] else 1):  # A sequence cut to nothing has no state.
+        for part in range(2 if state[1] else 1):  # A sequence of length 0 has no state.
             is_given = bool(initial[part]) and (length > 0 or steps == 0)
             _copy_row(initial[part] + at if is_given else Floats(0), state[part] + at, hidden)
     return False
@@ -192,7 +192,7 @@ def _recur(
         first, last = max(lo - number * strips, 0), min(hi - number * strips, strips)
         units = first * span // strips, last * span // strips
         for step in range(start, start + steps_per_round):
-            _step(layer, tensors, direction, step, samples, units, own(scratch, thread))
+            _step(layer, tensors, direction, step, samples, units, thread_scratch(scratch, thread))
 
 
 @inline
@@ -256,7 +256,7 @@ def _multiply(
         return
     strips = -(-columns // (STREAMS * PANEL))
     for strip in range(strips):
-        # Going to and fro, each step begins with the weights that the last one left in cache.
+        # Steps alternate direction, so each begins with the weights that are still in cache.
         at = (strips - 1 - strip if t % 2 else strip) * STREAMS * PANEL
         for row in range(rows):
             target, width = c + row * stride + at, min(STREAMS * PANEL, columns - at)
