@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from platformdirs import user_cache_path
 
 GET_MODELS = Path(__file__).parents[1] / "examples" / "benchmarks" / "models.py"
 
@@ -12,7 +13,7 @@ GET_MODELS = Path(__file__).parents[1] / "examples" / "benchmarks" / "models.py"
 @pytest.fixture(scope="session")
 def model_path():
     """`model_path(name)` downloads or exports a model, unless an earlier run has left it."""
-    folder = Path(os.environ.get("FLOWRT_TEST_MODELS", Path.home() / ".cache" / "flowrt-models"))
+    folder = Path(os.environ.get("FLOWRT_TEST_MODELS", user_cache_path("flowrt-models")))
 
     def get(name):
         path = folder / f"{name}.onnx"

@@ -6,6 +6,8 @@ import logging
 import os
 from pathlib import Path
 
+from flowrt_kernels.interrupts import import_whole
+
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 
 
@@ -13,7 +15,7 @@ def directory() -> Path:
     """Raises RuntimeError where there is neither a setting nor a home."""
     if chosen := os.environ.get("FLOWRT_CACHE"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "flowrt"
+    return Path(import_whole("platformdirs").user_cache_dir("flowrt", appauthor=False))
 
 
 def read(key: str) -> bytes | None:

@@ -97,13 +97,25 @@ def test_it_works_where_nothing_can_be_written(answer, monkeypatch):
 
 
 def test_it_works_without_a_home(answer, monkeypatch):
-    def homeless():
-        raise RuntimeError("Could not determine home directory.")
+    def unknown(user):
+        raise KeyError(user)
 
-    monkeypatch.delenv("FLOWRT_CACHE")
-    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
-    monkeypatch.setattr(Path, "home", homeless)
+    for name in ("FLOWRT_CACHE", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", unknown)
+    with pytest.raises(RuntimeError):
+        cache.directory()
     assert answer() == (21, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems have other cache folders")
+def test_the_usual_folder_follows_xdg(monkeypatch, tmp_path):
+    for name in ("FLOWRT_CACHE", "XDG_CACHE_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert cache.directory() == tmp_path / ".cache" / "flowrt"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "other"))
+    assert cache.directory() == tmp_path / "other" / "flowrt"
 
 
 def test_after_warming_no_kernel_needs_numba():
