@@ -20,6 +20,7 @@ from flowrt.schedule.results import owned
 from flowrt.schedule.runner import Runner
 from flowrt.schedule.sharding import shapes_of
 from flowrt.schedule.tasks import Run, Values
+from flowrt_kernels.caches import BoundedCache
 from flowrt_kernels.locks import ForkSafeLock
 from flowrt_kernels.specs import Value
 
@@ -36,7 +37,7 @@ class Engine:
         self.feeds = FeedChecker(model)
         self._weights = WeightStore()
         self._output_index = {name: index for index, name in enumerate(model.outputs)}
-        self._variants: dict[Variant, Executable] = {}
+        self._variants = BoundedCache[Executable](_VARIANTS_KEPT)
         self._compiling = ForkSafeLock()
         self.usual = self._compile(USUAL)
 
@@ -44,12 +45,8 @@ class Engine:
         if variant is USUAL or variant == USUAL:
             return self.usual
         with self._compiling:
-            # Put back last, so that the first is always the one unused for longest.
-            found = self._variants.pop(variant, None) or self._compile(variant)
-            self._variants[variant] = found
-            if len(self._variants) > _VARIANTS_KEPT:
-                del self._variants[next(iter(self._variants))]
-            return found
+            found = self._variants.get(variant)
+            return found or self._variants.put(variant, self._compile(variant))
 
     def run(
         self,

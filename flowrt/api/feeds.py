@@ -10,6 +10,7 @@ from flowrt.errors import InvalidArgument, MissingInput
 from flowrt.graph.model import Model
 from flowrt.partition.variant import Variant
 from flowrt_kernels import sizes
+from flowrt_kernels.caches import BoundedCache
 from flowrt_kernels.dtypes import STRING, Array, DType, display_name
 from flowrt_kernels.sizes import Size
 from flowrt_kernels.specs import Spec, Value, describe, read_only
@@ -31,7 +32,7 @@ class FeedChecker:
             if spec.kind == "optional" and name not in model.defaults
         }
         self._required = model.inputs.keys() - self._defaults - self._absent.keys()
-        self._seen: dict[tuple[Any, ...], Variant] = {}
+        self._seen = BoundedCache[Variant](_SHAPES_REMEMBERED)
 
     def check(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Value], Variant]:
         """Read-only values for all inputs, and the variant of the model that suits them."""
@@ -45,9 +46,7 @@ class FeedChecker:
         variant = self._seen.get(shapes)
         if variant is None:
             variant = self.variant_for(values, {n: s for n, s in shapes if s is not None})
-            if len(self._seen) >= _SHAPES_REMEMBERED:
-                self._seen.clear()
-            self._seen[shapes] = variant
+            self._seen.put(shapes, variant)
         return self._absent | values if self._absent else values, variant
 
     def values(self, feeds: Mapping[str, Any]) -> dict[str, Value]:

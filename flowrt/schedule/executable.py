@@ -19,12 +19,14 @@ from flowrt.schedule.local.schedulers import TaskGroup
 from flowrt.schedule.sharding import Shapes
 from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import CompiledTask, Run, Values
+from flowrt_kernels.caches import BoundedCache
 from flowrt_kernels.locks import cached_property
 from flowrt_kernels.sizes import Size
 from flowrt_kernels.specs import Value
 
 FEEDS = "feeds"
 _RUN = "run"
+_CHOICES_KEPT = 256
 _BRANCHED_SECONDS = 0.05
 
 
@@ -34,7 +36,7 @@ class Executable:
         self.backends = backends
         self.token = uuid.uuid4().hex
         self.tasks = [CompiledTask(task, backends, weights) for task in plan.tasks]
-        self.choices: dict[tuple[object, ...], tuple[bool, int]] = {}
+        self.choices = BoundedCache[tuple[bool, int]](_CHOICES_KEPT)
         """For shapes seen lately: whether to run `branched` instead, and in how many shards."""
         self._weights = weights
         graph = plan.graph

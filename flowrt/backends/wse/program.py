@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from time import perf_counter_ns
 
 import numpy as np
@@ -23,6 +22,7 @@ from flowrt.device.backend import Recorder, RunContext
 from flowrt.graph import Graph
 from flowrt.graph.weights import WeightStore
 from flowrt.partition.batching.proof import SeparateRows
+from flowrt_kernels.caches import BoundedCache
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.locks import ForkSafeLock, cached_property
 from flowrt_kernels.specs import Value
@@ -38,9 +38,7 @@ class WaferProgram:
         self._machine = machine
         self._weights = weights
         self._arranging = ForkSafeLock()
-        self._arranged = lru_cache(_ARRANGEMENTS_KEPT)(
-            lambda sample: arrange(at_fixed_sizes(graph, sample), machine)
-        )
+        self._arranged = BoundedCache[Arrangement](_ARRANGEMENTS_KEPT)
 
     @cached_property
     def _rows(self) -> SeparateRows | None:
@@ -53,7 +51,9 @@ class WaferProgram:
 
     def _arrangement(self, sample: Sample) -> Arrangement:
         with self._arranging:
-            return self._arranged(sample)
+            return self._arranged.get(sample) or self._arranged.put(
+                sample, arrange(at_fixed_sizes(self._graph, sample), self._machine)
+            )
 
     def run(self, inputs: Sequence[Value], context: RunContext) -> list[Value]:
         given = tuple(map(InputKey.of, inputs))

@@ -24,7 +24,6 @@ from flowrt_kernels.specs import Value
 
 # Estimates are rough, so a parallel way must promise to take under this share of the time.
 _REQUIRED_SHARE = 0.95
-_CHOICES_KEPT = 256
 
 
 class LocalRunner:
@@ -85,16 +84,13 @@ class LocalRunner:
             *feeds,
             *[getattr(value, "shape", None) for value in feeds.values()],
         )
-        choices = executable.choices
-        choice = choices.get(key)
+        choice = executable.choices.get(key)
         if choice is None:
-            if len(choices) >= _CHOICES_KEPT:
-                choices.clear()
             choice, shapes = (False, 1), shapes_of(feeds)
             if self._shards > 1 or self._might_gain(executable, shapes, threads):
                 branch, sharding = self._choose(executable, shapes, threads)
                 choice = branch, sharding.count
-            choices[key] = choice
+            executable.choices.put(key, choice)
         return choice
 
     def _might_gain(self, executable: Executable, shapes: Shapes, threads: int) -> bool:
