@@ -1,6 +1,7 @@
-"""The manual's links lead somewhere, and so do the paths that it and the source name."""
+"""The manual's links and paths lead somewhere, and its tutorial runs."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -56,3 +57,12 @@ def test_pages_that_the_source_names_exist():
     named = set(re.findall(r"\bdocs/[\w/-]+\.md", text))
     assert named
     assert [path for path in named if not (ROOT / path).exists()] == []
+
+
+def test_the_tutorial_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+    tutorial = (ROOT / "docs" / "tutorial.md").read_text(encoding="utf-8")
+    shutil.copytree(ROOT / "flowrt" / "demo", tmp_path / "flowrt" / "demo")
+    monkeypatch.chdir(tmp_path)
+    exec("".join(re.findall(r"```python\n(.*?)```", tutorial, re.DOTALL)), {})
+    assert capsys.readouterr().out == "".join(re.findall(r"```text\n(.*?)```", tutorial, re.DOTALL))
+    assert (tmp_path / "report.html").exists()

@@ -175,6 +175,6 @@ def test_a_header_of_the_users_is_not_replaced(tmp_path):
 
 
 def test_the_manual_lists_every_operator():
-    manual = (Path(__file__).parents[2] / "docs" / "guides/export-c.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "reference/exported-c.md").read_text()
     names = {op.rpartition(".")[2] for op in lowered_operators() if not op.startswith("flowrt.")}
     assert names - set(re.findall(r"\w+", manual)) == set()

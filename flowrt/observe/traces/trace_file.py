@@ -1,4 +1,4 @@
-"""Write runs as Chrome trace events, in ONNX Runtime's schema. See docs/guides/profiling.md."""
+"""Write runs as Chrome trace events, in ONNX Runtime's schema. See docs/reference/traces.md."""
 
 import json
 import os
