@@ -1,4 +1,4 @@
-"""How C stores each element type, computes with it and spells its values."""
+"""How C stores each element type, computes with it and writes its literals."""
 
 import math
 from typing import NamedTuple
@@ -59,7 +59,7 @@ def element(dtype: DType) -> Element:
 
 
 def wide(dtype: DType) -> DType:
-    """The type for the values between a node's steps, so that narrow floats round once."""
+    """The type of a node's intermediate values, so that narrow floats are rounded only once."""
     return FLOAT32 if dtype in NARROW_FLOATS else dtype
 
 

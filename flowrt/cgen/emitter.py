@@ -1,4 +1,4 @@
-"""The general steps that operators are made of: a formula for each element, and a fold of axes.
+"""The primitives that operators are lowered to: an elementwise map, and a fold over some axes.
 
 A formula is a C expression of its named operands, written for double: `exp(x) * 0.5` becomes
 `expf(x) * 0.5f` where no operand is a double. It may call libm and templates/helpers.h.
@@ -13,7 +13,7 @@ import numpy as np
 from flowrt.cgen.elements import FLOAT64, INT32, UINT64, element, literal, wide
 from flowrt.cgen.program import CFunction
 from flowrt.cgen.step import RESULT, Operand, Step, common_shape, tensors_of
-from flowrt.cgen.tensor import Picked, Shape, Tensor, constant
+from flowrt.cgen.tensor import Gathered, Shape, Tensor, constant
 from flowrt_kernels.dtypes import BOOL, FLOAT32, DType
 from flowrt_kernels.ops.common.precision import is_float
 from flowrt_kernels.ops.common.summation import LONGEST_RUN
@@ -27,7 +27,7 @@ class Emitter:
         self._accumulate = accumulate
 
     def accumulator(self, dtype: DType) -> DType:
-        """The type of sums. That of integers is unsigned, where C defines overflow."""
+        """The type in which to sum. Integers use an unsigned one, whose overflow C defines."""
         if is_float(dtype):
             return np.promote_types(wide(dtype), self._accumulate)
         return UINT64
@@ -39,7 +39,7 @@ class Emitter:
         self.assign(result, formula, **operands)
         return result
 
-    def assign(self, target: Tensor | Picked, formula: str, /, **operands: Operand) -> None:
+    def assign(self, target: Tensor | Gathered, formula: str, /, **operands: Operand) -> None:
         """Along each axis the elements are written in order, so a formula may read earlier ones."""
         shape = common_shape([target])
         if math.prod(shape):
@@ -186,7 +186,7 @@ def _conversion(source: DType, target: DType) -> str:
         return "x != 0"
     if is_float(target) or not is_float(source):
         return "x"
-    if target.kind not in "iu":  # those of less than a byte round, where the others truncate
+    if target.kind not in "iu":  # casts to sub-byte integers round, and the others truncate
         limits = ml_dtypes.iinfo(target)
         return f"rint(x) >= {limits.min} && rint(x) <= {limits.max} ? (int)rint(x) : 0"
     return "to_int32(x)" if np.can_cast(target, INT32) else "to_int64(x)"

@@ -1,4 +1,4 @@
-"""A whole export: from a model to its files."""
+"""The entry point of C export: lowers a model, and writes its source, header and weights."""
 
 import re
 import time
@@ -145,7 +145,7 @@ def _files(path: Path, settings: Settings) -> dict[str, Path]:
 
 
 def _require_ours(file: Path) -> None:
-    """The user named only the source, and may not know that this file would be replaced."""
+    """Refuse to overwrite a file that no export wrote, since the user named only the source."""
     if file.exists():
         with file.open("rb") as stream:
             start = stream.read(_MARK_WITHIN)

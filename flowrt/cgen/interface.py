@@ -1,4 +1,4 @@
-"""The inputs and outputs of the model's function, and the program between them."""
+"""The inputs and outputs of the model's function, and the lowering of the graph between them."""
 
 import math
 from collections.abc import Mapping
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from flowrt.cgen.elements import Element, Unsupported, element
 from flowrt.cgen.emitter import Emitter
-from flowrt.cgen.lowering import Walk, fixed, held, store
+from flowrt.cgen.lowering import GraphLowering, held, shape_and_type, store
 from flowrt.cgen.names import Names
-from flowrt.cgen.tensor import Buffer, Maybe, Shape, Tensor, Value, constant
+from flowrt.cgen.tensor import Buffer, OptionalTensor, Shape, Tensor, Value, constant
 from flowrt.graph import Graph
 from flowrt_kernels.dtypes import BOOL, DType
 from flowrt_kernels.specs import Spec
@@ -43,14 +43,14 @@ class Port:
     def value(self, flag_address: str) -> Value:
         tensor = Tensor.over(Buffer(self.dtype, self.size, address=self.identifier), self.shape)
         present = Tensor.over(Buffer(BOOL, 1, address=flag_address), ())
-        return Maybe(tensor, present) if self.flag else tensor
+        return OptionalTensor(tensor, present) if self.flag else tensor
 
 
 def lower_model(
     emit: Emitter, graph: Graph, declared_outputs: Mapping[str, Spec], names: Names
 ) -> tuple[list[Port], list[Port]]:
     """Write the whole program, and give its inputs and outputs."""
-    walk = Walk(emit, graph)
+    walk = GraphLowering(emit, graph)
     inputs: list[Port] = []
     given: list[Value | None] = []
     for name in graph.inputs:
@@ -67,7 +67,7 @@ def lower_model(
     for (name, spec), result in zip(declared_outputs.items(), filter(None, results), strict=True):
         # Folding may have made a plain constant of an optional.
         if spec.kind == "optional" and isinstance(result, Tensor):
-            result = Maybe(result, constant(True))
+            result = OptionalTensor(result, constant(True))
         outputs.append(_deliver(emit, name, result, names))
     return inputs, outputs
 
@@ -76,7 +76,7 @@ def _input_port(name: str, spec: Spec, names: Names) -> Port:
     tensor = held(spec)
     if tensor.kind == "tensor" and (tensor.shape is None or tensor.dtype is None):
         raise Unsupported("the model does not declare its rank and type")
-    return _port("in", name, *fixed(spec), spec.kind == "optional", names)
+    return _port("in", name, *shape_and_type(spec), spec.kind == "optional", names)
 
 
 def _port(role: str, name: str, shape: Shape, dtype: DType, optional: bool, names: Names) -> Port:
@@ -86,10 +86,10 @@ def _port(role: str, name: str, shape: Shape, dtype: DType, optional: bool, name
 
 
 def _deliver(emit: Emitter, name: str, result: Value, names: Names) -> Port:
-    tensor = result.value if isinstance(result, Maybe) else result
-    port = _port("out", name, tensor.shape, tensor.dtype, isinstance(result, Maybe), names)
+    tensor = result.value if isinstance(result, OptionalTensor) else result
+    port = _port("out", name, tensor.shape, tensor.dtype, isinstance(result, OptionalTensor), names)
     buffer = tensor.buffer
-    if result is tensor and buffer.made_at >= 0 and not buffer.address and tensor.is_whole:
+    if result is tensor and buffer.created_at >= 0 and not buffer.address and tensor.is_whole:
         # The step that makes it can write straight to the caller's array.
         buffer.address = port.identifier
     else:

@@ -1,4 +1,4 @@
-"""Walk a graph, let each node's lowering write its steps, and gather what C cannot do."""
+"""Lowers a graph to C steps, node by node, and collects everything unsupported into one error."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from flowrt import errors
 from flowrt.cgen.elements import Unsupported, element
 from flowrt.cgen.emitter import Emitter
-from flowrt.cgen.tensor import Maybe, Shape, Tensor, Value, constant, require_writable
+from flowrt.cgen.tensor import OptionalTensor, Shape, Tensor, Value, constant, require_exportable
 from flowrt.graph import Graph, Node
 from flowrt_kernels.dtypes import BOOL, DType
 from flowrt_kernels.specs import Spec
@@ -21,13 +21,13 @@ Lowering = TypeVar("Lowering", bound=Callable[..., "Value | Sequence[Value | Non
 
 _LOWERINGS: dict[str, Callable[..., Any]] = {}
 _TAKE_OPTIONALS: set[str] = set()
-_LACKING = "C export lacks this operator"
-_PLACES_SHOWN = 3
+_NO_LOWERING = "C export lacks this operator"
+_NAMES_SHOWN = 3
 _STATUSES: dict[type, str] = {IndexError: "BAD_INDEX", ZeroDivisionError: "DIVISION_BY_ZERO"}
 
 
 def lowers(*ops: str, optionals: bool = False) -> Callable[[Lowering], Lowering]:
-    """Declare a function of an emitter, an `Op` and the node's inputs, which gives its outputs.
+    """Register a lowering: a function from an emitter, an `Op` and the inputs to the outputs.
 
     It raises Unsupported for what it cannot write, and ValueError for a fault in the model.
     """
@@ -46,11 +46,11 @@ def lowered_operators() -> list[str]:
 
 
 def held(spec: Spec) -> Spec:
-    """What an optional holds. Any other value is itself."""
+    """The spec inside an optional. Any other spec is returned unchanged."""
     return spec.element if spec.kind == "optional" and spec.element else spec
 
 
-def fixed(spec: Spec) -> tuple[Shape, DType]:
+def shape_and_type(spec: Spec) -> tuple[Shape, DType]:
     """The shape and type of a tensor, or of the one that an optional holds."""
     spec = held(spec)
     if spec.kind != "tensor":
@@ -59,21 +59,21 @@ def fixed(spec: Spec) -> tuple[Shape, DType]:
         element(spec.dtype)
     if spec.dtype is None or spec.static_shape is None:
         raise Unsupported("the size of its result is known only at run time")
-    require_writable(spec.dtype, math.prod(spec.static_shape))
+    require_exportable(spec.dtype, math.prod(spec.static_shape))
     return spec.static_shape, spec.dtype
 
 
 def allocate(emit: Emitter, spec: Spec) -> Value:
-    tensor = emit.empty(*fixed(spec))
-    return Maybe(tensor, emit.empty((), BOOL)) if spec.kind == "optional" else tensor
+    tensor = emit.empty(*shape_and_type(spec))
+    return OptionalTensor(tensor, emit.empty((), BOOL)) if spec.kind == "optional" else tensor
 
 
 def store(emit: Emitter, target: Value, source: Value) -> None:
     """Copy a value. An optional that is empty has no elements to read."""
     if isinstance(target, Tensor):
-        if isinstance(source, Maybe):
+        if isinstance(source, OptionalTensor):
             emit.require("present", "EMPTY_OPTIONAL", present=source.present)
-        tensor = source.value if isinstance(source, Maybe) else source
+        tensor = source.value if isinstance(source, OptionalTensor) else source
         if tensor.shape != target.shape:
             raise Unsupported("the size of a value changes at run time")
         emit.assign(target, "x", x=tensor)
@@ -113,18 +113,18 @@ class Op:
 
     @property
     def shape(self) -> Shape:
-        return fixed(self.outputs[0])[0]
+        return shape_and_type(self.outputs[0])[0]
 
     @property
     def dtype(self) -> DType:
-        return fixed(self.outputs[0])[1]
+        return shape_and_type(self.outputs[0])[1]
 
 
 class _Reported(Exception):
-    """A node cannot be written, for a cause that is on the list already."""
+    """A node cannot be lowered, for a reason that has already been recorded."""
 
 
-class Walk:
+class GraphLowering:
     def __init__(self, emit: Emitter, main: Graph) -> None:
         self._emit, self._main = emit, main
         self._known = set(lowered_operators())
@@ -169,7 +169,7 @@ class Walk:
         specs = [graph.spec(name) for name in node.outputs]
         try:
             if node.op not in self._known or node.operator.custom:
-                raise Unsupported(_LACKING)
+                raise Unsupported(_NO_LOWERING)
             if None in inputs.values():
                 raise _Reported
             return self._lower(node, specs, inputs)
@@ -178,25 +178,25 @@ class Walk:
         except _Reported:
             pass
         except (ValueError, IndexError, ZeroDivisionError) as error:
-            # A subgraph may never run, so there the fault is for the run to report.
+            # A subgraph may never run, so an error in one becomes a status at run time.
             if graph is not self._main and type(error) in _STATUSES:
                 self._emit.require("false", _STATUSES[type(error)])
-                return [self._stand_in(spec) for spec in specs]
+                return [self._placeholder(spec) for spec in specs]
             given = ", ".join(repr(graph.spec(name)) for name in node.reads)
             raise errors.InvalidGraph(f"{node}: {error}; its inputs are {given}") from error
         for body in node.subgraphs.values():
             self._refuse_operators(body)
-        return [self._stand_in(spec) for spec in specs]
+        return [self._placeholder(spec) for spec in specs]
 
     def _lower(
         self, node: Node, specs: list[Spec], inputs: dict[str, Value | None]
     ) -> Sequence[Value | None]:
         named = [(index, specs[index]) for index, name in enumerate(node.outputs) if name]
         if node.op not in _TAKE_OPTIONALS:
-            if any(isinstance(value, Maybe) for value in inputs.values()):
+            if any(isinstance(value, OptionalTensor) for value in inputs.values()):
                 raise Unsupported("it is given an optional")
             for _, spec in named:
-                fixed(spec)
+                shape_and_type(spec)
 
         def begin() -> None:
             stem = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", node.operator.name).lower()
@@ -212,7 +212,7 @@ class Walk:
         begin()
         op = Op(node, specs, body)
         made = _LOWERINGS[node.op](self._emit, op, *map(inputs.get, node.inputs))
-        results = [made] if isinstance(made, Tensor | Maybe) else list(made)
+        results = [made] if isinstance(made, Tensor | OptionalTensor) else list(made)
         for index, spec in named:
             _check(results[index], spec)
         return (results + [None] * len(specs))[: len(specs)]
@@ -221,12 +221,12 @@ class Walk:
         """List what is missing in a subgraph that may not have been walked."""
         for node in body.ordered():
             if node.op not in self._known:
-                self.refuse(node.op, node.name, _LACKING)
+                self.refuse(node.op, node.name, _NO_LOWERING)
             for inner in node.subgraphs.values():
                 self._refuse_operators(inner)
 
-    def _stand_in(self, spec: Spec) -> Value | None:
-        """Lets the walk go on, to find whatever else is missing."""
+    def _placeholder(self, spec: Spec) -> Value | None:
+        """A dummy result, so that lowering can continue and find other unsupported nodes."""
         try:
             return allocate(self._emit, spec)
         except Unsupported:
@@ -234,10 +234,10 @@ class Walk:
 
 
 def _check(result: Value, spec: Spec) -> None:
-    if isinstance(result, Tensor) and (result.shape, result.dtype) != fixed(spec):
+    if isinstance(result, Tensor) and (result.shape, result.dtype) != shape_and_type(spec):
         raise ValueError(f"its result must be {spec}, got {Spec(result.dtype, result.shape)}")
 
 
 def _some(names: Sequence[str]) -> str:
-    shown = ", ".join(repr(name) for name in names[:_PLACES_SHOWN])
-    return shown + (f" and {len(names) - _PLACES_SHOWN} more" if names[_PLACES_SHOWN:] else "")
+    shown = ", ".join(repr(name) for name in names[:_NAMES_SHOWN])
+    return shown + (f" and {len(names) - _NAMES_SHOWN} more" if names[_NAMES_SHOWN:] else "")

@@ -1,14 +1,14 @@
-"""Text from a model reaches C only through here, as a harmless identifier or comment."""
+"""Sanitizes text from a model into C identifiers and comments. It reaches C in no other way."""
 
 import re
 
-# With a prefix and a counter, this stays within the 63 characters that C99 tells apart.
+# With a prefix and a counter, this stays within the 63 characters that are significant in C99.
 _LONGEST_STEM = 24
 _LONGEST_COMMENT = 72
 
 
 def stem(text: str, fallback: str) -> str:
-    """Letters, digits and single underscores. The end of a long name is its telling part."""
+    """Letters, digits and single underscores. A long name keeps its end, which differs most."""
     words = "_".join(re.findall(r"[A-Za-z0-9]+", text))
     return words[-_LONGEST_STEM:].strip("_") or fallback
 

@@ -22,7 +22,7 @@ _ROWS, _COLUMNS = 4, 16
 def contract(
     emit: Emitter, result: Tensor, a: Tensor, b: Tensor, finish: str, /, **operands: Operand
 ) -> None:
-    """Write `finish`, a formula of `total`: the sum of a * b over their axes past the result's.
+    """Sum a * b over the axes that `result` lacks into `total`, and store the formula `finish`.
 
     `a` and `b` have one rank and broadcast. Vectors run along the result's last axis. The other
     operands broadcast to the result, and one named `b_zero` is subtracted from `b`.
@@ -56,9 +56,9 @@ def _tile_width(columns: int) -> int:
 
 
 def _panels(b: Tensor, column: int, width: int) -> tuple[Tensor, int] | None:
-    """A constant in panels of `width` columns, in the order in which the step reads them.
+    """Pack a constant into panels of `width` columns, in the order that the step reads them.
 
-    Gives its first column, and the stride between panels. The last panel may overlap.
+    Returns a view of the first column, and the stride between panels. The last one may overlap.
     """
     values, columns = b.values, b.shape[column]
     if values is None or columns == 1 or b.buffer.size <= 1:
@@ -75,8 +75,8 @@ def _call(
     loops = step.loops(range(column), "i")
     sharing = [loop for loop in loops if not loop.strides["b"] and not loop.strides.get("b_zero")]
     outer = [loop for loop in loops if loop not in sharing]
-    still = dict.fromkeys(step.tensors, 0)
-    rows = sharing.pop() if sharing else Loop("", 1, still)
+    no_strides = dict.fromkeys(step.tensors, 0)
+    rows = sharing.pop() if sharing else Loop("", 1, no_strides)
     across = step.strides(column)
     emit.program.call(
         step,
@@ -84,7 +84,7 @@ def _call(
         outer=outer,
         sharing=sharing,
         summed=step.loops(range(column + 1, len(step.shape)), "k"),
-        panel=Loop("panel", -(-step.shape[column] // width), {**still, "b": panel_stride}),
+        panel=Loop("panel", -(-step.shape[column] // width), {**no_strides, "b": panel_stride}),
         column=Loop("column", step.shape[column], across),
         lane=Loop("j", width, {**across, "b": 1} if panel_stride else across),
         row=rows._replace(counter="row"),

@@ -1,4 +1,4 @@
-"""The statements of the model's function, the steps that they call, and the memory between."""
+"""Builds the model's C function: its statements, the steps that it calls, and its workspace."""
 
 import math
 from collections import Counter
@@ -22,7 +22,7 @@ class Statement(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """The workspace has an array for each C type, so that no memory is read as another type."""
+    """The workspace has an array for each C type, to obey C's strict aliasing rule."""
 
     storage: str
     name: str
@@ -42,17 +42,17 @@ class CFunction:
         self._depth = 0
 
     def begin(self, stem: str, heading: str) -> None:
-        """Name the steps that follow. The heading appears only if there are any."""
+        """Name the steps that follow. The heading is a C comment before the first of them."""
         self._stem, self._heading = stem, heading
 
     def empty(self, shape: Shape, dtype: DType, order: Sequence[int] | None = None) -> Tensor:
-        buffer = Buffer(dtype, math.prod(shape), made_at=len(self._statements))
+        buffer = Buffer(dtype, math.prod(shape), created_at=len(self._statements))
         return Tensor.over(buffer, shape, order)
 
     def call(
         self, step: Step, template: str, *, failure: str = "", stem: str = "", **context: object
     ) -> None:
-        """Equal steps share a function. With a `failure`, the step says whether all is well."""
+        """Equal steps share a function. With a `failure`, a step returns false to end the run."""
         definition, arguments = step.write(template, **context)
         definition = f"static {'bool' if failure else 'void'} @{definition}"
         if definition not in self._functions:
@@ -92,9 +92,9 @@ class CFunction:
         self._depth += 1
         yield counter
         self._depth -= 1
-        # What was made outside must last through every turn.
+        # A buffer created before the loop must stay live through every iteration.
         for buffer in self.buffers:
-            if buffer.made_at <= start <= buffer.last_use:
+            if buffer.created_at <= start <= buffer.last_use:
                 buffer.first_use = min(buffer.first_use, start)
                 buffer.last_use = len(self._statements)
         self.add("}")
@@ -112,7 +112,7 @@ class CFunction:
         return [text.replace("@", name, 1) for text, name in self._functions.items()]
 
     def body(self) -> str:
-        return indented(map(_spell, self._statements))
+        return indented(map(_with_addresses, self._statements))
 
 
 def _pool(storage: str, buffers: Sequence[Buffer]) -> Pool:
@@ -124,7 +124,8 @@ def _pool(storage: str, buffers: Sequence[Buffer]) -> Pool:
     return Pool(storage, name, nbytes // itemsize, nbytes)
 
 
-def _spell(statement: Statement) -> str:
+def _with_addresses(statement: Statement) -> str:
     first, *rest = statement.text.split("@")
-    addresses = (linear([(t.buffer.address, 1), *t.cursors], t.offset) for t in statement.tensors)
+    tensors = statement.tensors
+    addresses = (linear([(t.buffer.address, 1), *t.loop_offsets], t.offset) for t in tensors)
     return first + "".join(a + text for a, text in zip(addresses, rest, strict=True))

@@ -1,4 +1,4 @@
-"""The choices of an export."""
+"""The options of `flowrt export-c`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

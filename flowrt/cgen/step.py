@@ -1,4 +1,4 @@
-"""One C function in the making: its operands, the loops over them, and how it reaches them."""
+"""A step is one generated C function: a loop nest, its operands and their index expressions."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,11 +7,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from flowrt.cgen.elements import FLOAT64, element, literal
-from flowrt.cgen.tensor import Picked, Shape, Tensor, constant
+from flowrt.cgen.tensor import Gathered, Shape, Tensor, constant
 from flowrt.cgen.text import in_precision, indented, render
 from flowrt_kernels.dtypes import FLOAT32, INT64, DType
 
-Operand: TypeAlias = Tensor | Picked | np.generic | float
+Operand: TypeAlias = Tensor | Gathered | np.generic | float
 
 RESULT = "result"
 """The name of the operand that a step writes."""
@@ -21,13 +21,13 @@ class Loop(NamedTuple):
     counter: str
     size: int
     strides: Mapping[str, int]
-    """By operand."""
+    """Keyed by the operand's name."""
 
 
 def tensors_of(operands: Iterable[Operand]) -> list[Tensor]:
     found = []
     for operand in operands:
-        if isinstance(operand, Picked):
+        if isinstance(operand, Gathered):
             found += [operand.base, *(index for index, _ in operand.indices)]
         elif isinstance(operand, Tensor):
             found.append(operand)
@@ -39,7 +39,7 @@ def common_shape(operands: Iterable[Operand]) -> Shape:
 
 
 def linear(terms: Iterable[tuple[str, int]], offset: int = 0) -> str:
-    """The C for an offset plus a sum of variables, each times a number."""
+    """The C for an affine index, such as `i * 8 + j + 3`."""
     parts = [name if factor == 1 else f"{name} * {factor}" for name, factor in terms if factor]
     return " + ".join(parts + [str(offset)] * bool(offset)) or "0"
 
@@ -53,13 +53,13 @@ class Step:
         self.shape = shape
         self.tensors: dict[str, Tensor] = {}
         self._names = [name for name in operands if name != RESULT]
-        self._picks: dict[str, list[tuple[str, int]]] = {}
+        self._gathers: dict[str, list[tuple[str, int]]] = {}
         self._used: set[str] = set()
         for name, operand in operands.items():
             self._add(name, operand)
 
     def loops(self, axes: Iterable[int], letter: str) -> list[Loop]:
-        """As few loops as cover these axes, in this order."""
+        """Loops over these axes, in this order. Axes that are contiguous share one loop."""
         loops: list[Loop] = []
         for axis in axes:
             size = self.shape[axis]
@@ -91,24 +91,24 @@ class Step:
     def copies(self, name: str) -> bool:
         """Whether the operand's stored elements can go into the result as they are."""
         tensor = self.tensors[name]
-        stored = not (tensor.buffer.counting or _is_literal(tensor))
+        stored = not (tensor.buffer.is_iota or _is_literal(tensor))
         return stored and tensor.dtype == self.tensors[RESULT].dtype
 
     def load(self, name: str, loops: Sequence[Loop]) -> str:
         tensor = self.tensors[name]
-        if tensor.buffer.counting:
+        if tensor.buffer.is_iota:
             return linear(self._terms(name, loops), tensor.offset)
         if tensor.buffer.values is not None and _is_literal(tensor):
             return literal(tensor.buffer.values[0])
-        return element(tensor.dtype).load.format(self.place(name, loops))
+        return element(tensor.dtype).load.format(self.lvalue(name, loops))
 
     def store(self, formula: str, loops: Sequence[Loop]) -> str:
         dtype, value = self.tensors[RESULT].dtype, self.formula(formula)
         stored = value if dtype == self.real else element(dtype).store.format(value)
-        return f"{self.place(RESULT, loops)} = {stored};"
+        return f"{self.lvalue(RESULT, loops)} = {stored};"
 
-    def place(self, name: str, loops: Sequence[Loop]) -> str:
-        """The current element as it is stored."""
+    def lvalue(self, name: str, loops: Sequence[Loop]) -> str:
+        """The C lvalue of the operand's current element, in its storage type."""
         self._used.add(name)
         return f"{_pointer(name)}[{linear(self._terms(name, loops))}]"
 
@@ -128,22 +128,22 @@ class Step:
         return f"{signature}\n{{\n{body}\n}}", [self.tensors[name] for name in names]
 
     def _terms(self, name: str, loops: Sequence[Loop]) -> list[tuple[str, int]]:
-        moves = self._picks.get(name, ())
+        moves = self._gathers.get(name, ())
         chosen = [(f"(ptrdiff_t)({self.load(index, loops)})", by) for index, by in moves if by]
         return chosen + [(loop.counter, loop.strides[name]) for loop in loops]
 
     def _add(self, name: str, operand: Operand) -> None:
-        if isinstance(operand, Picked):
+        if isinstance(operand, Gathered):
             for number, (index, stride) in enumerate(operand.indices):
                 self._add(f"{name}_index{number}", index)
-                self._picks.setdefault(name, []).append((f"{name}_index{number}", stride))
+                self._gathers.setdefault(name, []).append((f"{name}_index{number}", stride))
             operand = operand.base
         elif isinstance(operand, np.generic):
             operand = constant(operand)
         elif not isinstance(operand, Tensor):
             with np.errstate(over="ignore"):
                 operand = constant(operand, INT64 if isinstance(operand, int) else self.real)
-        self.tensors[name] = operand.stretch(self.shape)
+        self.tensors[name] = operand.broadcast_to(self.shape)
 
 
 def _is_literal(tensor: Tensor) -> bool:

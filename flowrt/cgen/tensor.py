@@ -1,6 +1,6 @@
 """Tensors of the C program: strided views of buffers, whose addresses are chosen last.
 
-NumPy does the arithmetic of views, and checks their bounds, on a stand-in that nothing reads.
+NumPy computes each view's strides and checks its bounds, on a dummy array that is never read.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ MAX_ELEMENTS = 2**31 - 1
 """So that an index fits the `ptrdiff_t` of a 32-bit target."""
 
 
-def require_writable(dtype: DType, size: int) -> None:
+def require_exportable(dtype: DType, size: int) -> None:
     element(dtype)
     if size > MAX_ELEMENTS:
         raise Unsupported(f"a tensor has {size:,} elements, and the limit is {MAX_ELEMENTS:,}")
@@ -35,16 +35,16 @@ class Buffer:
     label: str = ""
     values: Array | None = None
     """A constant's elements, flat."""
-    counting: bool = False
-    """Each element is its own position, so it takes no memory."""
+    is_iota: bool = False
+    """Each element equals its index, so the buffer takes no memory."""
     address: str = ""
     """A C expression. Only the model's inputs have one from the start."""
-    made_at: int = -1
+    created_at: int = -1
     first_use: int = -1
     last_use: int = -1
 
     def __post_init__(self) -> None:
-        require_writable(self.dtype, self.size)
+        require_exportable(self.dtype, self.size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,7 +55,7 @@ class Tensor:
     shape: Shape
     strides: Shape
     offset: int = 0
-    cursors: tuple[tuple[str, int], ...] = ()
+    loop_offsets: tuple[tuple[str, int], ...] = ()
     """The counters of enclosing loops that move the view, each with its stride."""
 
     @staticmethod
@@ -87,16 +87,16 @@ class Tensor:
     @property
     def is_whole(self) -> bool:
         """Whether it is exactly its buffer, in C order."""
-        placed = not (self.offset or self.cursors) and self.size == self.buffer.size
+        placed = not (self.offset or self.loop_offsets) and self.size == self.buffer.size
         return placed and self._array(np.empty(self.size, np.uint8)).flags.c_contiguous
 
     @property
     def values(self) -> Array | None:
         known = self.buffer.values
-        return None if known is None or self.cursors else self._array(known)
+        return None if known is None or self.loop_offsets else self._array(known)
 
-    def known(self, role: str) -> Array:
-        """The elements of an input that steers its node."""
+    def as_const(self, role: str) -> Array:
+        """The elements of an input that must be constant, such as Reshape's shape."""
         if (values := self.values) is None:
             raise Unsupported(f"{role} must be constant")
         return values
@@ -134,8 +134,8 @@ class Tensor:
     def move(self, source: int | Sequence[int], target: int | Sequence[int]) -> Tensor:
         return self.view(lambda array: np.moveaxis(array, source, target))
 
-    def stretch(self, shape: Shape) -> Tensor:
-        """Broadcast. Unlike NumPy's, an empty result keeps its strides, for a fold of nothing."""
+    def broadcast_to(self, shape: Shape) -> Tensor:
+        """Unlike in NumPy, an empty result keeps its strides, which an empty reduction needs."""
         if np.broadcast_shapes(self.shape, shape) != shape:
             raise ValueError(f"{list(self.shape)} does not broadcast to {list(shape)}")
         own = zip(self.shape, self.strides, strict=True)
@@ -156,10 +156,10 @@ class Tensor:
         shape, strides = (tuple(of[axis] for axis in kept) for of in (self.shape, self.strides))
         return replace(self, shape=shape, strides=strides)
 
-    def at(self, cursor: str) -> Tensor:
+    def at(self, counter: str) -> Tensor:
         """The slice of the first axis that a loop's counter picks."""
-        cursors = (*self.cursors, (cursor, self.strides[0]))
-        return Tensor(self.buffer, self.shape[1:], self.strides[1:], self.offset, cursors)
+        loop_offsets = (*self.loop_offsets, (counter, self.strides[0]))
+        return Tensor(self.buffer, self.shape[1:], self.strides[1:], self.offset, loop_offsets)
 
     def _array(self, memory: Array) -> Array:
         if not self.size:
@@ -168,8 +168,8 @@ class Tensor:
         return np.ndarray(self.shape, memory.dtype, memory, self.offset * memory.itemsize, strides)
 
 
-class Picked(NamedTuple):
-    """Elements chosen at run time: each index, times its stride, moves on from the base."""
+class Gathered(NamedTuple):
+    """A gather at run time: an element is at the base plus each index times its stride."""
 
     base: Tensor
     indices: tuple[tuple[Tensor, int], ...]
@@ -179,18 +179,18 @@ class Picked(NamedTuple):
         return self.base.dtype
 
 
-class Maybe(NamedTuple):
+class OptionalTensor(NamedTuple):
     """An optional tensor. The value is read only where the flag is known to be set."""
 
     value: Tensor
     present: Tensor
 
 
-Value: TypeAlias = Tensor | Maybe
+Value: TypeAlias = Tensor | OptionalTensor
 
 
 def constant(values: ArrayLike, dtype: DTypeLike | None = None, label: str = "") -> Tensor:
-    """If all the elements are the same it holds one, which steps spell as a literal."""
+    """A constant whose elements are all equal stores only one, which becomes a C literal."""
     array = np.asarray(values, dtype, order="C")
     element(array.dtype)
     flat = array.reshape(-1)
@@ -202,11 +202,11 @@ def constant(values: ArrayLike, dtype: DTypeLike | None = None, label: str = "")
 
 def positions(count: int) -> Tensor:
     """0, 1, 2 and so on, which steps read from their loops' counters."""
-    return Tensor.over(Buffer(INT64, count, counting=True), (count,))
+    return Tensor.over(Buffer(INT64, count, is_iota=True), (count,))
 
 
-def pick(x: Tensor, indices: dict[int, Tensor]) -> Picked:
-    """`x`, read along some axes at indices that are in range. They broadcast with the rest."""
+def gathered(x: Tensor, indices: dict[int, Tensor]) -> Gathered:
+    """`x`, gathered along some axes. The indices must be in range, and broadcast with the rest."""
     shape = tuple(1 if axis in indices else size for axis, size in enumerate(x.shape))
     moves = tuple((index, x.strides[axis]) for axis, index in indices.items())
-    return Picked(replace(x, shape=shape), moves)
+    return Gathered(replace(x, shape=shape), moves)

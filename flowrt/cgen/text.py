@@ -1,4 +1,4 @@
-"""The C that ships with flowrt: its templates, and the helper functions that formulas call."""
+"""Renders the C templates, and selects the functions of helpers.h that the generated code calls."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -55,10 +55,10 @@ def indented(lines: Iterable[str]) -> str:
 
 
 def in_precision(formula: str, real: str) -> str:
-    """A formula that is written for double, with the calls and constants of `real`."""
+    """Adapt a formula written for double to the type `real`: `exp(1.0)` becomes `expf(1.0f)`."""
     if real == "float":
-        twinned = _twinned()
-        formula = _CALL.sub(lambda call: call[1] + "f" * (call[1] in twinned) + "(", formula)
+        suffixed = _float_versions()
+        formula = _CALL.sub(lambda call: call[1] + "f" * (call[1] in suffixed) + "(", formula)
         formula = _DECIMAL.sub(r"\g<0>f", formula)
     return _REAL.sub(real, formula)
 
@@ -81,8 +81,8 @@ def _written_helpers() -> dict[str, str]:
 
 
 @cache
-def _twinned() -> frozenset[str]:
-    """The functions that have a twin for float, whose name ends in f."""
+def _float_versions() -> frozenset[str]:
+    """The functions that also have a float version, whose name ends in f."""
     return _LIBM | {name for name, text in _written_helpers().items() if _REAL.search(text)}
 
 
@@ -91,6 +91,6 @@ def _helpers() -> dict[str, str]:
     helpers = {}
     for name, text in _written_helpers().items():
         helpers[name] = in_precision(text, "double")
-        if name in _twinned():
+        if name in _float_versions():
             helpers[f"{name}f"] = in_precision(text, "float")
     return helpers

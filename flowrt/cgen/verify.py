@@ -1,4 +1,4 @@
-"""Compare what the compiled C gives with what flowrt gives."""
+"""Compares the outputs of the compiled C with those of a flowrt session."""
 
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
@@ -19,22 +19,22 @@ from flowrt_kernels.ops.common.precision import is_float
 from flowrt_kernels.specs import Value
 
 # Where a narrow float rounds the other way, later nodes carry that difference on.
-_LAST_PLACES = 8
+_ULPS = 8
 
 
 class Difference(NamedTuple):
     output: str
     error: float
-    """The largest, as a share of the output's largest value. Infinite if integers differ."""
+    """The largest error, relative to the output's largest value. Infinite if integers differ."""
 
 
 def usual_tolerance(dtypes: Iterable[DType]) -> float:
     halves = [dtype for dtype in dtypes if is_float(dtype) and dtype.itemsize == 2]
-    return max([MATCH_TOLERANCE, *(_LAST_PLACES * float(ml_dtypes.finfo(d).eps) for d in halves)])
+    return max([MATCH_TOLERANCE, *(_ULPS * float(ml_dtypes.finfo(d).eps) for d in halves)])
 
 
 def trials(ports: Sequence[Port], given: Mapping[str, Array]) -> list[Feeds]:
-    """The given inputs with made-up ones for the rest; then again, without made-up optionals."""
+    """The given inputs plus generated ones. A second trial omits the generated optionals."""
     if unknown := given.keys() - {port.name for port in ports}:
         raise InvalidArgument(f"--input: the C function has no input {min(unknown)!r}")
     random = np.random.default_rng(0)

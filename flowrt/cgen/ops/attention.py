@@ -11,11 +11,11 @@ from flowrt.cgen.ops.indexing import require_lengths
 from flowrt.cgen.ops.reductions import extreme, softmax
 from flowrt.cgen.products import matmul
 from flowrt.cgen.step import Operand
-from flowrt.cgen.tensor import Picked, Tensor, pick, positions
+from flowrt.cgen.tensor import Gathered, Tensor, gathered, positions
 from flowrt_kernels.dtypes import BOOL, DType
 from flowrt_kernels.ops.common.precision import is_float
 
-# Heads lie side by side in memory, so that joining them again moves nothing.
+# Heads are adjacent in memory, so that merging them afterwards needs no copy.
 _BY_TOKEN = (0, 2, 1, 3)
 
 
@@ -82,7 +82,7 @@ def _masked(
         operands["length"], ahead = lengths.unsqueeze(3), f"key - query + {queries}"
         seen.append("key < length")
     left, right = op["left_window_size"], 0 if op["is_causal"] else op["right_window_size"]
-    # The length stands alone on its side, where no value of it can overflow.
+    # The length is alone on its side of the comparison, so that no value of it can overflow.
     edge = "length" if lengths else "0"
     seen += [f"{ahead} + {min(left, 2**40)} >= {edge}"] * (left >= 0)
     seen += [f"{ahead} - {min(right, 2**40)} <= {edge}"] * (right >= 0)
@@ -119,11 +119,11 @@ def rotary_embedding(
     width = op["rotary_embedding_dim"] or source.shape[3]
     if width % 2 or not 0 <= width <= source.shape[3]:
         raise ValueError(f"the rotated width must be even and at most {source.shape[3]}")
-    tables: list[Tensor | Picked] = [table[:, None] for table in (cos, sin)]
+    tables: list[Tensor | Gathered] = [table[:, None] for table in (cos, sin)]
     if position_ids:
         require_lengths(emit, position_ids, min(cos.shape[0], sin.shape[0]) - 1)
         rows = emit.cast(position_ids, INT32)[:, None, :, None]
-        tables = [pick(table, {0: rows}) for table in (cos, sin)]
+        tables = [gathered(table, {0: rows}) for table in (cos, sin)]
     halves = [slice(0, width // 2), slice(width // 2, width)]
     first, second = [slice(0, width, 2), slice(1, width, 2)] if op["interleaved"] else halves
     pairs = {"a": source[..., first], "b": source[..., second]}

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from flowrt.cgen.elements import Unsupported
 from flowrt.cgen.emitter import Emitter
-from flowrt.cgen.lowering import Op, fixed, lowers, store
-from flowrt.cgen.tensor import Maybe, Tensor, Value, constant
+from flowrt.cgen.lowering import Op, lowers, shape_and_type, store
+from flowrt.cgen.tensor import OptionalTensor, Tensor, Value, constant
 from flowrt_kernels.dtypes import BOOL, INT64
 
 
@@ -15,20 +15,20 @@ def identity(emit: Emitter, op: Op, x: Value) -> Value:
 
 
 @lowers("Optional", optionals=True)
-def optional(emit: Emitter, op: Op, x: Tensor | None = None) -> Maybe:
+def optional(emit: Emitter, op: Op, x: Tensor | None = None) -> OptionalTensor:
     if x is not None:
-        return Maybe(x, constant(True))
+        return OptionalTensor(x, constant(True))
     declared = op["type"]
-    # One that is always empty needs no size.
+    # An optional that is always empty needs no size.
     shape = declared.static_shape if declared.static_shape is not None else (0,)
     if declared.kind != "tensor":
-        fixed(declared)
-    return Maybe(emit.empty(shape, declared.dtype), constant(False))
+        shape_and_type(declared)
+    return OptionalTensor(emit.empty(shape, declared.dtype), constant(False))
 
 
 @lowers("OptionalHasElement", optionals=True)
 def has_element(emit: Emitter, op: Op, x: Value | None = None) -> Tensor:
-    return x.present if isinstance(x, Maybe) else constant(x is not None)
+    return x.present if isinstance(x, OptionalTensor) else constant(x is not None)
 
 
 @lowers("OptionalGetElement", optionals=True)
@@ -40,13 +40,13 @@ def get_element(emit: Emitter, op: Op, x: Value) -> Tensor:
 
 
 def _copied(emit: Emitter, value: Value) -> Value:
-    room = _room(emit, None, value, isinstance(value, Maybe))
-    store(emit, room, value)
-    return room
+    target = _allocate(emit, None, value, isinstance(value, OptionalTensor))
+    store(emit, target, value)
+    return target
 
 
 def _scalar(value: Value) -> Tensor:
-    if isinstance(value, Maybe):
+    if isinstance(value, OptionalTensor):
         raise ValueError("a condition or a trip count cannot be an optional")
     return value.reshape()
 
@@ -58,25 +58,25 @@ def if_(emit: Emitter, op: Op, condition: Tensor) -> list[Value]:
     for name, when in (("then_branch", True), ("else_branch", False)):
         with emit.program.branch(flag, when):
             for index, value in enumerate(op.body(name)):
-                result = _room(emit, results[index], value, op.outputs[index].kind == "optional")
+                is_optional = op.outputs[index].kind == "optional"
+                results[index] = result = _allocate(emit, results[index], value, is_optional)
                 store(emit, result, value)
-                results[index] = result
     return [result for result in results if result is not None]
 
 
-def _room(emit: Emitter, earlier: Value | None, value: Value, is_optional: bool) -> Value:
-    """A branch's result. An optional that the first branch leaves empty is sized by the second."""
-    tensor = value.value if isinstance(value, Maybe) else value
+def _allocate(emit: Emitter, earlier: Value | None, value: Value, is_optional: bool) -> Value:
+    """Allocate a branch's result. If the first branch leaves it empty, the second sizes it."""
+    tensor = value.value if isinstance(value, OptionalTensor) else value
     if earlier is None:
-        room = emit.empty(tensor.shape, tensor.dtype)
-        return Maybe(room, emit.empty((), BOOL)) if is_optional else room
-    if isinstance(earlier, Maybe) and not earlier.value.size and tensor.size:
-        return Maybe(emit.empty(tensor.shape, tensor.dtype), earlier.present)
+        target = emit.empty(tensor.shape, tensor.dtype)
+        return OptionalTensor(target, emit.empty((), BOOL)) if is_optional else target
+    if isinstance(earlier, OptionalTensor) and not earlier.value.size and tensor.size:
+        return OptionalTensor(emit.empty(tensor.shape, tensor.dtype), earlier.present)
     return earlier
 
 
-def _advance(emit: Emitter, state: Sequence[Value], new: Sequence[Value]) -> None:
-    """A new value that is a view of the state is set aside, before any of that changes."""
+def _update_state(emit: Emitter, state: Sequence[Value], new: Sequence[Value]) -> None:
+    """Update a loop's state. New values that alias the old state are copied first."""
     held = {tensor.buffer for value in state for tensor in _parts(value)}
     safe = [_copied(emit, v) if any(t.buffer in held for t in _parts(v)) else v for v in new]
     for old, value in zip(state, safe, strict=True):
@@ -84,7 +84,7 @@ def _advance(emit: Emitter, state: Sequence[Value], new: Sequence[Value]) -> Non
 
 
 def _parts(value: Value) -> Sequence[Tensor]:
-    return value if isinstance(value, Maybe) else [value]
+    return value if isinstance(value, OptionalTensor) else [value]
 
 
 @lowers("Loop", optionals=True)
@@ -96,7 +96,7 @@ def loop(
     *initial: Value,
 ) -> list[Value]:
     state = [_copied(emit, value) for value in initial]
-    stacks = [emit.empty(*fixed(spec)) for spec in op.outputs[len(state) :]]
+    stacks = [emit.empty(*shape_and_type(spec)) for spec in op.outputs[len(state) :]]
     # With a trip count and no condition, the body's condition is ignored.
     conditional = condition is not None or limit is None
     running = emit.copy(_scalar(condition or constant(True))) if conditional else None
@@ -104,14 +104,14 @@ def loop(
     if limit is not None:
         trips = emit.copy(_scalar(limit)) if limit.values is None else int(limit.values.item())
     with emit.program.loop(trips, running) as counter:
-        turn = emit.empty((), INT64)
-        emit.program.add(f"*(@) = {counter};", turn)
-        goes_on, *results = op.body("body", turn, constant(True), *state)
+        iteration = emit.empty((), INT64)
+        emit.program.add(f"*(@) = {counter};", iteration)
+        keep_going, *results = op.body("body", iteration, constant(True), *state)
         for stack, row in zip(stacks, results[len(state) :], strict=True):
             store(emit, stack.at(counter), row)
         if running is not None:
-            store(emit, running, _scalar(goes_on))
-        _advance(emit, state, results[: len(state)])
+            store(emit, running, _scalar(keep_going))
+        _update_state(emit, state, results[: len(state)])
     return [*state, *stacks]
 
 
@@ -121,7 +121,7 @@ def scan(emit: Emitter, op: Op, *given: Tensor) -> list[Value]:
         raise Unsupported("C export has it from opset 9")
     count = len(given) - op["num_scan_inputs"]
     state = [_copied(emit, value) for value in given[:count]]
-    stacks = [emit.empty(*fixed(spec)) for spec in op.outputs[count:]]
+    stacks = [emit.empty(*shape_and_type(spec)) for spec in op.outputs[count:]]
     sources = _in_step_order(given[count:], op["scan_input_axes"], op["scan_input_directions"])
     targets = _in_step_order(stacks, op["scan_output_axes"], op["scan_output_directions"])
     if len({source.shape[0] for source in sources}) != 1:
@@ -130,7 +130,7 @@ def scan(emit: Emitter, op: Op, *given: Tensor) -> list[Value]:
         results = op.body("body", *state, *(source.at(counter) for source in sources))
         for target, row in zip(targets, results[count:], strict=True):
             store(emit, target.at(counter), row)
-        _advance(emit, state, results[:count])
+        _update_state(emit, state, results[:count])
     return [*state, *stacks]
 
 

@@ -1,4 +1,4 @@
-"""Convolutions of any rank. Results lie channels-last, which readers follow through strides."""
+"""Convolutions of any rank. Results are stored channels-last, as a strided view."""
 
 from flowrt.cgen.elements import wide
 from flowrt.cgen.emitter import Emitter
@@ -50,7 +50,7 @@ def _filter(
     axes = (rank + 1, rank + 2) if each < min(groups, 4) else (0, 0)
 
     def arranged(image: Tensor) -> Tensor:
-        last = image.stretch(result.shape).move(1, -1)
+        last = image.broadcast_to(result.shape).move(1, -1)
         return last.reshape(*last.shape[:-1], groups, each).swap(*axes)
 
     given = {name: arranged(v) if isinstance(v, Tensor) else v for name, v in operands.items()}
@@ -81,7 +81,7 @@ def causal_conv(
 ) -> list[Tensor]:
     require_choice("activation", op["activation"], ("none", "silu", "swish"))
     window, (batch, channels, length) = Window.of(w.shape[2:], None, (op["dilation"],)), x.shape
-    state = (past or constant(0, x.dtype)).stretch((batch, channels, window.spans[0] - 1))
+    state = (past or constant(0, x.dtype)).broadcast_to((batch, channels, window.spans[0] - 1))
     samples, result = emit.concatenate([state, x], 2), emit.empty(x.shape, x.dtype)
     finish = "total + bias" if op["activation"] == "none" else "swish(total + bias, 1)"
     operands: dict[str, Operand] = {"bias": per_channel(bias, x.rank) if bias else 0}
@@ -103,16 +103,16 @@ def conv_transpose(
     gaps = window.mostly_gaps(output, before, counts)
     kept = [slice(n) if gaps else slice(b, b + n) for b, n in zip(before, output, strict=True)]
     spatial = [n + 1 for n in output] if gaps else window.padded_shape(output, before, counts)
-    canvas = emit.empty((*op.shape[:2], *spatial), wide(op.dtype), channels_last(x.rank))
-    emit.assign(canvas, "x", x=per_channel(bias, x.rank) if bias else 0.0)
+    padded = emit.empty((*op.shape[:2], *spatial), wide(op.dtype), channels_last(x.rank))
+    emit.assign(padded, "x", x=per_channel(bias, x.rank) if bias else 0.0)
     if x.size and w.size:
         channels, each = w.shape[0] // groups, w.shape[1]
         a = x.move(1, -1).reshape(x.shape[0], *counts, *(1,) * rank, groups, 1, channels)
         b = w.reshape(groups, channels, each, *window.kernel).move((0, 2, 1), (-3, -2, -1))
-        shares = emit.empty((x.shape[0], *counts, *window.kernel, groups, each), canvas.dtype)
-        contract(emit, shares, a, b[*[None] * (rank + 1)], "total")
+        partial = emit.empty((x.shape[0], *counts, *window.kernel, groups, each), padded.dtype)
+        contract(emit, partial, a, b[*[None] * (rank + 1)], "total")
         lines = window.lines(output, before, counts)
-        covered = scattered(canvas, lines) if gaps else slide(canvas, window, counts)
-        shares = shares.reshape(*shares.shape[:-2], groups * each).move(-1, 1)
-        emit.assign(covered, "a + b", a=covered, b=shares)
-    return emit.cast(canvas[:, :, *kept], op.dtype)
+        covered = scattered(padded, lines) if gaps else slide(padded, window, counts)
+        partial = partial.reshape(*partial.shape[:-2], groups * each).move(-1, 1)
+        emit.assign(covered, "a + b", a=covered, b=partial)
+    return emit.cast(padded[:, :, *kept], op.dtype)

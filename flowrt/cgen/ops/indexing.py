@@ -7,7 +7,7 @@ from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.lowering import Op, lowers
 from flowrt.cgen.ops.pointwise import binary_formula
 from flowrt.cgen.step import RESULT, Loop, Step, common_shape
-from flowrt.cgen.tensor import Picked, Tensor, constant, pick, positions
+from flowrt.cgen.tensor import Gathered, Tensor, constant, gathered, positions
 from flowrt_kernels.dtypes import INT64
 from flowrt_kernels.ops.common.operands import require_choice, require_indices
 from flowrt_kernels.ops.common.precision import is_float
@@ -17,7 +17,7 @@ _REDUCTIONS = {"add": "Add", "mul": "Mul", "max": "Max", "min": "Min"}
 
 
 def checked(emit: Emitter, indices: Tensor, x: Tensor, axis: int) -> Tensor:
-    """The indices of an axis of `x`, counted from its front."""
+    """Check indices into an axis of `x` at run time, and make negative ones positive."""
     size = x.shape[axis]
     if (known := indices.values) is not None:
         require_indices(known, size, axis)
@@ -38,20 +38,20 @@ def gather(emit: Emitter, op: Op, x: Tensor, indices: Tensor) -> Tensor:
         return x.along(axis, indices.values.item())
     after = x.rank - 1 - axis
     spaced = x[*[slice(None)] * (axis + 1), *[None] * indices.rank]
-    base, moves = pick(spaced, {axis: indices.unsqueeze(after)})
+    base, moves = gathered(spaced, {axis: indices.unsqueeze(after)})
     result = emit.empty(op.shape, op.dtype)
-    emit.assign(result, "x", x=Picked(base.without(axis), moves))
+    emit.assign(result, "x", x=Gathered(base.without(axis), moves))
     return result
 
 
-def at_elements(emit: Emitter, x: Tensor, indices: Tensor, axis: int) -> Picked:
-    """`indices` on one axis, and each index's own place on the others."""
+def at_elements(emit: Emitter, x: Tensor, indices: Tensor, axis: int) -> Gathered:
+    """GatherElements' indexing: `indices` on one axis, and their own position on the others."""
     axis = normalize_axis(axis, x.rank)
     sizes = enumerate(zip(indices.shape, x.shape, strict=False))
     if indices.rank != x.rank or any(a != axis and own > most for a, (own, most) in sizes):
         raise ValueError(f"indices must have the data's rank, and fit it except on axis {axis}")
     part = x[*(slice(None if a == axis else size) for a, size in enumerate(indices.shape))]
-    return pick(part, {axis: checked(emit, indices, x, axis)})
+    return gathered(part, {axis: checked(emit, indices, x, axis)})
 
 
 @lowers("GatherElements")
@@ -59,7 +59,7 @@ def gather_elements(emit: Emitter, op: Op, x: Tensor, indices: Tensor) -> Tensor
     return emit.map("x", x.dtype, x=at_elements(emit, x, indices, op["axis"]))
 
 
-def _at_tuples(emit: Emitter, x: Tensor, indices: Tensor, batch: int = 0) -> Picked:
+def _at_tuples(emit: Emitter, x: Tensor, indices: Tensor, batch: int = 0) -> Gathered:
     """The slices whose coordinates lie along the last axis of `indices`."""
     count = indices.shape[-1]
     after = x.rank - batch - count
@@ -68,9 +68,9 @@ def _at_tuples(emit: Emitter, x: Tensor, indices: Tensor, batch: int = 0) -> Pic
         for axis in range(batch, batch + count)
     }
     spaced = x[*[slice(None)] * (batch + count), *[None] * (indices.rank - 1 - batch)]
-    base, moves = pick(spaced, coordinates)
-    base = base.without(*coordinates).stretch(indices.shape[:-1] + x.shape[batch + count :])
-    return Picked(base, moves)
+    base, moves = gathered(spaced, coordinates)
+    base = base.without(*coordinates).broadcast_to(indices.shape[:-1] + x.shape[batch + count :])
+    return Gathered(base, moves)
 
 
 @lowers("GatherND")
@@ -115,7 +115,7 @@ def tensor_scatter(
     formula = "(floored_rest(start, capacity) + step) % capacity"
     places = emit.map(formula, INT32, start=starts, step=steps, capacity=max(capacity, 1))
     result = emit.copy(cache)
-    emit.assign(pick(result, {axis: places}), "x", x=update)
+    emit.assign(gathered(result, {axis: places}), "x", x=update)
     return result
 
 
@@ -147,7 +147,7 @@ def reverse_sequence(emit: Emitter, op: Op, x: Tensor, lengths: Tensor) -> Tenso
         step=positions(x.shape[time]).unsqueeze(x.rank - 1 - time),
         length=lengths.unsqueeze(x.rank - 1 - batch),
     )
-    return emit.map("x", x.dtype, x=pick(x, {time: sources}))
+    return emit.map("x", x.dtype, x=gathered(x, {time: sources}))
 
 
 @lowers("TopK")
@@ -169,4 +169,4 @@ def top_k(emit: Emitter, op: Op, x: Tensor, k: Tensor | None = None) -> list[Ten
             candidate=Loop("k", x.shape[axis], {"x": x.strides[axis]}),
             beats=step.formula(beats),
         )
-    return [emit.map("x", x.dtype, x=pick(x, {axis: indices})), indices]
+    return [emit.map("x", x.dtype, x=gathered(x, {axis: indices})), indices]

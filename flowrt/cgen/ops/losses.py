@@ -5,7 +5,7 @@ from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.lowering import Op, lowers
 from flowrt.cgen.ops.reductions import log_softmax
 from flowrt.cgen.step import Operand
-from flowrt.cgen.tensor import Tensor, pick
+from flowrt.cgen.tensor import Tensor, gathered
 from flowrt_kernels.ops.common.operands import require_choice
 
 
@@ -22,10 +22,10 @@ def loss(
     in_range = f"!({counted}) || (label >= 0 && label < classes)"
     emit.require(in_range, "BAD_INDEX", **given, classes=classes)
     chosen = emit.map(f"{counted} ? label : 0", INT32, **given)
-    weight = pick(weights.reshape(classes), {0: chosen}) if weights else 1.0
+    weight = gathered(weights.reshape(classes), {0: chosen}) if weights else 1.0
     shares = emit.map(f"{counted} ? weight : 0", dtype, **given, weight=weight)
     formula = f"{counted} ? -score * share : 0"
-    result = emit.map(formula, dtype, **given, score=pick(scores, {1: chosen}), share=shares)
+    result = emit.map(formula, dtype, **given, score=gathered(scores, {1: chosen}), share=shares)
     if op["reduction"] != "none":
         axes = range(scores.rank)
         divisor = emit.sum(axes, "x", dtype, x=shares) if op["reduction"] == "mean" else 1

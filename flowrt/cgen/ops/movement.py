@@ -7,19 +7,19 @@ import numpy as np
 from flowrt.cgen.elements import INT32, Unsupported
 from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.lowering import Op, lowers
-from flowrt.cgen.tensor import Picked, Shape, Tensor, constant, pick, positions
+from flowrt.cgen.tensor import Gathered, Shape, Tensor, constant, gathered, positions
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.common.operands import distinct_axes
 from flowrt_kernels.ops.common.precision import is_float
 
 
-def take(x: Tensor, cells: Mapping[int, Array]) -> Picked:
+def take(x: Tensor, cells: Mapping[int, Array]) -> Gathered:
     """`x` at fixed positions along some of its axes."""
     tables = {
         axis: constant(table, INT32, "cells").unsqueeze(x.rank - 1 - axis)
         for axis, table in cells.items()
     }
-    return pick(x, tables)
+    return gathered(x, tables)
 
 
 @lowers("Reshape", "Flatten", "Squeeze", "Unsqueeze")
@@ -29,13 +29,14 @@ def reshape(emit: Emitter, op: Op, x: Tensor, target: Tensor | None = None) -> T
 
 @lowers("Expand")
 def expand(emit: Emitter, op: Op, x: Tensor, shape: Tensor) -> Tensor:
-    shape.known("the shape")
-    return x.stretch(op.shape)
+    shape.as_const("the shape")
+    return x.broadcast_to(op.shape)
 
 
 @lowers("ConstantOfShape")
 def constant_of_shape(emit: Emitter, op: Op, shape: Tensor) -> Tensor:
-    return constant(0 if op["value"] is None else op["value"], op.dtype).reshape().stretch(op.shape)
+    fill = constant(0 if op["value"] is None else op["value"], op.dtype)
+    return fill.reshape().broadcast_to(op.shape)
 
 
 @lowers("Shape", "Size", "flowrt.Sizes")
@@ -52,9 +53,9 @@ def range_(emit: Emitter, op: Op, start: Tensor, limit: Tensor, delta: Tensor) -
 
 
 @lowers("Slice", "Split", "Transpose")
-def view(emit: Emitter, op: Op, x: Tensor, *steering: Tensor | None) -> Sequence[Tensor]:
+def view(emit: Emitter, op: Op, x: Tensor, *rest: Tensor | None) -> Sequence[Tensor]:
     """The operator's NumPy kernel makes the views."""
-    arrays = [given.known("every input but the first") if given else None for given in steering]
+    arrays = [given.as_const("every input but the first") if given else None for given in rest]
     kernel = op.node.operator.bind(op.node.attributes, len(op.outputs), lambda: [None, *arrays])
 
     def change(array: Array) -> Sequence[Array]:
@@ -70,9 +71,9 @@ def view(emit: Emitter, op: Op, x: Tensor, *steering: Tensor | None) -> Sequence
 def dropout(
     emit: Emitter, op: Op, x: Tensor, ratio: Tensor | None = None, training: Tensor | None = None
 ) -> list[Tensor]:
-    if training and training.known("training_mode").any():
+    if training and training.as_const("training_mode").any():
         raise Unsupported("in training it is random")
-    masks = [constant(1, spec.dtype).stretch(x.shape) for spec in op.outputs[1:] if spec.dtype]
+    masks = [constant(1, spec.dtype).broadcast_to(x.shape) for spec in op.outputs[1:] if spec.dtype]
     return [x, *masks]
 
 
@@ -83,9 +84,10 @@ def concat(emit: Emitter, op: Op, *parts: Tensor) -> Tensor:
 
 @lowers("Tile")
 def tile(emit: Emitter, op: Op, x: Tensor, repeats: Tensor) -> Tensor:
-    pairs = list(zip(repeats.known("repeats").tolist(), x.shape, strict=True))
+    pairs = list(zip(repeats.as_const("repeats").tolist(), x.shape, strict=True))
     spaced = x.reshape(*(size for _, own in pairs for size in (1, own)))
-    return emit.reshape(spaced.stretch(tuple(size for pair in pairs for size in pair)), op.shape)
+    tiled = spaced.broadcast_to(tuple(size for pair in pairs for size in pair))
+    return emit.reshape(tiled, op.shape)
 
 
 @lowers("DepthToSpace")
@@ -115,8 +117,8 @@ def pad(
     value: Tensor | None = None,
     axes: Tensor | None = None,
 ) -> Tensor:
-    amounts = pads.known("pads").tolist() if pads else op["pads"]
-    chosen = distinct_axes(axes.known("axes").tolist() if axes else range(x.rank), x.rank)
+    amounts = pads.as_const("pads").tolist() if pads else op["pads"]
+    chosen = distinct_axes(axes.as_const("axes").tolist() if axes else range(x.rank), x.rank)
     before = dict(zip(chosen, amounts, strict=False))
     fill = value.reshape() if value and value.size else None
     fill = fill or constant(op.attributes.get("value", 0), x.dtype)
@@ -132,13 +134,13 @@ def center_crop_pad(emit: Emitter, op: Op, x: Tensor, shape: Tensor) -> Tensor:
 def _padded(
     emit: Emitter, x: Tensor, before: Sequence[int], shape: Shape, mode: str, fill: Tensor
 ) -> Tensor:
-    """Negative borders crop, before the others are filled from what remains."""
+    """Negative pads crop first. Positive ones are then filled from what remains."""
     after = [new - old - low for new, old, low in zip(shape, x.shape, before, strict=True)]
     borders = list(zip(before, after, strict=True))
     kept = x[*(slice(max(-low, 0), min(high, 0) or None) for low, high in borders)]
     added = [(max(low, 0), max(high, 0)) for low, high in borders]
     if 0 in shape or (mode == "constant" and not kept.size):
-        return fill.stretch(shape)
+        return fill.broadcast_to(shape)
     if mode == "constant":
         return emit.pad(kept, added, fill)
     cells = {

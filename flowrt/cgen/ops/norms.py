@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from flowrt.cgen.elements import FLOAT64, Unsupported, wide
 from flowrt.cgen.emitter import Emitter
-from flowrt.cgen.lowering import Op, fixed, lowers
+from flowrt.cgen.lowering import Op, lowers, shape_and_type
 from flowrt.cgen.ops.statistics import mean, rescaled, term_count
 from flowrt.cgen.ops.windows import patches
 from flowrt.cgen.step import Operand
@@ -43,7 +43,7 @@ def _moments(
     x, unit = rescaled(emit, x, axes, math.sqrt(abs(epsilon)))
     shift: Operand = 0.0
     if centre and x.dtype == FLOAT64:
-        # A double cannot hold the mean of doubles closely enough, so most of it comes off first.
+        # The mean of doubles rounds too coarsely in a double, so a first estimate is subtracted.
         shift = mean(emit, x, axes, FLOAT64)
         x = emit.map("x - shift", FLOAT64, x=x, shift=shift)
     given: dict[str, Operand] = {"x": x, "count": term_count(x, axes), "unit": unit}
@@ -71,7 +71,7 @@ def rms_norm(emit: Emitter, op: Op, x: Tensor, scale: Tensor) -> list[Tensor]:
     axes = range(normalize_axis(op["axis"], x.rank), x.rank)
     moments = _moments(emit, x, axes, op["epsilon"], centre=False)
     y = moments.map(emit, f"{_STANDARDIZED} * scale", op.dtype, scale=scale)
-    dtypes = [fixed(spec)[1] for spec in op.outputs[1:] if spec.dtype]
+    dtypes = [shape_and_type(spec)[1] for spec in op.outputs[1:] if spec.dtype]
     return [y, *(moments.statistic(emit, "inverse / unit", dtype) for dtype in dtypes)]
 
 

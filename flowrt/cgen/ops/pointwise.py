@@ -24,7 +24,7 @@ def _wrapping(formula: str, dtype: DType) -> str:
 
 
 def binary_formula(name: str, dtype: DType) -> str:
-    """Of `a` and `b`, which have this type."""
+    """The C expression of an operator on `a` and `b`, which have this type."""
     table = formulas.ON_TWO_UNSIGNED if dtype.kind == "u" else formulas.ON_TWO_INTEGERS
     table = formulas.ON_TWO_FLOATS if is_float(dtype) else table
     if name not in table:

@@ -11,7 +11,7 @@ from flowrt.cgen.lowering import Op, lowers
 from flowrt.cgen.ops.indexing import require_lengths
 from flowrt.cgen.ops.reductions import extreme
 from flowrt.cgen.ops.windows import pool_patches
-from flowrt.cgen.tensor import Picked, Tensor, constant, pick, positions
+from flowrt.cgen.tensor import Gathered, Tensor, constant, gathered, positions
 from flowrt_kernels.dtypes import FLOAT32, INT64
 from flowrt_kernels.ops.common.precision import is_float
 from flowrt_kernels.ops.spatial.pooling import cells_per_window
@@ -20,7 +20,7 @@ from flowrt_kernels.ops.spatial.windows import Window
 
 def _windows(
     emit: Emitter, op: Op, x: Tensor, fill: np.generic | int
-) -> tuple[Tensor | Picked, range]:
+) -> tuple[Tensor | Gathered, range]:
     """The windows, and the axes that run within one."""
     if "Global" in op.name:
         return x, range(2, x.rank)
@@ -39,9 +39,9 @@ def max_pool(emit: Emitter, op: Op, x: Tensor) -> list[Tensor]:
 
 
 def _first_at_peak(
-    emit: Emitter, op: Op, x: Tensor, windows: Tensor | Picked, peaks: Tensor, axes: Sequence[int]
+    emit: Emitter, op: Op, x: Tensor, windows: Tensor | Gathered, peaks: Tensor, axes: Sequence[int]
 ) -> Tensor:
-    """The number of each window's first largest cell. Padding, numbered -1, never ties."""
+    """The index of each window's first maximum. Padding has index -1, and never wins a tie."""
     spatial, planes = x.shape[2:], math.prod(x.shape[:2])
     cells = positions(math.prod(spatial))
     if op["storage_order"]:
@@ -69,7 +69,7 @@ def max_unpool(
     cells = emit.empty((math.prod(op.shape),), op.dtype)
     require_lengths(emit, indices, cells.size - 1)
     emit.assign(cells, "fill", fill=0)
-    emit.assign(pick(cells, {0: indices}), "x", x=x)
+    emit.assign(gathered(cells, {0: indices}), "x", x=x)
     return cells.reshape(*op.shape)
 
 

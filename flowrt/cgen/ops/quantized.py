@@ -10,7 +10,7 @@ from flowrt.cgen.ops.convolution import convolve, per_channel
 from flowrt.cgen.ops.dense import multiply
 from flowrt.cgen.ops.movement import take
 from flowrt.cgen.step import Operand
-from flowrt.cgen.tensor import Picked, Shape, Tensor, constant
+from flowrt.cgen.tensor import Gathered, Shape, Tensor, constant
 from flowrt_kernels.dtypes import FLOAT32, DType, from_code
 from flowrt_kernels.ops.common.precision import NARROW_FLOATS, is_float
 from flowrt_kernels.ops.common.shape_rules import normalize_axis
@@ -25,7 +25,7 @@ def code_range(dtype: DType) -> dict[str, float]:
     return {"low": float(limits.min), "high": float(limits.max)}
 
 
-def _spread(op: Op, parameter: Tensor, shape: Shape) -> Tensor | Picked:
+def _spread(op: Op, parameter: Tensor, shape: Shape) -> Tensor | Gathered:
     """A scale or zero point for the tensor, for each index of an axis, or for each block."""
     block = op.attributes.get("block_size", 0)
     arranged = spread(np.empty(parameter.shape, bool), shape, op["axis"], block).shape

@@ -92,7 +92,7 @@ class _Cell:
 
 
 def _activations(op: Op, directions: int) -> Iterator[_Activation]:
-    """Each takes its alpha and beta, if it has any, off the front of the node's lists."""
+    """Each activation that has an alpha or a beta takes the next one in the node's lists."""
     unused = [list(op["activation_alpha"] or ()), list(op["activation_beta"] or ())]
     for name in op["activations"] or _DEFAULTS[op.name] * directions:
         formula, defaults = _ACTIVATIONS[name.lower()]
@@ -139,7 +139,7 @@ def recurrent(
 
 
 def _zeros(dtype: DType, *shape: int) -> Tensor:
-    return constant(0, dtype).stretch(shape)
+    return constant(0, dtype).broadcast_to(shape)
 
 
 def _live_steps(emit: Emitter, lengths: Tensor, steps: int) -> Tensor:

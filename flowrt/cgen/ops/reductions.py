@@ -10,20 +10,20 @@ from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.lowering import Op, lowers
 from flowrt.cgen.ops.pointwise import binary_formula
 from flowrt.cgen.ops.statistics import long_integer_mean, mean, rescaled, term_count
-from flowrt.cgen.tensor import Picked, Tensor, positions
+from flowrt.cgen.tensor import Gathered, Tensor, positions
 from flowrt_kernels.dtypes import INT64, DType
 from flowrt_kernels.ops.common.operands import scalar
 from flowrt_kernels.ops.common.precision import is_float
 from flowrt_kernels.ops.common.shape_rules import normalize_axis
 from flowrt_kernels.ops.common.summation import LONGEST_RUN
 
-# The term and what becomes of the total.
+# For each operator: the term to sum, and the formula that finishes the total.
 _FLOAT_SUMS = {
     "ReduceSum": ("x", "total"),
     "ReduceL1": ("fabs(x)", "total"),
     "ReduceSumSquare": ("(real)x * x", "total"),
 }
-# These may fit a type that their total does not.
+# The results of these may be in range even where their sums overflow.
 _RESCALED_SUMS = {
     "ReduceL2": ("(real)x * x", "sqrt(total) * unit"),
     "ReduceLogSum": ("x", "isinf(total * unit) ? log(total) + log(unit) : log(total * unit)"),
@@ -41,7 +41,9 @@ _UNSIGNED_SUMS = {
 }
 
 
-def extreme(emit: Emitter, x: Tensor | Picked, axes: Sequence[int], largest: bool = True) -> Tensor:
+def extreme(
+    emit: Emitter, x: Tensor | Gathered, axes: Sequence[int], largest: bool = True
+) -> Tensor:
     start = (lowest if largest else highest)(x.dtype)
     update = f"{'larger' if largest else 'smaller'}(total, x)"
     if not is_float(x.dtype):
@@ -61,7 +63,7 @@ def extreme(emit: Emitter, x: Tensor | Picked, axes: Sequence[int], largest: boo
 )
 def reduce(emit: Emitter, op: Op, x: Tensor, axes: Tensor | None = None) -> Tensor:
     listed = (
-        axes.known("axes").ravel().tolist() if axes and axes.size else op.attributes.get("axes")
+        axes.as_const("axes").ravel().tolist() if axes and axes.size else op.attributes.get("axes")
     )
     if not listed:
         listed = () if op.attributes.get("noop_with_empty_axes") else range(x.rank)
@@ -95,7 +97,7 @@ def _reduced(emit: Emitter, name: str, x: Tensor, axes: Sequence[int]) -> Tensor
 
 
 def _position(emit: Emitter, x: Tensor, axis: int, largest: bool, last: bool) -> Tensor:
-    """Of the first or last extreme along an axis. NaN counts as one."""
+    """The index of the first or last extreme along an axis. NaN counts as an extreme."""
     found = "x == peak || isnan(x)" if is_float(x.dtype) else "x == peak"
     return emit.fold(
         [axis],
@@ -126,7 +128,7 @@ def softmax(emit: Emitter, x: Tensor, axis: int, dtype: DType) -> Tensor:
 
 
 def log_softmax(emit: Emitter, x: Tensor, axis: int, dtype: DType) -> Tensor:
-    # The peak's own weight of 1 stays out of the sum, where it would swallow tiny ones.
+    # The maximum's own term, 1, is left out of the sum, where it would absorb tiny terms.
     both = {"x": x, "peak": extreme(emit, x, [axis])}
     ties = emit.sum([axis], "x == peak", wide(x.dtype), "total - 1", **both)
     term = "exp(x - peak) - (x == peak)"
@@ -156,7 +158,7 @@ def softmax_family(emit: Emitter, op: Op, x: Tensor) -> Tensor:
 
 @lowers("CumSum", "CumProd", "LogCumSumExp")
 def running(emit: Emitter, op: Op, x: Tensor, axis: Tensor | None = None) -> Tensor:
-    along = normalize_axis(scalar(axis.known("axis"), "axis") if axis else op["axis"], x.rank)
+    along = normalize_axis(scalar(axis.as_const("axis"), "axis") if axis else op["axis"], x.rank)
     if op.name == "LogCumSumExp":
         formula, dtype = "log_add(a, b)", FLOAT64
     else:

@@ -8,7 +8,7 @@ from flowrt.cgen.elements import INT32, Unsupported, wide
 from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.lowering import Op, lowers
 from flowrt.cgen.ops.movement import take
-from flowrt.cgen.tensor import Tensor, constant, pick
+from flowrt.cgen.tensor import Tensor, constant, gathered
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.common.precision import is_float
 from flowrt_kernels.ops.spatial.interpolation import Taps
@@ -29,11 +29,11 @@ def _plan(op: Op, x: Tensor, given: list[Any]) -> tuple[dict[int, Axis], Method]
     method = Method(op["mode"].removeprefix("bi"), "asymmetric", None)
     factors = _known(given[0]) if given else op.attributes.get("scales")
     factors = (1, 1, op["height_scale"], op["width_scale"]) if factors is None else factors
-    return plan_axes(x.shape, None, np.array(factors), None, None, "stretch", method), method
+    return plan_axes(x.shape, None, np.array(factors), None, None, "broadcast_to", method), method
 
 
 def _known(tensor: Tensor | None) -> Array | None:
-    return tensor.known("scales and sizes") if tensor and tensor.size else None
+    return tensor.as_const("scales and sizes") if tensor and tensor.size else None
 
 
 @lowers("Resize", "Upsample")
@@ -59,5 +59,5 @@ def _blend(emit: Emitter, x: Tensor, axis: int, taps: Taps) -> Tensor:
     cells = constant(taps.cells.T, INT32, "cells")[spaced]
     weights = constant(taps.weights.T, wide(x.dtype), "taps")[spaced]
     # An infinity that is given no weight must not make a NaN.
-    term, source = "weight == 0 ? 0 : weight * x", pick(x.unsqueeze(1), {axis: cells})
+    term, source = "weight == 0 ? 0 : weight * x", gathered(x.unsqueeze(1), {axis: cells})
     return emit.sum([-1], term, wide(x.dtype), x=source, weight=weights)[..., 0]

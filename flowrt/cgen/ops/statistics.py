@@ -1,4 +1,4 @@
-"""Means and norms that are exact for a constant row, and stay in range on the way.
+"""Means and norms that are exact for a constant row, and whose sums do not overflow.
 
 They are summed in double, where the squares of narrower floats neither overflow nor vanish.
 Doubles have nothing wider, so each row of them is scaled first.
@@ -37,7 +37,7 @@ def mean(emit: Emitter, x: Tensor, axes: Sequence[int], dtype: DType) -> Tensor:
         return emit.sum_in_double(axes, "x", dtype, "total / count", x=x, count=count)
     x, unit = rescaled(emit, x, axes)
     rough = emit.sum_in_double(axes, "x", FLOAT64, "total / count", x=x, count=count)
-    # A correction larger than the first sum's drift is only the rounding of terms that cancel.
+    # A correction beyond the first sum's error bound is rounding noise from terms that cancel.
     finish = "(fabs(total / count) <= fabs(rough) * drift ? rough + total / count : rough) * unit"
     given: dict[str, Operand] = {"count": count, "drift": count * math.ulp(1), "unit": unit}
     return emit.sum_in_double(axes, "x - rough", dtype, finish, x=x, rough=rough, **given)

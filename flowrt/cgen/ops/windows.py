@@ -8,7 +8,7 @@ import numpy as np
 from flowrt.cgen.elements import INT32
 from flowrt.cgen.emitter import Emitter
 from flowrt.cgen.step import Operand
-from flowrt.cgen.tensor import Picked, Shape, Tensor, constant, pick
+from flowrt.cgen.tensor import Gathered, Shape, Tensor, constant, gathered
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.spatial.windows import Line, Window
 
@@ -40,7 +40,7 @@ def patches(
     return slide(padded, window, placement.output)
 
 
-def pool_patches(emit: Emitter, x: Tensor, window: Window, fill: Operand) -> Tensor | Picked:
+def pool_patches(emit: Emitter, x: Tensor, window: Window, fill: Operand) -> Tensor | Gathered:
     """Like `patches`, but a window that is mostly padding lists only the cells that it covers."""
     before, _, counts = window.place(x.shape[2:])
     lines = window.lines(x.shape[2:], before, counts)
@@ -49,8 +49,8 @@ def pool_patches(emit: Emitter, x: Tensor, window: Window, fill: Operand) -> Ten
     return _by_tables(_with_spare_cell(emit, x, window, fill), list(map(_covered_cells, lines)))
 
 
-def scattered(x: Tensor, lines: Sequence[Line]) -> Picked:
-    """Like `slide`, for windows far apart. Each axis's last cell stands for all its padding."""
+def scattered(x: Tensor, lines: Sequence[Line]) -> Gathered:
+    """Like `slide`, for windows far apart. The last cell of each axis is the padding."""
     return _by_tables(x, list(map(_all_taps, lines)))
 
 
@@ -58,15 +58,15 @@ def _with_spare_cell(emit: Emitter, x: Tensor, window: Window, fill: Operand) ->
     return emit.pad(x, [(0, 0)] * (x.rank - window.rank) + [(0, 1)] * window.rank, fill)
 
 
-def _by_tables(x: Tensor, tables: Sequence[Array]) -> Picked:
-    """The last axes each have a table [window, tap] of cells."""
+def _by_tables(x: Tensor, tables: Sequence[Array]) -> Gathered:
+    """Gather the last axes, each through a table of indices with the shape [window, tap]."""
     rank = len(tables)
     indices = {}
     for axis, table in enumerate(tables):
         shape = [1] * (2 * rank)
         shape[axis], shape[rank + axis] = table.shape
         indices[x.rank - rank + axis] = constant(table.reshape(shape), INT32, "cells")
-    return pick(x.unsqueeze(rank), indices)
+    return gathered(x.unsqueeze(rank), indices)
 
 
 def _all_taps(line: Line) -> Array:
