@@ -189,9 +189,7 @@ def _parse_skeleton(content: Bytes) -> tuple[ModelProto, SkeletonReader]:
         try:
             proto = ModelProto.FromString(reader.skeleton())
         except DecodeError:
-            SkeletonReader(
-                stream, large=0
-            ).skeleton()  # walking every field may find the damaged byte
+            SkeletonReader(stream, large=0).skeleton()  # a full walk may find the damaged byte
             raise WireError("it is damaged") from None
     if not proto.HasField("graph"):
         raise WireError("it holds no graph, so it is truncated or another kind of protobuf")

@@ -89,9 +89,7 @@ class MLGraph:
         dynamic_sizes: dict[str, int] = {}
         for name, array in feeds.items():
             self._check_feed(name, array, dynamic_sizes)
-        unread = {
-            k: self._dummy_feed(t, dynamic_sizes) for k, t in inputs.items() if k not in feeds
-        }
+        unread = {k: self._dummy(t, dynamic_sizes) for k, t in inputs.items() if k not in feeds}
         results = self._session_in(context).run(None, {**feeds, **unread})
         return dict(zip(self._network.outputs, results, strict=True))
 
@@ -116,7 +114,7 @@ class MLGraph:
         return self._network.inputs[name]
 
     @staticmethod
-    def _dummy_feed(term: Term, dynamic_sizes: Mapping[str, int]) -> Array:
+    def _dummy(term: Term, dynamic_sizes: Mapping[str, int]) -> Array:
         """A dummy feed for an input that no output depends on."""
         shape = [d if isinstance(d, int) else dynamic_sizes.get(str(d), 1) for d in term.shape]
         return np.zeros(shape, term.dtype)

@@ -1,1 +1,1 @@
-"""The arithmetic behind flowrt. It knows arrays, never graphs, and is not a public API."""
+"""flowrt's kernels. They work on arrays, never on graphs, and are not a public API."""

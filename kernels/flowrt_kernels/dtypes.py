@@ -62,13 +62,13 @@ def to_code(dtype: DType) -> int:
 
 
 def onnx_name(dtype: DType) -> str:
-    """The spelling in type strings such as `tensor(float)`."""
+    """The type's name in ONNX's type strings, such as `float` in `tensor(float)`."""
     return _ONNX_NAMES[dtype]
 
 
 def from_onnx_name(name: str) -> DType:
-    for dtype, spelling in _ONNX_NAMES.items():
-        if spelling == name:
+    for dtype, known in _ONNX_NAMES.items():
+        if known == name:
             return dtype
     raise ValueError(f"{name!r} is not an ONNX element type")
 

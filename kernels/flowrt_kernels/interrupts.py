@@ -24,7 +24,7 @@ _SIGNALS = sorted(signal.valid_signals())
 
 
 class signals_deferred:
-    """Python's signal handlers run when this block ends. Any of them may raise, as Ctrl-C's does.
+    """Delay Python's signal handlers, which may raise as Ctrl-C's does, until the block ends.
 
     Entering costs about 0.1 ms, so this is for work that is done once.
     """

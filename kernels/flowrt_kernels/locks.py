@@ -75,7 +75,7 @@ if hasattr(os, "register_at_fork"):
 
 
 class ForkSafeLock:
-    """Re-entrant. What it guards must stay usable if a holder vanishes part of the way through."""
+    """Re-entrant, and reset in a forked child. What it guards must be usable half updated."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

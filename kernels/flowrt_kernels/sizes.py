@@ -1,7 +1,7 @@
-"""Sizes that are not known until a model runs, as integer polynomials over named symbols.
+"""Symbolic sizes: integer polynomials over named symbols, for sizes unknown until a run.
 
-Expressions have one canonical form, so `==` proves two sizes equal on every run.
-`!=` proves nothing. An expression without symbols is always a plain `int`.
+Expressions have one canonical form, so `==` proves two sizes equal on every run. `!=` proves
+nothing. An expression without symbols is always a plain `int`.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 _MAX_TEXT = 400
 # A single product may be longer, since names can be. It has at most this many factors.
 _MAX_FACTORS = 64
-# No axis is longer.
+# The greatest length of an axis.
 MAX_SIZE = 2**63 - 1
 
 
@@ -111,11 +111,11 @@ class Size:
 
     @cached_property
     def _text(self) -> str:
-        def spell(factors: _Factors, coefficient: int) -> str:
+        def term_text(factors: _Factors, coefficient: int) -> str:
             shown = [] if coefficient == 1 and factors else [str(coefficient)]
             return "*".join(shown + [factor.text for factor in factors])
 
-        return "+".join(spell(*term) for term in self.terms).replace("+-", "-")
+        return "+".join(term_text(*term) for term in self.terms).replace("+-", "-")
 
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
@@ -207,7 +207,7 @@ def substitute(dim: Dim, values: Mapping[str, Dim]) -> Dim:
 
 
 def formula(dim: Dim, locate: Callable[[Size], tuple[int, int] | None]) -> Formula | None:
-    """Spell a size in terms of others, whose source and axis `locate` gives. None if it cannot."""
+    """Express a size by the (source, axis) that `locate` gives for its symbols, or return None."""
     if not isinstance(dim, Size):
         return dim
     if (place := locate(dim)) is not None:
@@ -228,15 +228,15 @@ def formula(dim: Dim, locate: Callable[[Size], tuple[int, int] | None]) -> Formu
 
 
 def interpret(
-    spelled: Formula,
+    expression: Formula,
     number: Callable[[int], Result],
     size_of: Callable[[int, int], Result],
     functions: Mapping[str, Callable[[Result, Result], Result]],
 ) -> Result:
-    """Work a formula out, given what its numbers, sizes and functions mean."""
-    if isinstance(spelled, int):
-        return number(spelled)
-    function, *operands = spelled
+    """Evaluate a formula, with callbacks for its numbers, sizes and functions."""
+    if isinstance(expression, int):
+        return number(expression)
+    function, *operands = expression
     if function == "size":
         return size_of(*operands)
     return reduce(functions[function], (interpret(o, number, size_of, functions) for o in operands))

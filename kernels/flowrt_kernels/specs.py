@@ -23,7 +23,7 @@ MAX_RANK = 64
 
 
 class TypedMap(dict[Any, Any]):
-    """A map that knows its values' type, which neither a Python float nor an empty dict shows."""
+    """A map with its values' dtype, which a Python float or an empty dict would lose."""
 
     def __init__(self, items: Iterable[tuple[Any, Any]], dtype: DType) -> None:
         super().__init__(items)

@@ -1,6 +1,6 @@
-"""Every operator in plain NumPy, by family: the meaning, and the oracle for the vector kernels.
+"""Every operator in plain NumPy, by family. Importing this package declares them all.
 
-Importing this package declares them all.
+These kernels define the results that the vector kernels are tested against.
 """
 
 import importlib
@@ -12,7 +12,7 @@ from flowrt_kernels.registry import register, require_operator
 for _family in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_family.name)
 
-# Names that ONNX Runtime also knows an operator by, each with the version that it stands for.
+# Other names that ONNX Runtime accepts for an operator, each with the version that it means.
 _SYNONYMS = {
     ("DynamicSlice", ""): ("Slice", "", 10),
     ("GatherND", "com.microsoft"): ("GatherND", "", 11),

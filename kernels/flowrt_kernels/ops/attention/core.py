@@ -15,6 +15,7 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, DType
+from flowrt_kernels.ops.common.operands import require_shape
 from flowrt_kernels.ops.common.precision import NARROW_FLOATS, narrow, widen
 from flowrt_kernels.ops.common.summation import long_product, plain_sum
 from flowrt_kernels.sizes import Shape
@@ -28,12 +29,6 @@ def dims_of(spec: Spec | None, rank: int) -> Shape:
     if len(spec.shape) != rank:
         raise ValueError(f"an input of rank {rank} is required, got {spec}")
     return spec.shape
-
-
-def require_shape(x: Array, name: str, *allowed: tuple[int, ...]) -> None:
-    if x.shape not in allowed:
-        wanted = " or ".join(str(list(shape)) for shape in allowed)
-        raise ValueError(f"{name} must have shape {wanted}, got {list(x.shape)}")
 
 
 def split_heads(x: Array, heads: int | None) -> Array:
@@ -67,9 +62,9 @@ def extend_cache(
 def outside_window(
     offset: Array | int, queries: int, keys: int, *, left: int = -1, right: int = -1
 ) -> Array | None:
-    """The keys more than `left` before or `right` after each query. -1 is no bound.
+    """A mask of the keys more than `left` before or `right` after each query. -1 is no bound.
 
-    `offset` is the position of the first query, for all of the batch or for each row of it.
+    `offset` is the position of the first query, for the whole batch or for each row of it.
     """
     if left < 0 and right < 0:
         return None
@@ -79,12 +74,12 @@ def outside_window(
 
 
 def beyond(lengths: Array, keys: int) -> Array:
-    """The keys past each batch row's length."""
+    """A mask of the keys past each batch row's length."""
     return np.arange(keys) >= lengths.reshape(-1, 1, 1, 1)
 
 
 def grouped_product(a: Array, b: Array) -> Array:
-    """Heads of `a` that share a head of `b` are stacked, so that `b` is never repeated."""
+    """MatMul for grouped heads. Heads of `a` are stacked, so that `b` is never repeated."""
     batch, heads, length, inner = a.shape
     stacked = widen(a).reshape(batch, b.shape[1], heads // b.shape[1] * length, inner)
     return narrow(
@@ -109,14 +104,14 @@ def similarities(query: Array, key: Array, value: Array, scale: float | None) ->
     if scale is None:
         scale = 1 / math.sqrt(query.shape[3] or 1)
     if query.dtype in NARROW_FLOATS and scale > 0:
-        # Half of the scale on each side keeps both in range.
+        # Scaling each operand by the square root avoids overflow in their product.
         scale = math.sqrt(scale)
         key = key * np.asarray(scale, key.dtype)
     return grouped_product(query * np.asarray(scale, query.dtype), key.swapaxes(2, 3))
 
 
 def softmax_in_place(scores: Array, sink: Array | None = None) -> Array:
-    """A row with no key left becomes zeros. `sink` is one more score for each head, of no key."""
+    """A fully masked row becomes zeros. `sink` is an extra score per head, with no value."""
     top = scores.max(-1, keepdims=True, initial=-np.inf)
     if sink is not None:
         top = np.maximum(top, sink[:, None, None])
@@ -132,7 +127,7 @@ def softmax_in_place(scores: Array, sink: Array | None = None) -> Array:
 
 
 class Stage(IntEnum):
-    """A point at which the scores can be looked at, numbered as in `qk_matmul_output_mode`."""
+    """The stage whose scores are output, numbered as in `qk_matmul_output_mode`."""
 
     PRODUCT = 0
     CAPPED = 1
@@ -148,7 +143,7 @@ class Scoring:
     softcap: float = 0.0
     bias: Array | None = None
     hidden: tuple[Array | None, ...] = ()
-    """True where a query does not see a key."""
+    """True where a key is masked for a query."""
     sink: Array | None = None
     softmax_dtype: DType | None = None
 
@@ -156,7 +151,7 @@ class Scoring:
 def attend(
     query: Array, key: Array, value: Array, scoring: Scoring, watch: Stage | None = None
 ) -> tuple[Array, Array | None]:
-    """The weighted values, and the scores at the stage to watch."""
+    """The attention output, and the scores at the stage `watch`."""
     scores = similarities(query, key, value, scoring.scale)
     watched = scores.copy() if watch is Stage.PRODUCT else None
     if scoring.softcap > 0:

@@ -1,4 +1,4 @@
-"""LinearAttention: each head keeps a matrix, which every token decays, corrects and reads."""
+"""LinearAttention: each head has a state matrix, which every token decays, updates and reads."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ import math
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
-from flowrt_kernels.ops.attention.core import dims_of, merge_heads, require_shape, split_heads
+from flowrt_kernels.ops.attention.core import dims_of, merge_heads, split_heads
 from flowrt_kernels.ops.common import flop_rules
+from flowrt_kernels.ops.common.operands import require_shape
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.row_rules import leading
 from flowrt_kernels.registry import Call, op

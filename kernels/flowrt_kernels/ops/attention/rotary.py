@@ -1,4 +1,4 @@
-"""Rotary position embedding: pairs of a head's features turn by angles set by the position."""
+"""Rotary position embedding: pairs of a head's features rotate by position-dependent angles."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.attention.core import merge_heads, require_shape, split_heads
+from flowrt_kernels.ops.attention.core import merge_heads, split_heads
+from flowrt_kernels.ops.common.operands import require_shape
 from flowrt_kernels.ops.common.precision import widen
 from flowrt_kernels.ops.common.row_rules import given, leading
 from flowrt_kernels.ops.common.shape_rules import like_input

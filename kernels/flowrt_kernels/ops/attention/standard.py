@@ -9,6 +9,7 @@ import numpy as np
 from flowrt_kernels.dtypes import FLOAT32, Array, DType, from_code
 from flowrt_kernels.ops.attention import core as core
 from flowrt_kernels.ops.common import flop_rules
+from flowrt_kernels.ops.common.operands import require_shape
 from flowrt_kernels.ops.common.precision import is_float, narrow, widen
 from flowrt_kernels.ops.common.row_rules import given, leading, rank_of
 from flowrt_kernels.registry import BatchAxis, Body, Call, op
@@ -54,7 +55,7 @@ def _as_heads(x: Array, heads: int | None) -> Array:
 
 
 def _bias(mask: Array | None, outside: Array | None, keys: int) -> Array | None:
-    """What the standard adds to the scores. A short mask hides the rest, even at length 1."""
+    """The additive mask. Keys beyond a short mask are masked, even if its length is 1."""
     hidden, seen = np.float32(-np.inf), np.float32(0)
     window = None if outside is None else np.where(outside, hidden, seen)
     if mask is None:
@@ -68,10 +69,10 @@ def _bias(mask: Array | None, outside: Array | None, keys: int) -> Array | None:
     return mask if window is None else mask + window
 
 
-def _blind_rows(bias: Array | None) -> Array | None:
-    """The queries that see no key. They get weights of 0, even where a score is not finite."""
-    blind = None if bias is None else np.all(np.atleast_1d(bias) == -np.inf, -1, keepdims=True)
-    return blind if blind is not None and blind.any() else None
+def _fully_masked_rows(bias: Array | None) -> Array | None:
+    """Queries whose keys are all masked get weights of 0, even where a score is not finite."""
+    masked = None if bias is None else np.all(np.atleast_1d(bias) == -np.inf, -1, keepdims=True)
+    return masked if masked is not None and masked.any() else None
 
 
 def _softmax_dtype(code: int) -> DType:
@@ -117,7 +118,7 @@ def attention(
     if nonpad_kv_seqlen is not None:
         if past_key is not None:
             raise ValueError("nonpad_kv_seqlen cannot be combined with past keys and values")
-        core.require_shape(nonpad_kv_seqlen, "nonpad_kv_seqlen", query.shape[:1])
+        require_shape(nonpad_kv_seqlen, "nonpad_kv_seqlen", query.shape[:1])
         offset, padding = nonpad_kv_seqlen - queries, core.beyond(nonpad_kv_seqlen, keys)
     right = 0 if is_causal else right_window_size
     window = core.outside_window(offset, queries, keys, left=left_window_size, right=right)
@@ -126,7 +127,7 @@ def attention(
         scale,
         softcap,
         bias=bias,
-        hidden=(padding, _blind_rows(bias)),
+        hidden=(padding, _fully_masked_rows(bias)),
         softmax_dtype=None if softmax_precision is None else _softmax_dtype(softmax_precision),
     )
     watch = core.Stage(qk_matmul_output_mode) if output_count > 3 else None
@@ -151,7 +152,7 @@ def _infer_flex(call: Call) -> Spec:
 
 
 def _modified(scores: Array, modifier: Body | None, name: str) -> Array:
-    """An array that the caller may overwrite."""
+    """The scores after `modifier`, as an array that the caller may overwrite."""
     if modifier is None:
         return scores
     results = modifier(scores)

@@ -1,4 +1,4 @@
-"""What element-by-element operators share: type checks, broadcasting and symbolic content."""
+"""What elementwise operators share: type checks, broadcasting and symbolic content."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def same_type_broadcast(call: Call) -> Spec:
     return Spec(dtype, broadcast_shapes(*(spec.shape for spec in specs)))
 
 
-def check_stretches(name: str, shape: Shape | None, target: Shape | None) -> None:
+def check_broadcast(name: str, shape: Shape | None, target: Shape | None) -> None:
     """Raise if `shape` cannot broadcast to `target` without enlarging it."""
     if shape is None or target is None:
         return
@@ -82,8 +82,8 @@ def with_content(spec: Spec, elements: Sequence[Dim | None]) -> Spec:
     return replace(spec, content=np.array(elements, dtype).reshape(spec.static_shape))
 
 
-def carrying(element: Element, rule: Rule = same_type_broadcast) -> Rule:
-    """Extend a rule so that arithmetic on sizes, as in the target of a Reshape, stays known."""
+def propagating(element: Element, rule: Rule = same_type_broadcast) -> Rule:
+    """Extend a shape rule to compute on symbolic sizes, so that a Reshape's target stays known."""
 
     def infer(call: Call) -> Spec:
         spec = rule(call)
@@ -130,5 +130,5 @@ def declare_axis_broadcast(
             if not 0 <= spare <= a.ndim - b.ndim:
                 raise ValueError(f"B does not fit in A from axis {axis}")
             b = b.reshape(b.shape + (1,) * spare)
-        check_stretches("B", b.shape, a.shape)
+        check_broadcast("B", b.shape, a.shape)
         return np.asarray(function(a, b))

@@ -1,4 +1,4 @@
-"""The small inputs that steer an operator (axes, sizes, indices), for kernels and shape rules."""
+"""Read and check parameter inputs (axes, sizes, indices), for kernels and shape rules."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
@@ -35,9 +35,23 @@ def distinct_axes(axes: Sequence[int], rank: int) -> list[int]:
     return normalized
 
 
-def require_choice(name: str, value: str, choices: Collection[str]) -> None:
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, got {value!r}")
+
+
+def require_shape(x: Array | None, name: str, *allowed: tuple[int, ...]) -> None:
+    """An omitted input passes."""
+    if x is not None and x.shape not in allowed:
+        wanted = " or ".join(str(list(shape)) for shape in allowed)
+        raise ValueError(f"{name} must have shape {wanted}, got {list(x.shape)}")
+
+
+def channel_count(x: Array) -> int:
+    if x.ndim < 2:
+        raise ValueError(f"the input needs a batch axis and a channel axis, got rank {x.ndim}")
+    channels: int = x.shape[1]
+    return channels
 
 
 def require_indices(indices: Array, size: int, axis: int) -> None:
@@ -95,7 +109,7 @@ def with_elements(dtype: DType | None, elements: Array) -> Spec:
     return Spec.of(elements.astype(dtype))
 
 
-def carry(result: Spec, kernel: Callable[..., Array], *sources: Spec) -> Spec:
+def propagate(result: Spec, kernel: Callable[..., Array], *sources: Spec) -> Spec:
     """Give `result` symbolic content, by running a kernel that only moves elements."""
     contents = [source.content for source in sources if source.content is not None]
     small = isinstance(result.size, int) and result.size <= MAX_CONTENT
@@ -104,9 +118,11 @@ def carry(result: Spec, kernel: Callable[..., Array], *sources: Spec) -> Spec:
     return with_elements(result.dtype, kernel(*(content.astype(object) for content in contents)))
 
 
-def carry_reshaped(source: Spec, shape: Shape | None) -> Spec:
+def propagate_reshaped(source: Spec, shape: Shape | None) -> Spec:
     """The spec of `source`'s elements, in their order, under another shape."""
-    return carry(Spec(source.dtype, shape), lambda content: content.reshape(fixed(shape)), source)
+    return propagate(
+        Spec(source.dtype, shape), lambda content: content.reshape(fixed(shape)), source
+    )
 
 
 def require_sizes(dims: Sequence[Dim], name: str = "the shape") -> None:

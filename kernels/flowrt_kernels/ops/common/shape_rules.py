@@ -5,7 +5,7 @@ from functools import reduce
 from itertools import zip_longest
 
 from flowrt_kernels import sizes
-from flowrt_kernels.dtypes import DType
+from flowrt_kernels.dtypes import DType, from_code
 from flowrt_kernels.registry import Call
 from flowrt_kernels.sizes import Shape
 from flowrt_kernels.specs import Spec
@@ -18,6 +18,12 @@ def like_input(call: Call) -> Spec:
 
 def like_input_as(dtype: DType) -> Callable[[Call], Spec]:
     return lambda call: Spec(dtype, call[0].shape)
+
+
+def like_input_or_dtype(call: Call) -> Spec:
+    """The first input's shape, and its type unless the attribute `dtype` gives another."""
+    code = call.attributes["dtype"]
+    return Spec(call[0].dtype if code is None else from_code(code), call[0].shape)
 
 
 def broadcasting(call: Call) -> Spec:

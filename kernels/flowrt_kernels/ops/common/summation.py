@@ -1,4 +1,4 @@
-"""Sums, means and norms that neither drift nor leave the type's range on the way.
+"""Sums, means and norms that avoid accumulated rounding error and intermediate overflow.
 
 NumPy adds pairwise only along contiguous memory. Along any other axis it keeps one running total,
 which in float32 is 1% off after a million terms.
@@ -32,7 +32,7 @@ def term_count(x: Array, axes: Axes) -> int:
 
 
 def plain_sum(x: Array, axes: Axes) -> Any:
-    """For terms whose sum cannot overflow on the way, as when none is negative."""
+    """A sum whose partial sums cannot overflow unless it does, as when no term is negative."""
     count = term_count(x, axes)
     if x.dtype != FLOAT32 or count <= LONGEST_RUN or _is_pairwise(x, axes, count):
         return np.add.reduce(x, axes, keepdims=True)
@@ -41,7 +41,7 @@ def plain_sum(x: Array, axes: Axes) -> Any:
 
 
 def _run_sums(x: Array, axis: int) -> Array:
-    """Short runs along the axis added up in float32, which is faster than converting each term."""
+    """Sum short runs of the axis in float32, which is faster than converting each term."""
     count = x.shape[axis] // LONGEST_RUN
     whole, rest = np.split(x, [count * LONGEST_RUN], axis)
     runs = whole.reshape(*x.shape[:axis], count, LONGEST_RUN, *x.shape[axis + 1 :])
@@ -53,7 +53,7 @@ def _is_pairwise(x: Array, axes: Axes, count: int) -> bool:
 
 
 def signed_sum(x: Array, axes: Axes) -> Any:
-    """For terms that may be huge and cancel."""
+    """A sum that is safe when huge terms cancel."""
     total = plain_sum(x, axes)
     if np.isfinite(total).all():
         return total
@@ -64,7 +64,7 @@ def signed_sum(x: Array, axes: Axes) -> Any:
 
 
 def mean(x: Array, axes: Axes) -> Any:
-    """The mean of equal terms is exactly their value. That of no terms is NaN."""
+    """The mean. It is exact if all terms are equal, and NaN if there are none."""
     rounded, remainder = _split_mean(x, axes)
     if x.dtype == FLOAT32:
         return rounded
@@ -76,12 +76,12 @@ def mean(x: Array, axes: Axes) -> Any:
 
 
 def _split_mean(x: Array, axes: Axes) -> tuple[Any, Any]:
-    """The mean in the type of `x`, and what rounding took from it."""
+    """The mean in the type of `x`, and its rounding error."""
     count = term_count(x, axes)
     wide = np.add.reduce(x, axes, np.float64, keepdims=True) / count
     if x.dtype != FLOAT32:
         remainder = plain_sum(x - wide, axes) / count
-        # One larger than the sum can drift is only the rounding of terms that cancel.
+        # A remainder above the sum's error bound is only rounding noise from terms that cancel.
         spurious = np.abs(remainder) > np.abs(wide) * (count * math.ulp(1))
         return wide, np.where(spurious, 0, remainder)
     rounded = wide.astype(FLOAT32)

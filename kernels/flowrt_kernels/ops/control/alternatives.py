@@ -1,6 +1,6 @@
-"""What is known of a value that may come from either of two places.
+"""Merge the specs of a value that may come from either of two places.
 
-Branches, loop iterations and the elements of a sequence all raise this question.
+If's branches, a loop's iterations and the elements of a sequence all need this.
 """
 
 from dataclasses import replace
@@ -35,7 +35,7 @@ def _either_kind(a: Spec, b: Spec) -> Spec:
 
 
 def covers(general: Spec, case: Spec) -> bool:
-    """Whether every size that `general` claims is also one of `case`."""
+    """Whether every size that is known in `general` is the same in `case`."""
     both = either(general, case)
     if both.kind != general.kind:
         return False

@@ -13,8 +13,8 @@ from flowrt_kernels.ops.control.alternatives import covers, either, element_of, 
 from flowrt_kernels.sizes import Dim
 from flowrt_kernels.specs import Spec, Value, describe
 
-# Each attempt at a loop infers the loops inside it again. So only the outer ones get attempts
-# at their state's shape, and the others are inferred once, from its type alone.
+# State shapes are inferred by iterating to a fixed point, which is exponential in nested loops. So
+# only outer loops iterate, and the others are inferred once, from their state's type alone.
 _ATTEMPTS = 3
 _ATTEMPTED_DEPTH = 3
 _depth = ContextVar("loop depth", default=0)
@@ -29,7 +29,7 @@ def infer_iterations(step: Step, initial: Sequence[Spec]) -> tuple[list[Spec], S
     """
     token = _depth.set(_depth.get() + 1)
     try:
-        state, outputs = _settle(step, [replace(spec, content=None) for spec in initial])
+        state, outputs = _fixed_point(step, [replace(spec, content=None) for spec in initial])
     finally:
         _depth.reset(token)
     # A body may take an optional and give its content, and the node's output is typed as that.
@@ -40,7 +40,7 @@ def infer_iterations(step: Step, initial: Sequence[Spec]) -> tuple[list[Spec], S
     return final, outputs[len(state) :]
 
 
-def _settle(step: Step, state: list[Spec]) -> tuple[list[Spec], Sequence[Spec]]:
+def _fixed_point(step: Step, state: list[Spec]) -> tuple[list[Spec], Sequence[Spec]]:
     for _ in range(_ATTEMPTS if _depth.get() <= _ATTEMPTED_DEPTH else 0):
         outputs = step(state)
         if all(map(covers, state, outputs)):
@@ -68,7 +68,7 @@ def stacked_spec(element: Spec, count: Dim, axis: int = 0) -> Spec:
 
 
 def stack(values: Sequence[Value], element: Spec, axis: int = 0) -> Array:
-    """Join the iterations' values. With none, a size that only a run could tell is 0."""
+    """Stack the iterations' values. With no iterations, sizes that are not static are 0."""
     if not values:
         dims = [dim if isinstance(dim, int) else 0 for dim in element.shape or ()]
         dims.insert(0 if element.shape is None else normalize_axis(axis, len(dims) + 1), 0)

@@ -10,7 +10,7 @@ import numpy as np
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.common import flop_rules
-from flowrt_kernels.ops.common.elementwise import check_stretches, common_type, differ, type_of
+from flowrt_kernels.ops.common.elementwise import check_broadcast, common_type, differ, type_of
 from flowrt_kernels.ops.common.precision import narrow, widen, widened
 from flowrt_kernels.ops.common.row_rules import aligned, general_product, matrix_product
 from flowrt_kernels.ops.common.shape_rules import broadcast_shapes
@@ -74,7 +74,7 @@ def _gemm_spec(call: Call, a: Shape | None) -> Spec:
     b = _swapped(b or (sizes.unknown(), sizes.unknown()), call.attributes["transB"])
     shape = None if a is None else matmul_shape(_swapped(a, call.attributes["transA"]), b)
     if c is not None:
-        check_stretches("C", c.shape, shape)
+        check_broadcast("C", c.shape, shape)
     return Spec(type_of(*call.inputs), shape)
 
 
@@ -84,7 +84,7 @@ def _infer_matrix_gemm(call: Call) -> Spec:
 
 
 def _scaled(x: Array, factor: float) -> Any:
-    """A whole factor keeps integers exact."""
+    """`x * factor`. A whole factor keeps integers exact."""
     if factor == 1:
         return x
     whole = x.dtype.kind in "iu" and float(factor).is_integer()
@@ -114,7 +114,7 @@ def gemm(
     y = _scaled(_product(a.mT if transA and a.ndim > 1 else a, b.T if transB else b), alpha)
     if c is None:
         return y
-    check_stretches("C", c.shape, y.shape)
+    check_broadcast("C", c.shape, y.shape)
     return y + _scaled(c, beta) if beta else y
 
 
@@ -131,7 +131,7 @@ def matrix_gemm(
     transB: int = 0,
     broadcast: int = 0,
 ) -> Any:
-    """Before opset 7 a model had to ask, with `broadcast`, for what C now always does."""
+    """Before opset 7, C is broadcast only if the attribute `broadcast` says so."""
     _check_rank("A", a.shape, 2)
     return gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
 

@@ -21,7 +21,7 @@ def _infer_distances(call: Call) -> Spec:
 
 @microsoft_op("CDist", infer=_infer_distances, rows=leading(0), flops=flop_rules.matmul)
 def distances(a: Array, b: Array, /, *, metric: str = "sqeuclidean") -> Array:
-    """From each row of A to each row of B."""
+    """The distance from each row of A to each row of B."""
     require_choice("metric", metric, ("sqeuclidean", "euclidean"))
     squares = import_whole("scipy.spatial.distance").cdist(a, b, "sqeuclidean")
     return np.asarray(np.sqrt(squares) if metric == "euclidean" else squares, a.dtype)

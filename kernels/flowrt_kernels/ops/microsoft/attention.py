@@ -1,4 +1,4 @@
-"""Attention as encoders are optimized to: Attention, QAttention and MultiHeadAttention."""
+"""The fused attention of optimized encoders: Attention, QAttention and MultiHeadAttention."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.ops.attention import core as core
 from flowrt_kernels.ops.common import flop_rules
+from flowrt_kernels.ops.common.operands import require_shape
 from flowrt_kernels.ops.common.precision import narrow, widen, widened
 from flowrt_kernels.ops.common.row_rules import given, leading
 from flowrt_kernels.ops.linalg.matrices import matmul
@@ -26,9 +27,9 @@ _MASKED = -10000.0
 
 
 def _padding(mask: Array, batch: int, queries: int, keys: int) -> Array:
-    """True at padding, from lengths, from ends followed by starts, or from zeros and ones."""
+    """True at padding. `mask` holds lengths, or ends followed by starts, or zeros and ones."""
     forms = (batch,), (2 * batch,), (batch, keys), (batch, queries, keys)
-    core.require_shape(mask, "the mask", *forms)
+    require_shape(mask, "the mask", *forms)
     if mask.ndim > 1:
         return mask[:, None, None] <= 0 if mask.ndim == 2 else mask[:, None] <= 0
     padding = core.beyond(mask[:batch], keys)
@@ -56,8 +57,8 @@ def _scoring(
     return core.Scoring(scale or None, bias=bias, hidden=(future,))
 
 
-def _thirds(hidden: int, given: Sequence[int] | None) -> list[int]:
-    """Where queries end and keys end, in a projection to all three."""
+def _qkv_offsets(hidden: int, given: Sequence[int] | None) -> list[int]:
+    """The offsets at which Q and K end in a packed QKV projection."""
     widths = given or (hidden // 3,) * 3
     if len(widths) != 3 or min(widths) < 1 or sum(widths) != hidden:
         raise ValueError(f"{hidden} features are not queries, keys and values of {list(widths)}")
@@ -136,7 +137,7 @@ def attention(
     refuse(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
     projected = with_bias(matmul(x, weights), bias)
     return _self_attention(
-        np.split(projected, _thirds(projected.shape[-1], qkv_hidden_sizes), axis=-1),
+        np.split(projected, _qkv_offsets(projected.shape[-1], qkv_hidden_sizes), axis=-1),
         mask_index,
         past,
         attention_bias,
@@ -181,7 +182,7 @@ def quantized_attention(
     scales = single(widen(input_scale), "input_scale") * widen(weight_scale)
     projected = real_product(x, input_zero, weights, scales, bias)
     results = _self_attention(
-        np.split(projected, _thirds(projected.shape[-1], None), axis=-1),
+        np.split(projected, _qkv_offsets(projected.shape[-1], None), axis=-1),
         mask_index,
         None if past is None else widen(past),
         None,
@@ -244,7 +245,7 @@ def _heads_of(
     biases: Sequence[Array | None] = (None, None, None)
     if bias is not None:
         hidden = [part.shape[-1] * (heads if part.ndim == 4 else 1) for part in parts]
-        core.require_shape(bias, "the bias", (sum(hidden),))
+        require_shape(bias, "the bias", (sum(hidden),))
         biases = np.split(bias, np.cumsum(hidden[:2]))
     return [
         part if at and part.ndim == 4 else core.split_heads(with_bias(part, biases[at]), heads)

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
-from flowrt_kernels.ops.attention.core import require_shape
 from flowrt_kernels.ops.attention.rotary import rows_at
 from flowrt_kernels.ops.common import flop_rules
-from flowrt_kernels.ops.common.operands import replaced
+from flowrt_kernels.ops.common.operands import replaced, require_shape
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.row_rules import before_last, rank_of
 from flowrt_kernels.ops.common.shape_rules import normalize_axis
@@ -26,7 +25,7 @@ from flowrt_kernels.specs import Spec
 
 
 def _shaped(x: Array, name: str, *shape: int) -> Array:
-    """Older exporters flatten these inputs."""
+    """A weight, scale or zero point in its full shape, since older exporters flatten them."""
     if x.size != math.prod(shape):
         require_shape(x, name, shape)
     return x.reshape(shape)
@@ -87,7 +86,7 @@ def matmul_nbits(
     K: int,
     N: int,
     block_size: int,
-    accuracy_level: int = 0,  # a floor, which float32 always meets
+    accuracy_level: int = 0,  # the least precision allowed, which float32 always meets
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Array:
@@ -96,8 +95,7 @@ def matmul_nbits(
         if block_size < 16 or block_size.bit_count() != 1:
             raise ValueError(f"block_size must be a power of two from 16 up, got {block_size}")
         blocks = -(-K // block_size)
-        if g_idx is not None:
-            require_shape(g_idx, "g_idx", (K,), (blocks * block_size,))
+        require_shape(g_idx, "g_idx", (K,), (blocks * block_size,))
         codes = split_bytes(_shaped(b, "B", N, blocks, block_size // _per_byte(bits)), bits)
         return _decode_rows(codes, scales, zero_points, g_idx, bits)[:, :K].T
 
@@ -153,7 +151,7 @@ def gather_block_quantized(
         if in_bytes:
             require_shape(parameter, name, (*blocks[:-1], -(-blocks[-1] * bits // 8)))
         else:
-            parameter = _stretched(parameter, name, blocks, blocked)
+            parameter = _expanded(parameter, name, blocks, blocked)
         if axis == blocked:
             return parameter[(slice(None),) * axis + (block_of[chosen],)]
         rows = parameter[(slice(None),) * axis + (chosen,)]
@@ -169,7 +167,7 @@ def gather_block_quantized(
     return narrow(values.reshape(replaced(shape, axis, *indices.shape)), scales.dtype)
 
 
-def _stretched(parameter: Array, name: str, blocks: tuple[int, ...], blocked: int) -> Array:
+def _expanded(parameter: Array, name: str, blocks: tuple[int, ...], blocked: int) -> Array:
     """A parameter may be shared along any axis but the quantized one."""
     sizes = enumerate(zip(parameter.shape, blocks, strict=False))
     if parameter.ndim != len(blocks) or any(

@@ -1,4 +1,4 @@
-"""Attention as language models are exported with: GroupQueryAttention and RotaryEmbedding."""
+"""The attention operators of exported language models: GroupQueryAttention, RotaryEmbedding."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.attention import core as core
 from flowrt_kernels.ops.attention.rotary import rotate, rows_at
 from flowrt_kernels.ops.common import flop_rules
-from flowrt_kernels.ops.common.operands import scalar
+from flowrt_kernels.ops.common.operands import require_shape, scalar
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.shape_rules import like_input
 from flowrt_kernels.ops.microsoft.domain import microsoft_op, refuse
@@ -39,7 +39,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Array:
-    """A single position is that of the first token."""
+    """If `position_ids` has one element, it is the position of the first token."""
     refuse(is_packed_batching=is_packed_batching, scale=scale != 1)
     if rotary_embedding_dim and not num_heads and x.ndim == 3:
         raise ValueError("rotary_embedding_dim needs num_heads")
@@ -71,7 +71,7 @@ def _split_projections(
         raise ValueError("key and value must be given together")
     q = core.split_heads(query, heads)
     for name, x in (("key", key), ("value", value)):
-        core.require_shape(x, name, (*query.shape[:2], key_heads * q.shape[3]))
+        require_shape(x, name, (*query.shape[:2], key_heads * q.shape[3]))
     return [q, core.split_heads(key, key_heads), core.split_heads(value, key_heads)]
 
 
@@ -84,7 +84,7 @@ def _cached_counts(totals: Array, valid: Array | None, length: int, bound: int) 
         )
     most = np.minimum(totals, length)
     if valid is not None:
-        core.require_shape(valid, "query_seqlens", totals.shape)
+        require_shape(valid, "query_seqlens", totals.shape)
         if ((valid < 0) | (valid > most)).any():
             raise ValueError(
                 f"query_seqlens must be from 0 to {most.tolist()}, got {valid.tolist()}"
@@ -98,7 +98,7 @@ def _appended(past: Array | None, new: Array, cached: Array, bound: int) -> Arra
     batch, heads, length, width = new.shape
     past = new[:, :, :0] if past is None else past
     held = past.shape[2] if past.ndim == 4 else 0
-    core.require_shape(past, "the past keys and values", (batch, heads, held, width))
+    require_shape(past, "the past keys and values", (batch, heads, held, width))
     if past.dtype != new.dtype:
         raise ValueError(f"the cache must be {new.dtype} like the query, got {past.dtype}")
     if cached.max(initial=0) > held:
@@ -113,7 +113,7 @@ def _appended(past: Array | None, new: Array, cached: Array, bound: int) -> Arra
 def _sink(head_sink: Array | None, smooth_softmax: int, heads: int) -> Array | None:
     if head_sink is None:
         return np.zeros(heads, FLOAT32) if smooth_softmax == 1 else None
-    core.require_shape(head_sink, "head_sink", (heads,))
+    require_shape(head_sink, "head_sink", (heads,))
     return widen(head_sink)
 
 
@@ -127,7 +127,7 @@ def _positions(position_ids: Array | None, cached: Array, length: int, first_pro
 
 
 def _attend(q: Array, k: Array, v: Array, scoring: core.Scoring, qk_output: int) -> list[Array]:
-    """The output, and any scores that were asked for. In those, a hidden key reads as zero."""
+    """The output, and the scores if they were asked for. A masked key's score is zero."""
     stages = {0: None, 1: core.Stage.MASKED, 2: core.Stage.PROBABILITIES}
     if qk_output not in stages:
         raise ValueError(f"qk_output must be 0, 1 or 2, got {qk_output}")
@@ -190,7 +190,7 @@ def group_query_attention(
         raise ValueError("seqlens_k and total_sequence_length are required")
     q, k, v = _split_projections(query, key, value, num_heads, kv_num_heads)
     batch, _, length, _ = q.shape
-    core.require_shape(seqlens_k, "seqlens_k", (batch,), (batch, 1))
+    require_shape(seqlens_k, "seqlens_k", (batch,), (batch, 1))
     totals, bound = seqlens_k.ravel() + 1, scalar(total_sequence_length, "total_sequence_length")
     cached = _cached_counts(totals, query_seqlens, length, bound)
     if do_rotary:

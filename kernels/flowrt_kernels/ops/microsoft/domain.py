@@ -11,7 +11,7 @@ microsoft_op = partial(op, domain="com.microsoft")
 
 
 def refuse(**variants: object) -> None:
-    """Raise for each named input or attribute that is in use: neither None, false nor zero."""
+    """Raise for each unsupported input or attribute that is set: not None, false or zero."""
     used = [
         name
         for name, value in variants.items()

@@ -1,4 +1,4 @@
-"""Activations, products and convolutions with a neighbouring operator folded in."""
+"""Activations, MatMul, Gemm and Conv, each fused with a neighbouring operator."""
 
 from __future__ import annotations
 
@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.attention.core import require_shape
 from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.elementwise import like_float_input
-from flowrt_kernels.ops.common.operands import require_choice
+from flowrt_kernels.ops.common.operands import require_choice, require_shape
 from flowrt_kernels.ops.common.precision import widened
 from flowrt_kernels.ops.common.row_rules import (
     aligned,

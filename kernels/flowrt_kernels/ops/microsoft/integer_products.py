@@ -1,4 +1,4 @@
-"""Exact products of 8-bit codes, with the quantizing and scaling around them folded in."""
+"""Exact 8-bit matrix products, fused with the quantizing and scaling around them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import numpy as np
 from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.attention.core import dims_of
 from flowrt_kernels.ops.common import flop_rules
-from flowrt_kernels.ops.common.elementwise import check_stretches
+from flowrt_kernels.ops.common.elementwise import check_broadcast
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.row_rules import general_product, matrix_product
 from flowrt_kernels.ops.linalg.matrices import matmul_shape
@@ -27,13 +27,13 @@ from flowrt_kernels.specs import Spec
 def real_product(
     a: Array, a_zero: Array | None, weights: Array, scales: Array, bias: Array | None
 ) -> Array:
-    """The product in float32. `scales` is that of the two operands' scales."""
+    """The product in float32. `scales` is the product of the two operands' scales."""
     sums = exact_product(a, a_zero, weights)
     scales = scales.reshape(()) if scales.size == 1 else scales
-    check_stretches("the scales", scales.shape, sums.shape)
+    check_broadcast("the scales", scales.shape, sums.shape)
     y = rescaled(sums, scales)
     if bias is not None:
-        check_stretches("the bias", bias.shape, y.shape)
+        check_broadcast("the bias", bias.shape, y.shape)
         y += widen(bias)
     return y
 
@@ -121,7 +121,7 @@ def qgemm(
     weights = once(lambda: matrix_weights(b.T if transB else b, b_zero))
     sums = exact_product(a.T if transA else a, single(a_zero, "a_zero_point"), weights)
     if c is not None:
-        check_stretches("C", c.shape, sums.shape)
+        check_broadcast("C", c.shape, sums.shape)
     factor = np.float32(alpha) * single(a_scale, "a_scale") * per_column(b_scale, weights)
     if y_scale is None and y_zero is None:
         return rescaled(sums, factor, c)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array, from_code
-from flowrt_kernels.ops.attention.core import dims_of, require_shape
+from flowrt_kernels.ops.attention.core import dims_of
 from flowrt_kernels.ops.attention.rotary import rows_at
-from flowrt_kernels.ops.common.elementwise import check_stretches
+from flowrt_kernels.ops.common.elementwise import check_broadcast
+from flowrt_kernels.ops.common.operands import require_shape
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.row_rules import aligned, before_axis, leading
 from flowrt_kernels.ops.common.shape_rules import like_input, normalize_axis
@@ -64,7 +65,7 @@ def _infer_skip(call: Call) -> list[Spec]:
 
 
 def _skip_sum(x: Array, skip: Array, bias: Array | None) -> Array:
-    check_stretches("skip", skip.shape, x.shape)
+    check_broadcast("skip", skip.shape, x.shape)
     return with_bias(widen(x) + widen(skip), None if bias is None else widen(bias))
 
 
@@ -159,7 +160,7 @@ def quantized_embed_layer_normalization(
     *rest: Array | None,
     epsilon: float = 1e-12,
 ) -> tuple[Array, Array]:
-    """The rest are five weights, the mask, and the five scales and zero points."""
+    """The other inputs are five weights, the mask, and the five scales and zero points."""
     if len(rest) != 16:
         raise ValueError(f"it takes 18 inputs, got {len(rest) + 2}")
     weights = once(

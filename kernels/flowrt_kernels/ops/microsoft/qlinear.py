@@ -1,4 +1,4 @@
-"""Operators from codes to codes: each dequantizes, applies a standard operator and quantizes."""
+"""The QLinear operators: each dequantizes, applies a standard operator and quantizes."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def dequantize_linear(
 
 
 def real_values(codes: Array | None, scale: Array | None, zero: Array | None) -> Array:
-    """An optional zero point comes before inputs that are required, so these are checked here."""
+    """Dequantize. The inputs are checked here, as required ones follow an optional zero point."""
     if codes is None or scale is None:
         raise ValueError("each quantized input and its scale are required")
     zero = None if zero is None else single(zero, "a zero point")
@@ -94,7 +94,7 @@ def _through(function: Callable[[Array], Any], x: Array, parameters: _Parameters
 
 
 def _by_table(function: Callable[[Array], Any], x: Array, parameters: _Parameters) -> Array:
-    """An elementwise function of 8-bit codes has only 256 results."""
+    """Apply an elementwise function to 8-bit codes through a table of its 256 results."""
     if x.dtype not in (np.uint8, np.int8):
         raise ValueError(f"the input must be uint8 or int8, got {x.dtype}")
     table = _through(function, np.arange(256, dtype=np.uint8).view(x.dtype), parameters)

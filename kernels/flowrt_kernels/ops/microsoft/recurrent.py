@@ -6,8 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.attention.core import dims_of, require_shape
+from flowrt_kernels.ops.attention.core import dims_of
 from flowrt_kernels.ops.common import flop_rules
+from flowrt_kernels.ops.common.operands import require_shape
 from flowrt_kernels.ops.microsoft.domain import microsoft_op
 from flowrt_kernels.ops.microsoft.integer_products import dynamic_product
 from flowrt_kernels.ops.quantization.products import matrix_weights

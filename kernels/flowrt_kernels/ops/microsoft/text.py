@@ -73,7 +73,7 @@ def _token_finder(
 
 
 def _matches(pattern: Any, text: bytes, shortest: int) -> Iterator[str]:
-    """On bytes, because RE2 would encode a string again for each search."""
+    """Search in bytes, because RE2 would encode a string again for each search."""
     position = 0
     while position < len(text) and (match := pattern.search(text, position)):
         token = match.group().decode()
@@ -114,7 +114,7 @@ def murmur_hash(x: Array, /, *, positive: int = 1, seed: int = 0) -> Array:
 
 
 def _murmur(words: Array, lengths: Array, seed: int) -> Array:
-    """All keys at once. Each is its whole words, then one that holds the rest of its bytes."""
+    """Hash all keys at once. A key is its whole words, then one word with its remaining bytes."""
     whole = lengths // 4
     tails = np.cumsum(whole + 1) - 1
     mixed = _rotated(words * np.uint32(0xCC9E2D51), 15) * np.uint32(0x1B873593)

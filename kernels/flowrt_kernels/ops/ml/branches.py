@@ -1,6 +1,6 @@
-"""Reduces every kind of split in a decision tree to one: is the feature inside an interval?
+"""Convert every kind of decision-tree split to one test: is the feature inside an interval?
 
-Six comparisons, set membership and the two ways for NaN then need one loop with no cases in it.
+One loop with no special cases then handles six comparisons, set membership and both NaN rules.
 """
 
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ LEQ, LT, GTE, GT, EQ, NEQ, MEMBER = range(7)
 _OPPOSITE = np.array([GT, GTE, LT, LEQ, NEQ, EQ])
 
 MAX_DEPTH = 50_000
-"""Of a tree. A walk takes a step for each level, so this bounds the time of one."""
+"""A tree's greatest depth, which bounds the time of a traversal."""
 
 
 class Splits(NamedTuple):
@@ -33,8 +33,7 @@ class Splits(NamedTuple):
 class Branches:
     """A row goes to `children[n, 1]` if its feature is within the bounds, else `children[n, 0]`.
 
-    NaN is within no bounds, and a bound of NaN lets nothing in. No path comes back to a branch,
-    but several may lead to one.
+    A NaN feature is outside all bounds, and a NaN bound matches nothing. Branches form a DAG.
     """
 
     features: Array
@@ -60,7 +59,7 @@ def as_branches(splits: Splits, members: Array) -> Branches:
     lows = np.choose(modes, (-endless, -endless, at, above, at))
     highs = np.choose(modes, (at, below, endless, endless, at))
 
-    # Where NaN must still count as inside, a branch that lets all numbers by comes first.
+    # Where NaN must still count as inside, an extra branch first separates it from all numbers.
     guarded = np.flatnonzero(nan_is_true)
     order = np.concatenate((np.arange(len(modes)), guarded))
     branches = Branches(features[order], lows[order], highs[order], children[order])
@@ -98,7 +97,7 @@ def _without_sets(splits: Splits, members: Array) -> Splits:
 
 
 def _require_no_cycle(children: Array) -> None:
-    """Peel off, level by level, the splits that nothing leads to. A cycle is never reached."""
+    """Kahn's algorithm: remove the splits without parents, level by level. A cycle remains."""
     parents = np.bincount(children[children >= 0], minlength=len(children))
     level = np.flatnonzero(parents == 0)
     for _ in range(MAX_DEPTH):

@@ -16,7 +16,7 @@ _VALUE_LISTS = "values_floats", "values_int64s", "values_strings", "values_tenso
 
 
 class _Index:
-    """Finds where elements stand among `keys`. NaN finds NaN, and a repeated key its last place."""
+    """Looks up elements in `keys`. NaN matches NaN, and a repeated key gives its last index."""
 
     def __init__(self, keys: Array) -> None:
         self._dtype = keys.dtype
@@ -27,7 +27,7 @@ class _Index:
             self._sorted = keys[self._places]
 
     def find(self, x: Array) -> Array:
-        """A flat array of places, with `_ABSENT` for an element that is not a key."""
+        """A flat array of indices, with `_ABSENT` for an element that is not a key."""
         if x.dtype != self._dtype:
             raise ValueError(
                 f"its keys are {display_name(self._dtype)}, but the input is "

@@ -1,6 +1,6 @@
 """What the `ai.onnx.ml` operators have in common: rows of features, and lists as attributes."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -78,8 +78,3 @@ def split_rows(name: str, items: Floats, rows: int) -> Array:
     if rows < 1 or not items or len(items) % rows:
         raise ValueError(f"{name} must divide into {rows} equal rows, got {len(items)} items")
     return np.array(items, FLOAT32).reshape(rows, -1)
-
-
-def require_choice(name: str, value: object, choices: Collection[object]) -> None:
-    if value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, got {value!r}")

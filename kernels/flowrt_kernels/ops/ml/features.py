@@ -6,6 +6,7 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.ops.common.operands import require_choice
 from flowrt_kernels.ops.common.row_rules import before_last, first_input, leading, rank_of
 from flowrt_kernels.ops.common.shape_rules import like_input, like_input_as
 from flowrt_kernels.ops.common.summation import unit_vectors
@@ -17,7 +18,6 @@ from flowrt_kernels.ops.ml.domain import (
     ml_op,
     one_list,
     prepared_ml_op,
-    require_choice,
     row_count,
 )
 from flowrt_kernels.registry import BatchAxis, Call

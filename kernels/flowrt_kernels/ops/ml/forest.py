@@ -1,4 +1,4 @@
-"""An ensemble of decision trees, checked and in one form, and its walk in plain NumPy."""
+"""A validated ensemble of decision trees, and its traversal in plain NumPy."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ from flowrt_kernels.ops.ml.domain import as_matrix
 # In the order in which TreeEnsemble numbers them.
 AGGREGATES: dict[str, np.ufunc] = {"AVERAGE": np.add, "SUM": np.add, "MIN": np.fmin, "MAX": np.fmax}
 
-# This many walks go on at once, so that their arrays fit the second-level cache.
+# This many (row, tree) pairs are traversed at once, so that their arrays fit the L2 cache.
 _WALKS = 2**14
 
 
@@ -44,7 +44,7 @@ class Forest:
         return max(len(self.roots), 1) if self.aggregate == "AVERAGE" else 1
 
     def scores(self, x: Array) -> Array:
-        """Votes are added tree by tree, in the input's precision, so ties fall alike everywhere."""
+        """Votes are added tree by tree in the input's precision, so ties are reproducible."""
         x = as_matrix(x)
         require_width(self.least_width, x.shape[1])
         combine = AGGREGATES[self.aggregate]

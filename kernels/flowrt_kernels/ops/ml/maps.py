@@ -7,16 +7,9 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import FLOAT32, INT64, STRING, Array, DType, to_code
+from flowrt_kernels.ops.common.operands import require_choice
 from flowrt_kernels.ops.common.row_rules import before_last
-from flowrt_kernels.ops.ml.domain import (
-    Ints,
-    Strings,
-    as_matrix,
-    ml_op,
-    one_list,
-    prepared_ml_op,
-    require_choice,
-)
+from flowrt_kernels.ops.ml.domain import Ints, Strings, as_matrix, ml_op, one_list, prepared_ml_op
 from flowrt_kernels.registry import Call, require_operator
 from flowrt_kernels.specs import Spec, TypedMap
 

@@ -1,4 +1,4 @@
-"""The last step of every model: from raw scores to predictions, labels and probabilities."""
+"""The last step of every classical model: from raw scores to labels and probabilities."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array, DType
 from flowrt_kernels.interrupts import import_whole
-from flowrt_kernels.ops.ml.domain import require_choice
+from flowrt_kernels.ops.common.operands import require_choice
 from flowrt_kernels.sizes import Dim
 from flowrt_kernels.specs import Spec
 
@@ -83,7 +83,7 @@ class Classification:
 
 
 def both_sides(score: Array, boundary: float) -> Array:
-    """One column of scores, after its mirror image about `boundary`."""
+    """A binary classifier's two columns: `score` mirrored about `boundary`, and `score`."""
     return np.concatenate((2 * boundary - score, score), axis=1)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.common import flop_rules
+from flowrt_kernels.ops.common.operands import require_choice
 from flowrt_kernels.ops.common.row_rules import before_last
 from flowrt_kernels.ops.ml.domain import (
     FLOAT64,
@@ -16,7 +17,6 @@ from flowrt_kernels.ops.ml.domain import (
     as_matrix,
     one_list,
     prepared_ml_op,
-    require_choice,
     row_count,
     sized,
     split_rows,
@@ -43,7 +43,7 @@ _MOST_SWEEPS = 100
 
 
 class _SupportVectors:
-    """Compares rows with the support vectors, in doubles: RBF's distances come by subtraction."""
+    """The SVM's kernel function, in doubles because RBF's distances suffer from cancellation."""
 
     def __init__(self, vectors: Floats, count: int, kernel: str, parameters: Floats) -> None:
         require_choice("kernel_type", kernel, ("LINEAR", "POLY", "RBF", "SIGMOID"))
@@ -53,7 +53,7 @@ class _SupportVectors:
         self._parameters = sized("kernel_params", parameters or (0, 0, 0), 3, FLOAT64).tolist()
 
     def combine(self, x: Array, weigh: Callable[[Array], Array]) -> Array:
-        """`weigh` of the matrix of kernel values, which is never held whole."""
+        """Apply `weigh` to the kernel matrix in blocks of rows, so that it is never held whole."""
         features, count = self._vectors.shape
         x = as_matrix(x, features).astype(FLOAT64, copy=False)
         step = max(_LEAST_BLOCK_ROWS, _BLOCK_VALUES // count)
@@ -141,9 +141,9 @@ def svm_classifier(
     support_vectors: Floats = (),
     vectors_per_class: Ints = (),
 ) -> Callable[[Array], tuple[Array, Array]]:
-    """Each pair of classes holds a contest, and the label is the class that wins most.
+    """One-vs-one classification: the label is the class that wins the most pairs.
 
-    The scores are the contests' margins, or with `prob_a` the classes' probabilities.
+    The scores are the pairs' margins, or with `prob_a` the classes' probabilities.
     """
     labels = one_list(classlabels_ints=classlabels_ints, classlabels_strings=classlabels_strings)
     classes, finish = len(labels), Regression(post_transform)
@@ -157,7 +157,7 @@ def svm_classifier(
             f"got {classes} classes and the counts {list(vectors_per_class)}"
         )
     vectors = _SupportVectors(support_vectors, sum(vectors_per_class), kernel_type, kernel_params)
-    contests = _Contests(vectors_per_class, coefficients, rho)
+    pairwise = _OneVsOne(vectors_per_class, coefficients, rho)
     calibration = [
         sized(name, items, len(rho), FLOAT32)
         for name, items in {"prob_a": prob_a, "prob_b": prob_b}.items()
@@ -165,18 +165,18 @@ def svm_classifier(
     ]
 
     def run(x: Array) -> tuple[Array, Array]:
-        scores = margins = vectors.combine(x, contests.margins)
+        scores = margins = vectors.combine(x, pairwise.margins)
         if calibration:
-            scores = contests.probabilities(margins.astype(FLOAT32), *calibration)
+            scores = pairwise.probabilities(margins.astype(FLOAT32), *calibration)
         elif classes == 2:
             scores = both_sides(margins, 0.5 if post_transform == "PROBIT" else 0.0)
-        return labels.take(contests.winners(margins)), finish(scores)
+        return labels.take(pairwise.winners(margins)), finish(scores)
 
     return run
 
 
-class _Contests:
-    """One for each pair of classes. A positive margin favours the first of the two."""
+class _OneVsOne:
+    """A binary classifier for each pair of classes. A positive margin favours the first."""
 
     def __init__(self, vectors_per_class: Ints, coefficients: Floats, rho: Floats) -> None:
         self._classes = classes = len(vectors_per_class)

@@ -1,6 +1,6 @@
-"""Reads the parallel lists in which models store trees, and refuses any that are malformed.
+"""Read the parallel lists in which models store trees, and refuse any that are malformed.
 
-Whatever passes here is safe to walk without checking a bound.
+A forest that passes these checks can be traversed without bounds checks.
 """
 
 from collections.abc import Mapping
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from flowrt_kernels.dtypes import BOOL, INT64, Array
+from flowrt_kernels.ops.common.operands import require_choice
 from flowrt_kernels.ops.ml.branches import MEMBER, Splits, as_branches
-from flowrt_kernels.ops.ml.domain import FLOAT64, require_choice, sized
+from flowrt_kernels.ops.ml.domain import FLOAT64, sized
 from flowrt_kernels.ops.ml.forest import AGGREGATES, Forest, group_votes
 
 MAX_TARGETS = 2**24
@@ -50,10 +51,10 @@ def read_named_nodes(
 
     modes = _read_modes(attributes["nodes_modes"])
     inner, trees = modes != _LEAF, column("nodes_treeids")
-    directory = _Directory(trees, column("nodes_nodeids"))
+    node_index = _NodeIndex(trees, column("nodes_nodeids"))
     numbers = np.where(inner, inner.cumsum() - 1, -(~inner).cumsum())
     if_false, if_true = (
-        directory.find(name, trees[inner], column(name)[inner])
+        node_index.find(name, trees[inner], column(name)[inner])
         for name in ("nodes_falsenodeids", "nodes_truenodeids")
     )
     splits = Splits(
@@ -78,8 +79,8 @@ def read_named_nodes(
         for name in ("treeids", "nodeids", "ids")
     )
     _require_below(f"{prefix}_ids", targets, len(base))
-    voters = numbers[directory.find(f"{prefix}_nodeids", vote_trees, vote_nodes)]
-    cast = voters < 0  # Some converters give inner nodes votes, which no walk ends on.
+    voters = numbers[node_index.find(f"{prefix}_nodeids", vote_trees, vote_nodes)]
+    cast = voters < 0  # Some converters give votes to inner nodes, where they never count.
     votes = group_votes(~voters[cast], targets[cast], weights[cast], count - len(if_true))
     return Forest(numbers[roots], branches, votes, aggregate, base)
 
@@ -119,7 +120,7 @@ def read_indexed_nodes(attributes: Mapping[str, Any], aggregate: str) -> Forest:
     return Forest(roots, branches, votes, aggregate, base)
 
 
-class _Directory:
+class _NodeIndex:
     """Finds a node's position in the lists from its tree's id and its own."""
 
     def __init__(self, trees: Array, ids: Array) -> None:
@@ -133,7 +134,7 @@ class _Directory:
             raise ValueError(f"tree {trees[repeated[0]]} has two nodes of id {ids[repeated[0]]}")
 
     def _keys(self, trees: Array, ids: Array) -> Array:
-        """Made of ranks, since the ids themselves may be too large to combine."""
+        """A key for each (tree, id) pair, made of ranks since the ids may be too large."""
         known_trees, known_ids = self._known
         keys: Array = known_trees.searchsorted(trees) * len(known_ids) + known_ids.searchsorted(ids)
         return keys

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.ops.common.operands import require_choice
 from flowrt_kernels.ops.common.row_rules import before_last
 from flowrt_kernels.ops.internal.portable import DOMAIN
 from flowrt_kernels.ops.ml.domain import (
@@ -16,7 +17,6 @@ from flowrt_kernels.ops.ml.domain import (
     Strings,
     one_list,
     prepared_ml_op,
-    require_choice,
     row_count,
     sized,
     working_dtype,
@@ -68,7 +68,7 @@ def forest_outputs(scores: Array, /, *, head: Regression | Classification) -> Va
 
 
 def _check_width(call: Call) -> None:
-    """Where the input's width is declared, a feature beyond it need not wait for a run."""
+    """Refuse a feature index past the input's declared width at load, not at the first run."""
     shape, features = call[0].shape, call.attributes["nodes_featureids"]
     if shape and isinstance(width := shape[-1], int) and max(features, default=0) >= width:
         nodes = zip(features, call.attributes["nodes_modes"], strict=False)

@@ -18,7 +18,7 @@ from flowrt_kernels.ops.common.elementwise import require_float
 from flowrt_kernels.ops.common.operands import require_sizes, scalar
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.row_rules import first_input
-from flowrt_kernels.ops.common.shape_rules import like_input
+from flowrt_kernels.ops.common.shape_rules import like_input, like_input_or_dtype
 from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.specs import Spec
 
@@ -72,11 +72,6 @@ def _infer_from_attributes(call: Call) -> Spec:
     return Spec(from_code(call.attributes["dtype"]), tuple(call.attributes["shape"]))
 
 
-def _infer_like(call: Call) -> Spec:
-    code = call.attributes["dtype"]
-    return Spec(call[0].dtype if code is None else from_code(code), call[0].shape)
-
-
 @op("RandomUniform", infer=_infer_from_attributes, pure=False, prepared=True)
 def random_uniform(
     *, shape: _Shape, dtype: int = 1, low: float = 0.0, high: float = 1.0, seed: float | None = None
@@ -85,7 +80,7 @@ def random_uniform(
     return lambda: draw(shape, from_code(dtype))
 
 
-@op("RandomUniformLike", infer=_infer_like, pure=False, prepared=True)
+@op("RandomUniformLike", infer=like_input_or_dtype, pure=False, prepared=True)
 def random_uniform_like(
     like: Array | None,
     /,
@@ -112,7 +107,7 @@ def random_normal(
     return lambda: draw(shape, from_code(dtype))
 
 
-@op("RandomNormalLike", infer=_infer_like, pure=False, prepared=True)
+@op("RandomNormalLike", infer=like_input_or_dtype, pure=False, prepared=True)
 def random_normal_like(
     like: Array | None,
     /,
@@ -126,7 +121,7 @@ def random_normal_like(
     return lambda x: draw(x.shape, _type_or(dtype, x.dtype))
 
 
-@op("Bernoulli", since=15, infer=_infer_like, pure=False, prepared=True)
+@op("Bernoulli", since=15, infer=like_input_or_dtype, pure=False, prepared=True)
 def bernoulli(
     probabilities: Array | None, /, *, dtype: int | None = None, seed: float | None = None
 ) -> Callable[[Array], Array]:
@@ -181,7 +176,7 @@ def _dropout_rows(call: Call) -> Iterable[BatchAxis]:
 def dropout_with_numeric_mask(
     x: Array, /, *, ratio: float = 0.5, is_test: int = 0, output_count: int
 ) -> Any:
-    """Before opset 12 it is the runtime that chooses the mode, and this one only infers."""
+    """Before opset 12 the runtime chooses the mode, and flowrt always chooses inference."""
     return _keep_all(x, x.dtype, output_count)
 
 

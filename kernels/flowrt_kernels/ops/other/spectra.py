@@ -14,12 +14,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, from_code
-from flowrt_kernels.ops.common.operands import fixed, replaced, scalar
+from flowrt_kernels.ops.common.operands import fixed, replaced, scalar, scalar_dim
 from flowrt_kernels.ops.common.precision import narrow, widened
 from flowrt_kernels.ops.common.row_rules import axes_except, leading
 from flowrt_kernels.ops.common.shape_rules import normalize_axis, unknown_shape
 from flowrt_kernels.registry import BatchAxis, Call, op
-from flowrt_kernels.sizes import Dim
 from flowrt_kernels.specs import Spec
 
 
@@ -28,10 +27,6 @@ def _count(x: Array, name: str, least: int = 1) -> int:
     if count < least:
         raise ValueError(f"{name} must be at least {least}, got {count}")
     return count
-
-
-def _only_dim(spec: Spec) -> Dim:
-    return spec.dims[0] if spec.dims else sizes.unknown()
 
 
 def _as_numbers(signal: Array) -> Array:
@@ -60,14 +55,14 @@ def _infer_dft(call: Call) -> Spec:
     if x.shape is None:
         return Spec(x.dtype)
     parts = 1 if to_real else 2
-    axis = call.attributes.get("axis", -2) if given_axis is None else _only_dim(given_axis)
+    axis = call.attributes.get("axis", -2) if given_axis is None else scalar_dim(given_axis)
     if not isinstance(axis, int):
         same = given_length is None and not onesided
         leading = x.shape[:-1] if same else unknown_shape(len(x.shape) - 1)
         return Spec(x.dtype, (*(leading or ()), parts))
     axis = _signal_axis(axis, len(x.shape))
     if given_length is not None:
-        length = _only_dim(given_length)
+        length = scalar_dim(given_length)
     else:
         length = 2 * (x.shape[axis] - 1) if to_real else x.shape[axis]
     bins = length // 2 + 1 if onesided and not inverse else length
@@ -114,12 +109,12 @@ def _infer_stft(call: Call) -> Spec:
     signal, window, given_length = call[0], call.optional(2), call.optional(3)
     batch, samples = (signal.shape or (sizes.unknown(), sizes.unknown()))[:2]
     if given_length is not None:
-        length = _only_dim(given_length)
+        length = scalar_dim(given_length)
     elif window is not None:
         length = window.shape[0] if window.shape else sizes.unknown()
     else:
         length = samples
-    step = _only_dim(call[1])
+    step = scalar_dim(call[1])
     frames = sizes.unknown() if step == 0 else (samples - length) // step + 1
     bins = length // 2 + 1 if call.attributes["onesided"] else length
     return Spec(signal.dtype, (batch, frames, bins, 2))
@@ -156,7 +151,7 @@ def stft(
 
 
 def _infer_window(call: Call) -> Spec:
-    return Spec(from_code(call.attributes["output_datatype"]), (_only_dim(call[0]),))
+    return Spec(from_code(call.attributes["output_datatype"]), (scalar_dim(call[0]),))
 
 
 def _cosine_window(size: Array, weights: Sequence[float], periodic: int, code: int) -> Array:
@@ -191,7 +186,7 @@ def hamming_window(
 
 
 def _infer_mel_weights(call: Call) -> Spec:
-    shape = (_only_dim(call[1]) // 2 + 1, _only_dim(call[0]))
+    shape = (scalar_dim(call[1]) // 2 + 1, scalar_dim(call[0]))
     return Spec(from_code(call.attributes["output_datatype"]), shape)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.ops.common.elementwise import (
-    check_stretches,
+    check_broadcast,
     common_type,
     elementwise_op,
     like_float_input,
@@ -44,7 +44,7 @@ def _infer_prelu(call: Call) -> Spec:
 @elementwise_op("PRelu", since=7, infer=_infer_prelu)
 @widened
 def prelu(x: Array, slope: Array, /) -> Array:
-    check_stretches("slope", slope.shape, x.shape)
+    check_broadcast("slope", slope.shape, x.shape)
     return np.where(x < 0, x * slope, x)
 
 
@@ -170,14 +170,14 @@ def infer_along_axis(call: Call) -> Spec:
     return like_float_input(call)
 
 
-def _below_peak(x: Array, axis: int) -> Any:
+def _minus_max(x: Array, axis: int) -> Any:
     return x - x.max(normalize_axis(axis, x.ndim), keepdims=True, initial=-np.inf)
 
 
 @op("Softmax", since=13, infer=infer_along_axis, rows=outside_axis)
 @widened
 def softmax(x: Array, /, *, axis: int = -1) -> Any:
-    weights = _below_peak(x, axis)
+    weights = _minus_max(x, axis)
     np.exp(weights, out=weights)
     weights /= plain_sum(weights, (axis,))
     return weights
@@ -186,8 +186,8 @@ def softmax(x: Array, /, *, axis: int = -1) -> Any:
 @op("LogSoftmax", since=13, infer=infer_along_axis, rows=outside_axis)
 @widened
 def log_softmax(x: Array, /, *, axis: int = -1) -> Any:
-    shifted = _below_peak(x, axis)
-    # The peak's own weight of 1 stays out of the sum, where it would swallow tiny ones.
+    shifted = _minus_max(x, axis)
+    # The maximum's own term of 1 stays out of the sum, where it would swallow tiny ones.
     peaks = shifted == 0
     others = plain_sum(np.exp(shifted) - peaks, (axis,))
     shifted -= np.log1p(others + (peaks.sum(axis, keepdims=True) - 1).astype(x.dtype))

@@ -19,13 +19,13 @@ from flowrt_kernels.dtypes import Array
 from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.ops.common.elementwise import (
     Element,
-    carrying,
     common_type,
     declare_axis_broadcast,
     declare_binary,
     declare_unary,
     elementwise_op,
     like_float_input,
+    propagating,
     same_type_broadcast,
     type_of,
 )
@@ -55,7 +55,7 @@ def divide(a: Array, b: Array) -> Any:
 
 
 def _without_overflow(function: Element) -> Element:
-    """Exporters write the largest integer for "no end", and sums with that wrap round."""
+    """Do not compute with the huge integers that exporters write for "no end": sums would wrap."""
 
     def element(*operands: Dim) -> Dim | None:
         huge = any(isinstance(dim, int) and abs(dim) >= _INT32_MAX for dim in operands)
@@ -83,7 +83,7 @@ _BINARY: dict[str, tuple[Callable[[Array, Array], Any], Element]] = {
 }
 for _name, (_function, _element) in _BINARY.items():
     declare_axis_broadcast(_name, _function)
-    declare_binary(_name, _function, carrying(_element))
+    declare_binary(_name, _function, propagating(_element))
 
 
 def _infer_mod(call: Call) -> Spec:
@@ -91,7 +91,7 @@ def _infer_mod(call: Call) -> Spec:
         quotient = (_truncated_quotient if call.attributes["fmod"] else _floored_quotient)(a, b)
         return None if quotient is None else a - quotient * b
 
-    return carrying(remainder)(call)
+    return propagating(remainder)(call)
 
 
 @elementwise_op("Mod", since=10, infer=_infer_mod)
@@ -129,12 +129,12 @@ def _fold(function: np.ufunc, inputs: tuple[Array, ...]) -> Array:
     return np.asarray(reduce(function, map(widen, inputs)))
 
 
-@elementwise_op("Max", infer=carrying(lambda *dims: reduce(sizes.maximum, dims)))
+@elementwise_op("Max", infer=propagating(lambda *dims: reduce(sizes.maximum, dims)))
 def maximum(first: Array, /, *rest: Array) -> Array:
     return narrow(_fold(np.maximum, (first, *rest)), first.dtype)
 
 
-@elementwise_op("Min", infer=carrying(lambda *dims: reduce(sizes.minimum, dims)))
+@elementwise_op("Min", infer=propagating(lambda *dims: reduce(sizes.minimum, dims)))
 def minimum(first: Array, /, *rest: Array) -> Array:
     return narrow(_fold(np.minimum, (first, *rest)), first.dtype)
 
@@ -191,8 +191,8 @@ def erf(x: Array, /) -> Any:
     return import_whole("scipy.special").erf(x)
 
 
-declare_unary("Neg", np.negative, carrying(operator.neg))
-declare_unary("Abs", np.abs, carrying(lambda dim: sizes.maximum(dim, -dim)))
+declare_unary("Neg", np.negative, propagating(operator.neg))
+declare_unary("Abs", np.abs, propagating(lambda dim: sizes.maximum(dim, -dim)))
 declare_unary("Sign", np.sign, since=9)
 
 _FLOAT_FUNCTIONS: dict[str, tuple[np.ufunc, int]] = {

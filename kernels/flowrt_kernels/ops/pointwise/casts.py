@@ -34,7 +34,7 @@ def convert(x: Array, dtype: DType, saturate: bool = True, round_mode: str = "up
     else:
         x = widen(x)
     if dtype == STRING:
-        return np.array([_spell(n) for n in x.ravel().tolist()], STRING).reshape(x.shape)
+        return np.array([_format_number(n) for n in x.ravel().tolist()], STRING).reshape(x.shape)
     if dtype == _POWER_OF_TWO:
         return _to_power_of_two(x, saturate, round_mode)
     if dtype in _SUB_BYTE_INTEGERS and x.dtype.kind == "f":
@@ -68,7 +68,7 @@ def _to_power_of_two(x: Array, saturate: bool, round_mode: str) -> Array:
     return np.asarray(code.astype(np.uint8).view(_POWER_OF_TWO))
 
 
-def _spell(number: float) -> str:
+def _format_number(number: float) -> str:
     if isinstance(number, int):
         return str(int(number))
     if math.isnan(number):

@@ -9,12 +9,12 @@ import numpy as np
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import BOOL, Array, display_name
 from flowrt_kernels.ops.common.elementwise import (
-    carrying,
     common_type,
     declare_axis_broadcast,
     declare_binary,
     declare_unary,
     elementwise_op,
+    propagating,
     same_type_broadcast,
 )
 from flowrt_kernels.ops.common.precision import widen
@@ -50,7 +50,7 @@ _COMPARISONS: dict[str, tuple[np.ufunc, Callable[[Dim, Dim], bool | None], int]]
     "GreaterOrEqual": (np.greater_equal, lambda a, b: _is_less(b, a + 1), 12),
 }
 for _name, (_function, _decide, _since) in _COMPARISONS.items():
-    declare_binary(_name, _function, carrying(_decide, _infer_predicate), _since)
+    declare_binary(_name, _function, propagating(_decide, _infer_predicate), _since)
     if _since == 7:
         declare_axis_broadcast(_name, _function, _like_input_as_bool)
 
@@ -87,7 +87,7 @@ def _infer_where(call: Call) -> Spec:
 
 
 @elementwise_op(
-    "Where", since=9, infer=carrying(lambda chosen, x, y: x if chosen else y, _infer_where)
+    "Where", since=9, infer=propagating(lambda chosen, x, y: x if chosen else y, _infer_where)
 )
 def where(condition: Array, x: Array, y: Array, /) -> Array:
     if condition.dtype != BOOL:

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions of 8-bit codes: exact, and yet computed by BLAS.
+"""Exact 8-bit matrix products and convolutions, computed in floats so that BLAS does them.
 
 NumPy's integer product is a plain loop. A float sum of whole numbers is exact, in any order, as
 long as every partial sum fits in the significand, and the weights bound those sums.
@@ -10,7 +10,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array, DType
 from flowrt_kernels.ops.common import flop_rules
-from flowrt_kernels.ops.common.elementwise import check_stretches
+from flowrt_kernels.ops.common.elementwise import check_broadcast
 from flowrt_kernels.ops.common.precision import is_float, widen
 from flowrt_kernels.ops.common.row_rules import leading, matrix_product
 from flowrt_kernels.ops.linalg.matrices import matmul, matmul_shape
@@ -50,7 +50,7 @@ def per_row(parameter: Array, a: Array) -> Array:
     if parameter.size == 1:
         return parameter.reshape(())
     parameter = parameter[:, None] if parameter.ndim == 1 else parameter
-    check_stretches("a scale or zero point for each row", parameter.shape, (*a.shape[:-1], 1))
+    check_broadcast("a scale or zero point for each row", parameter.shape, (*a.shape[:-1], 1))
     return parameter
 
 
@@ -58,7 +58,7 @@ def per_column(parameter: Array, b: Array) -> Array:
     if parameter.size == 1:
         return parameter.reshape(())
     columns = (*b.shape[:-2], 1, b.shape[-1]) if b.ndim > 1 else ()
-    check_stretches("a scale or zero point for each column", parameter.shape, columns)
+    check_broadcast("a scale or zero point for each column", parameter.shape, columns)
     return parameter
 
 

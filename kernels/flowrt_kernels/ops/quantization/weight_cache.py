@@ -1,4 +1,4 @@
-"""Quantized weights are decoded once where they are constant, and on every call where not."""
+"""Decode quantized weights once if they are constant, and otherwise on every call."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _Function = Callable[..., Any]
 
 
 class Once(Protocol):
-    """Gives what `decode` returns, which must be derived from the weight inputs alone."""
+    """Returns `decode()`, cached if possible. It must depend on the weight inputs alone."""
 
     def __call__(self, decode: Callable[[], _Decoded], /) -> _Decoded: ...
 
@@ -27,8 +27,8 @@ def weights_at(*positions: int) -> Callable[[_Function], _Function]:
 
     def decorate(kernel: _Function) -> _Function:
         def prepare(*constants: Array | None, **attributes: Any) -> _Function:
-            # Either omitted or computed: only a call tells which.
-            doubtful = [at for at in positions if at < len(constants) and constants[at] is None]
+            # A weight that is not constant is either omitted or computed, which only a call shows.
+            not_constant = [at for at in positions if at < len(constants) and constants[at] is None]
             kept: list[Any] = []
 
             def keep(decode: Callable[[], Any]) -> Any:
@@ -37,7 +37,7 @@ def weights_at(*positions: int) -> Callable[[_Function], _Function]:
                 return kept[0]
 
             def run(*inputs: Array | None) -> Any:
-                varies = any(inputs[at] is not None for at in doubtful)
+                varies = any(inputs[at] is not None for at in not_constant)
                 return kernel(_every_time if varies else keep, *inputs, **attributes)
 
             return run

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM: the equations of one time step. `recurrence` runs them."""
+"""RNN, GRU and LSTM: the equations of one time step. `layers.py` loops over the steps."""
 
 from collections.abc import Sequence
 from typing import TypeAlias
@@ -7,13 +7,13 @@ import numpy as np
 
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.common import flop_rules
+from flowrt_kernels.ops.common.operands import require_shape
 from flowrt_kernels.ops.common.precision import widened
 from flowrt_kernels.ops.recurrent.layers import (
     Cell,
     Function,
     Recurrence,
     State,
-    check_shape,
     infer_recurrent,
     recurrent_rows,
 )
@@ -30,15 +30,15 @@ def _checked_hidden_size(
     if x.ndim != 3 or r.ndim != 3:
         raise ValueError(f"X and R must have rank 3, got {x.ndim} and {r.ndim}")
     directions, hidden = len(layer.backwards), declared or int(r.shape[2])
-    check_shape("W", w, (directions, gates * hidden, x.shape[2]))
-    check_shape("R", r, (directions, gates * hidden, hidden))
+    require_shape(w, "W", (directions, gates * hidden, x.shape[2]))
+    require_shape(r, "R", (directions, gates * hidden, hidden))
     return hidden
 
 
 def _biases(layer: Recurrence, bias: Array | None, width: int, like: Array) -> Array:
     """[direction, 2, width]: the input's bias and the state's."""
     shape = (len(layer.backwards), 2 * width)
-    check_shape("B", bias, shape)
+    require_shape(bias, "B", shape)
     return (np.zeros(shape, like.dtype) if bias is None else bias).reshape(shape[0], 2, width)
 
 
@@ -154,11 +154,11 @@ def run_lstm(
     and of R and return a new array.
     """
     n, biases = hidden, _biases(layer, bias, 4 * hidden, x)
-    check_shape("P", peepholes, (len(products), 3 * n))
+    require_shape(peepholes, "P", (len(products), 3 * n))
 
     def cell(direction: int, project: Function, recur: Function) -> Cell:
         f, g = layer.gate(direction, 0), layer.gate(direction, 1)
-        squash = layer.activations[direction][2]  # `clip` bounds the gates, not the cell state
+        activation = layer.activations[direction][2]  # `clip` bounds the gates, not the cell state
         peep = None if peepholes is None else peepholes[direction].reshape(3, n)
 
         def step(projected: Array, state: State) -> State:
@@ -169,10 +169,10 @@ def run_lstm(
                 z[:, :n] += peep[0] * c
                 z[:, 2 * n : 3 * n] += peep[2] * c
             gates = f(z[:, : 3 * n])
-            admit, forget = gates[:, :n], gates[:, 2 * n :]
-            c = (1 - admit if input_forget else forget) * c + admit * g(z[:, 3 * n :])
-            emit = gates[:, n : 2 * n] if peep is None else f(z[:, n : 2 * n] + peep[1] * c)
-            return emit * squash(c), c
+            input_gate, forget = gates[:, :n], gates[:, 2 * n :]
+            c = (1 - input_gate if input_forget else forget) * c + input_gate * g(z[:, 3 * n :])
+            output_gate = gates[:, n : 2 * n] if peep is None else f(z[:, n : 2 * n] + peep[1] * c)
+            return output_gate * activation(c), c
 
         return Cell(_biased(project, biases[direction, 0] + biases[direction, 1]), step)
 

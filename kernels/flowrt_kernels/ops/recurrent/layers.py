@@ -13,7 +13,7 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.common.operands import require_choice
+from flowrt_kernels.ops.common.operands import require_choice, require_shape
 from flowrt_kernels.ops.common.row_rules import given
 from flowrt_kernels.registry import BatchAxis, Call
 from flowrt_kernels.specs import Spec
@@ -135,14 +135,9 @@ class Recurrence:
         state = np.zeros((len(self.backwards), batch, hidden), like.dtype)
         if given is not None:
             view = state.swapaxes(0, 1) if self.batch_first else state
-            check_shape("an initial state", given, view.shape)
+            require_shape(given, "an initial state", view.shape)
             view[...] = given
         return state
-
-
-def check_shape(name: str, array: Array | None, shape: tuple[int, ...]) -> None:
-    if array is not None and array.shape != shape:
-        raise ValueError(f"{name} must have shape {list(shape)}, got {list(array.shape)}")
 
 
 def _directions(direction: str) -> tuple[bool, ...]:
@@ -159,8 +154,8 @@ def _activation(name: str, unused: Sequence[list[float]]) -> Function:
 
 
 def _live_steps(lengths: Array | None, steps: int, batch: int) -> Array | None:
-    """[step, batch, 1]: whether a sequence has this step. None if all of them have all."""
-    check_shape("sequence_lens", lengths, (batch,))
+    """A mask [step, batch, 1] of the steps within each sequence. None if all are full length."""
+    require_shape(lengths, "sequence_lens", (batch,))
     if lengths is None or (lengths == steps).all():
         return None
     wrong = lengths[(lengths < 0) | (lengths > steps)]

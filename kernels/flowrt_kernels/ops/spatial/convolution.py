@@ -22,7 +22,7 @@ _BLOCK = 1 << 20
 
 
 def blocks(shape: Sequence[int], cost: int) -> Iterator[tuple[slice, ...]]:
-    """Cut `shape`, whose cells each need `cost` temporary elements, leading axes first."""
+    """Tile `shape`, leading axes first, where each element needs `cost` temporary elements."""
     tile: list[int] = []
     for size in reversed(shape):
         tile.insert(0, max(1, min(size, _BLOCK // max(cost, 1))))
@@ -173,18 +173,18 @@ def _spread(x: Array, w: Array, window: Window, grid: WindowGrid, group: int) ->
     depth, row = math.prod(w.shape[1:]), math.prod(shape[1:])
     matrices = w.reshape(group, channels // group, depth).swapaxes(1, 2)
     cells = x.reshape(batch, group, channels // group, shape[0] * row)
-    canvas = _Canvas((batch, group, w.shape[1]), window, shape, grid, x.dtype)
+    total = _Accumulator((batch, group, w.shape[1]), window, shape, grid, x.dtype)
     for images, groups, rows in blocks((batch, group, shape[0]), depth * row):
         part = cells[images, groups, :, rows.start * row : rows.stop * row]
         # With one channel a group the product is an outer one, which matmul does without BLAS.
         columns = matrices[groups] * part if channels == group else matrices[groups] @ part
         patches = columns.reshape(*part.shape[:2], *w.shape[1:], rows.stop - rows.start, *shape[1:])
-        canvas.add(patches, (images, groups), rows.start)
-    return np.ascontiguousarray(canvas.kept).reshape(batch, group * w.shape[1], *grid.output)
+        total.add(patches, (images, groups), rows.start)
+    return np.ascontiguousarray(total.kept).reshape(batch, group * w.shape[1], *grid.output)
 
 
-class _Canvas:
-    """Zeros to which patches are added. `kept` is what is left of them after cropping."""
+class _Accumulator:
+    """A padded buffer that patches are added into. `kept` is the part left after cropping."""
 
     def __init__(
         self, lead: Ints, window: Window, counts: Sequence[int], grid: WindowGrid, dtype: DType
@@ -243,9 +243,9 @@ def col2im(
         raise ValueError(f"the input must have shape [N, C*{taps}, {places}], got {list(x.shape)}")
     lead = (len(x), x.shape[1] // taps)
     patches = widen(x).reshape(lead + window.kernel + counts)
-    canvas = _Canvas(lead, window, counts, WindowGrid(before, after, image), patches.dtype)
-    canvas.add(patches)
-    return canvas.kept.astype(x.dtype, copy=False)
+    total = _Accumulator(lead, window, counts, WindowGrid(before, after, image), patches.dtype)
+    total.add(patches)
+    return total.kept.astype(x.dtype, copy=False)
 
 
 def _infer_causal_conv(call: Call) -> list[Spec]:

@@ -1,4 +1,4 @@
-"""Operators on an object detector's boxes: pooling inside them, and thinning them out."""
+"""Operators on an object detector's boxes: RoI pooling and non-maximum suppression."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from flowrt_kernels.ops.spatial.windows import Ints
 from flowrt_kernels.registry import Call, op
 from flowrt_kernels.specs import Spec
 
-# A box's size decides how many points RoiAlign samples, so a wild one could ask for any memory.
+# A box's size decides how many points RoiAlign samples, so a huge box could exhaust memory.
 MAX_SAMPLES_PER_SIDE = 1 << 22
 # With more samples than this across a bin, merging those that read the same cell saves time.
 _FEW_SAMPLES = 8
@@ -49,7 +49,7 @@ def _image_numbers(numbers: Array, batch: int) -> list[int]:
 
 
 def _bin_taps(start: Array, bin_size: Array, bins: int, samples: int, size: int) -> Taps:
-    """Evenly spread samples in each bin along one axis. Over a cell outside, they read zero."""
+    """Evenly spaced samples in each bin of one axis. More than a cell outside, they read zero."""
     within = (np.arange(samples, dtype=start.dtype) + 0.5) * bin_size / samples
     positions = start + np.arange(bins, dtype=start.dtype)[:, None] * bin_size + within
     cells, weights = filter_taps(np.clip(positions, 0, size - 1), "linear")

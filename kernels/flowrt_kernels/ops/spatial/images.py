@@ -29,7 +29,7 @@ def _infer(call: Call) -> Spec:
 
 @cache
 def _import_pillow() -> None:
-    """With its decoders, which it would import when it opens an image."""
+    """Import Pillow with its decoders, which it would otherwise import during a run."""
     uninterrupted(import_whole("PIL.Image").init)
 
 

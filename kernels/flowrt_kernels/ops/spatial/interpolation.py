@@ -1,4 +1,4 @@
-"""Reading a tensor between its cells, for resizing, warping and deformable convolution."""
+"""Interpolation filters and sampling, for resizing, warping and deformable convolution."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from flowrt_kernels.ops.common.precision import widen
 
 
 class Taps(NamedTuple):
-    """The cells along one axis that each position reads, and their weights: [tap, *positions]."""
+    """The indices along one axis that each position reads, and their weights: [tap, *positions]."""
 
     cells: Array
     weights: Array
@@ -40,7 +40,7 @@ def filter_taps(positions: Array, mode: str, cubic_a: float = -0.75, stretch: fl
 
 
 def blendable(x: Array) -> Array:
-    """`x` in floats that are wide enough to blend its values."""
+    """`x` in floats that are wide enough to interpolate its values."""
     if x.dtype == STRING:
         raise ValueError("strings cannot be interpolated; use mode 'nearest'")
     x = widen(x)
@@ -48,7 +48,7 @@ def blendable(x: Array) -> Array:
 
 
 def saturate(values: Array, dtype: DType) -> Array:
-    """Blended values as `dtype`. A cubic filter overshoots, which must not wrap an integer."""
+    """Interpolated values as `dtype`, clipped because a cubic filter overshoots."""
     if dtype.kind not in "iu":
         return values.astype(dtype, copy=False)
     limits = np.iinfo(dtype)
@@ -58,7 +58,7 @@ def saturate(values: Array, dtype: DType) -> Array:
 
 
 class Sampler:
-    """Images [N, C, *spatial], stored a cell to a row so that one read takes every channel."""
+    """Images [N, C, *spatial], stored channels-last so that one read takes every channel."""
 
     def __init__(self, images: Array) -> None:
         self._shape = images.shape[2:]

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from flowrt_kernels.dtypes import INT64, Array, DType
-from flowrt_kernels.ops.common.operands import replaced
+from flowrt_kernels.ops.common.operands import channel_count, replaced
 from flowrt_kernels.ops.common.precision import widen
 from flowrt_kernels.ops.common.row_rules import leading
 from flowrt_kernels.ops.common.shape_rules import unknown_shape
@@ -39,14 +39,14 @@ def _infer_max_pool(call: Call) -> list[Spec]:
 
 
 def _lines(window: Window, x: Array) -> list[tuple[int, Line]]:
-    """A box is separable, so pools go an axis at a time. Those that shrink the most go first."""
+    """Pooling is separable, so it runs one axis at a time, the most shrinking axis first."""
     before, _, counts = window.place(x.shape[2:])
     lines = enumerate(window.lines(x.shape[2:], before, counts), start=2)
     return sorted(lines, key=lambda item: item[1].windows / max(item[1].size, 1))
 
 
 def _steps(line: Line) -> Iterator[tuple[slice, slice]]:
-    """Windows and their cells: a tap of all windows at a time, or a window, whichever are fewer."""
+    """Pairs of windows and cells. It iterates over taps or over windows, whichever are fewer."""
     if line.kernel <= line.windows:
         return ((windows, cells) for _, windows, cells in line.by_tap())
     return ((slice(index, index + 1), line.cells(index)) for index in range(line.windows))
@@ -78,7 +78,7 @@ def _lowest(x: Array) -> float:
 
 
 def _max_pool_rows(call: Call) -> Iterable[BatchAxis]:
-    """The indices count through the whole batch."""
+    """No batch axis if indices are output, since they count through the whole batch."""
     return leading(0)(call) if call.output_count == 1 else []
 
 
@@ -106,7 +106,7 @@ def max_pool(
         raise ValueError(f"storage_order must be 0 or 1, got {storage_order}")
     numbers = np.arange(x.size, dtype=np.min_scalar_type(x.size)).reshape(x.shape)
     for axis, line in _lines(window, x):
-        peaks, numbers = _first_at_peak(peaks, numbers, axis, line)
+        peaks, numbers = _max_and_argmax(peaks, numbers, axis, line)
     found = numbers != np.iinfo(numbers.dtype).max
     if storage_order:
         image, channel, *place = np.unravel_index(numbers[found], x.shape)
@@ -115,7 +115,7 @@ def max_pool(
     return peaks.astype(x.dtype, copy=False), np.where(found, numbers.astype(INT64), -1)
 
 
-def _first_at_peak(x: Array, numbers: Array, axis: int, line: Line) -> tuple[Array, Array]:
+def _max_and_argmax(x: Array, numbers: Array, axis: int, line: Line) -> tuple[Array, Array]:
     """Each window's largest value, and the lowest number among the cells that have it.
 
     Numbers are unsigned, and one with all its bits set means no cell.
@@ -181,7 +181,7 @@ def _norms(x: Array, p: float, lines: Iterable[tuple[int, Line]]) -> Array:
 
 
 def _norms_along(x: Array, p: float, axis: int, line: Line) -> Array:
-    """Each window is divided by its largest cell, so that no power overflows and not all vanish."""
+    """Each window is divided by its largest element, so that powers neither overflow nor vanish."""
     peaks = _pool_axis(np.maximum, 0, x, axis, line)
     scales = np.where((peaks > 0) & (peaks < np.inf), peaks, 1)
     sums = _pool_axis(np.add, 0, x, axis, line, lambda at, cells: (x[cells] / scales[at]) ** p)
@@ -211,15 +211,10 @@ def _infer_global_pool(call: Call) -> Spec:
     return Spec(call[0].dtype, None if shape is None else shape[:2] + (1,) * len(shape[2:]))
 
 
-def _require_channels(x: Array) -> None:
-    if x.ndim < 2:
-        raise ValueError(f"the input needs a batch axis and a channel axis, got rank {x.ndim}")
-
-
 def _pool_globally(combine: np.ufunc, x: Array, initial: float = 0) -> Array:
-    _require_channels(x)
+    channels = channel_count(x)
     # NumPy sums pairwise, and so accurately, only along a contiguous axis.
-    planes = np.ascontiguousarray(x).reshape(*x.shape[:2], math.prod(x.shape[2:]))
+    planes = np.ascontiguousarray(x).reshape(len(x), channels, math.prod(x.shape[2:]))
     pooled: Array = combine.reduce(planes, axis=2, initial=initial)
     return pooled.reshape(x.shape[:2] + (1,) * (x.ndim - 2))
 
@@ -236,7 +231,7 @@ def global_max_pool(x: Array, /) -> Array:
 
 @op("GlobalLpPool", infer=_infer_global_pool, rows=leading(0))
 def global_lp_pool(x: Array, /, *, p: float = 2) -> Array:
-    _require_channels(x)
+    channel_count(x)  # refuses a rank below 2
     whole = [Line(size, 1, size, stride=1, dilation=1, before=0) for size in x.shape[2:]]
     return _norms(x, p, enumerate(whole, start=2))
 

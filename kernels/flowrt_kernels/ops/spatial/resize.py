@@ -153,7 +153,7 @@ def passes(old: Ints, axes: dict[int, Axis], method: Method) -> list[tuple[int, 
         return [(n, Taps(np.empty((0, new[n]), INT64), np.empty((0, new[n])))) for n in changed]
     if 0 in old:
         raise ValueError(f"an empty tensor cannot be resized to {new}")
-    # Reading along an inner axis is the slow kind, so do it when the tensor is smallest.
+    # Resampling an inner axis is slowest, so do it when the tensor is smallest.
     changed.sort(key=lambda n: (1, -n) if axes[n].new >= axes[n].old else (0, n))
     return [(n, _taps(axes[n], method)) for n in changed]
 
@@ -173,11 +173,11 @@ def _resample(x: Array, axes: dict[int, Axis], method: Method) -> Array:
         positions = _positions(axes[number], CROP)
         outside = (positions < 0) | (positions > axes[number].old - 1)
         y.swapaxes(0, number)[outside] = method.extrapolation
-    return y if nearest else saturate(_whole(y, method) if x.dtype.kind in "iu" else y, x.dtype)
+    return y if nearest else saturate(_round(y, method) if x.dtype.kind in "iu" else y, x.dtype)
 
 
-def _whole(y: Array, method: Method) -> Array:
-    """ONNX leaves the rounding open. ONNX Runtime's plain linear filter cuts the fraction off."""
+def _round(y: Array, method: Method) -> Array:
+    """ONNX does not say how to round. ONNX Runtime's plain linear filter truncates."""
     if method.mode == "linear" and not method.antialias:
         # A blend of equal cells may fall a rounding error short of them.
         return np.asarray(np.trunc(y + np.copysign(_BLENDING_ERROR, y)))

@@ -18,20 +18,14 @@ from flowrt_kernels.ops.spatial.convolution import (
     infer_conv,
     kernel_of,
 )
-from flowrt_kernels.ops.spatial.interpolation import (
-    Sampler,
-    Taps,
-    blendable,
-    filter_taps,
-    saturate,
-)
+from flowrt_kernels.ops.spatial.interpolation import Sampler, Taps, blendable, filter_taps, saturate
 from flowrt_kernels.ops.spatial.windows import Ints, Window
 from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.specs import Spec
 
 
-def _near(positions: Array, size: int) -> Array:
-    """Bring far positions, infinite ones too, to where no filter reaches the image either."""
+def _clamp(positions: Array, size: int) -> Array:
+    """Clamp far and infinite positions to where they are still out of every filter's reach."""
     near: Array = np.clip(positions, -3, size + 2)
     return near
 
@@ -40,7 +34,7 @@ def _grid_taps(unit: Array, size: int, mode: str, padding: str, align_corners: i
     """The taps for coordinates along one axis, of which -1 and 1 are the image's ends."""
     positions = (unit + 1) / 2 * (size - 1) if align_corners else ((unit + 1) * size - 1) / 2
     period = max(2 * (size - 1), 1) if align_corners else 2 * size
-    positions = np.fmod(positions, period) if padding == "reflection" else _near(positions, size)
+    positions = np.fmod(positions, period) if padding == "reflection" else _clamp(positions, size)
     if mode == "nearest":
         cells, weights = np.rint(positions).astype(INT64)[None], np.ones_like(positions)[None]
     else:
@@ -164,7 +158,7 @@ def deform_conv(
     y = np.empty((batch, *matrices.shape[:2], places), x.dtype)
     for images, part in blocks((batch, places), channels * taps):
         axes = [
-            filter_taps(_near(positions[images, :, :, axis, part], size), "linear")
+            filter_taps(_clamp(positions[images, :, :, axis, part], size), "linear")
             for axis, size in enumerate(shape)
         ]
         columns = np.moveaxis(sampler.blend(numbers[images], axes), -1, 2)

@@ -1,4 +1,7 @@
-"""Where the windows of a convolution or a pool fall, worked out once for every back end."""
+"""The geometry of convolution and pooling windows, shared by every back end.
+
+A cell is one position in the image, and a tap is one position in the kernel.
+"""
 
 from __future__ import annotations
 
@@ -57,7 +60,7 @@ class Line(NamedTuple):
         return self._inside(window * self.stride, self.dilation, self.kernel)[1]
 
     def _inside(self, start: int, step: int, count: int) -> tuple[slice, slice]:
-        """Which of `count` evenly spaced places of the padded axis are cells, and those cells."""
+        """Which of `count` evenly spaced positions are not padding, and the cells at them."""
         start -= self.before
         first, stop = max(-(start // step), 0), min(-((start - self.size) // step), count)
         if first >= stop:
@@ -230,7 +233,7 @@ class Window:
             part += patches[lead + taps]
 
     def _disjoint_taps(self) -> Iterator[tuple[slice, ...]]:
-        """Blocks of the kernel within which no two taps of any windows meet in a cell."""
+        """Blocks of the kernel within which no two taps, of any windows, touch the same cell."""
         runs = [s // math.gcd(s, d) for s, d in zip(self.strides, self.dilations, strict=True)]
         return tiles(self.kernel, runs)
 

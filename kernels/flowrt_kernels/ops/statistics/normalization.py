@@ -5,6 +5,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from flowrt_kernels.dtypes import Array, from_code
+from flowrt_kernels.ops.common.elementwise import check_broadcast
+from flowrt_kernels.ops.common.operands import channel_count
 from flowrt_kernels.ops.common.precision import widen
 from flowrt_kernels.ops.common.row_rules import axes_except, before_axis, leading, outside_axis
 from flowrt_kernels.ops.common.shape_rules import like_input, normalize_axis
@@ -18,7 +20,7 @@ _LARGEST_SQUARABLE = 1e16
 
 
 def standardize_from(x: Array, axis: int, epsilon: float, centre: bool = True) -> Standardized:
-    """Over the axes from `axis` on."""
+    """Standardize over the axes from `axis` on."""
     axes = tuple(range(normalize_axis(axis, x.ndim), x.ndim))
     return standardize(np.ascontiguousarray(x), axes, epsilon, centre)
 
@@ -33,13 +35,6 @@ def _per_channel(name: str, values: Array, shape: Ints, rank: int) -> Array:
     if values.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(values.shape)}")
     return widen(values).reshape(shape + (1,) * (rank - 1 - len(shape)))
-
-
-def _channels(x: Array) -> int:
-    if x.ndim < 2:
-        raise ValueError(f"the input needs a batch axis and a channel axis, got rank {x.ndim}")
-    channels: int = x.shape[1]
-    return channels
 
 
 def _infer_batch_normalization(call: Call) -> list[Spec]:
@@ -97,7 +92,7 @@ def batch_normalization_1(
     spatial: int = 1,
     output_count: int = 1,
 ) -> Array | tuple[Array, ...]:
-    """Before opset 14 a node is in training when it asks for the statistics."""
+    """Before opset 14 a node is in training mode if it outputs the statistics."""
     if is_test and output_count > 1:
         raise ValueError(f"with is_test=1 there is one output, got {output_count}")
     per_channel = bool(spatial) or scale.ndim == 1
@@ -145,7 +140,7 @@ def _normalize_groups(
 def instance_normalization(
     x: Array, scale: Array, bias: Array, /, *, consumed_inputs: Ints = (), epsilon: float = 1e-5
 ) -> Array:
-    y = _normalize_groups(widen(x), scale, bias, _channels(x), epsilon, _channels(x))
+    y = _normalize_groups(widen(x), scale, bias, channel_count(x), epsilon, channel_count(x))
     return y.astype(x.dtype, copy=False)
 
 
@@ -159,7 +154,7 @@ def group_normalization_18(
     x: Array, scale: Array, bias: Array, /, *, num_groups: int, epsilon: float = 1e-5
 ) -> Array:
     """The scale and the bias have a value for each group, not for each channel."""
-    check_groups(_channels(x), num_groups)
+    check_groups(channel_count(x), num_groups)
     y = _normalize_groups(widen(x), scale, bias, num_groups, epsilon, num_groups)
     return y.astype(x.dtype, copy=False)
 
@@ -175,15 +170,15 @@ def group_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Array:
-    check_groups(_channels(x), num_groups)
-    y = _normalize_groups(_stashed(x, stash_type), scale, bias, num_groups, epsilon, _channels(x))
+    check_groups(channel_count(x), num_groups)
+    y = _normalize_groups(
+        _stashed(x, stash_type), scale, bias, num_groups, epsilon, channel_count(x)
+    )
     return y.astype(x.dtype, copy=False)
 
 
 def _broadcastable(name: str, values: Array, x: Array) -> Array:
-    pairs = zip(values.shape[::-1], x.shape[::-1], strict=False)
-    if values.ndim > x.ndim or any(size not in (1, needed) for size, needed in pairs):
-        raise ValueError(f"{name} must broadcast to {list(x.shape)}, got {list(values.shape)}")
+    check_broadcast(name, values.shape, x.shape)
     return widen(values)
 
 
@@ -264,7 +259,7 @@ def lrn(
 ) -> Array:
     if size < 1:
         raise ValueError(f"size must be at least 1, got {size}")
-    channels, wide = _channels(x), widen(x)
+    channels, wide = channel_count(x), widen(x)
     if np.abs(wide).max(initial=0) > _LARGEST_SQUARABLE:
         wide = wide.astype(np.float64)
     squares = np.square(wide)

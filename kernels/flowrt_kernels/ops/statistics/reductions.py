@@ -25,7 +25,7 @@ from flowrt_kernels.specs import Spec
 
 _Axes = tuple[int, ...]
 _Reducer = Callable[[Array, _Axes], Any]
-"""It keeps the reduced axes, with size 1."""
+"""A reduction that keeps the reduced axes, with size 1."""
 _OfSizes = Callable[[Shape], Dim]
 
 

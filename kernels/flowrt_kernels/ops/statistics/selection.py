@@ -72,7 +72,7 @@ def top_k(
     if not 0 <= count <= x.shape[axis]:
         raise ValueError(f"k must be from 0 to the axis's size, {x.shape[axis]}, got {count}")
     rows = widen(x).swapaxes(axis, -1)
-    candidates = _best_in_place(rows, count, bool(largest))
+    candidates = _top_indices(rows, count, bool(largest))
     if candidates is None:
         indices = _ranking(rows, bool(largest))[..., :count]
     else:
@@ -82,8 +82,8 @@ def top_k(
     return np.take_along_axis(x, indices, axis), indices
 
 
-def _best_in_place(rows: Array, count: int, largest: bool) -> Array | None:
-    """The indices of each row's best, in index order, if no tie makes the choice a delicate one."""
+def _top_indices(rows: Array, count: int, largest: bool) -> Array | None:
+    """The indices of each row's top `count`, in index order, unless a tie makes them ambiguous."""
     length = rows.shape[-1]
     if length < _SHORT_ROW or not count:
         return None

@@ -15,7 +15,7 @@ from flowrt_kernels.ops.common.operands import (
     scalar_dim,
 )
 from flowrt_kernels.ops.common.row_rules import rank_of
-from flowrt_kernels.ops.common.shape_rules import normalize_axis
+from flowrt_kernels.ops.common.shape_rules import like_input_or_dtype, normalize_axis
 from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Dim
 from flowrt_kernels.specs import Spec, describe
@@ -37,13 +37,13 @@ def constant(
     value_string: str | None = None,
     value_strings: Sequence[str] | None = None,
 ) -> Array:
-    spellings = {
+    by_type = {
         None: (value, sparse_value),
         FLOAT32: (value_float, value_floats),
         INT64: (value_int, value_ints),
         STRING: (value_string, value_strings),
     }
-    given = [np.asarray(v, t) for t, values in spellings.items() for v in values if v is not None]
+    given = [np.asarray(v, t) for t, values in by_type.items() for v in values if v is not None]
     if len(given) != 1:
         raise ValueError(f"exactly one value attribute is required, got {len(given)}")
     return given[0]
@@ -73,12 +73,7 @@ def _fill_value(value: Array | None) -> Array:
     return np.zeros((), FLOAT32) if value is None else value.reshape(())
 
 
-def _infer_eye_like(call: Call) -> Spec:
-    code = call.attributes["dtype"]
-    return Spec(call[0].dtype if code is None else from_code(code), call[0].shape)
-
-
-@op("EyeLike", since=9, infer=_infer_eye_like, kind="fill")
+@op("EyeLike", since=9, infer=like_input_or_dtype, kind="fill")
 def eye_like(x: Array, /, *, dtype: int | None = None, k: int = 0) -> Array:
     if x.ndim != 2:
         raise ValueError(f"the input must have rank 2, got {describe(x)}")

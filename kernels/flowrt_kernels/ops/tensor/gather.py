@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.common.operands import carry, replaced, require_indices
+from flowrt_kernels.ops.common.operands import propagate, replaced, require_indices
 from flowrt_kernels.ops.common.row_rules import axes_except, rank_of
 from flowrt_kernels.ops.common.shape_rules import normalize_axis
 from flowrt_kernels.registry import BatchAxis, Call, op
@@ -23,7 +23,7 @@ def _infer_gather(call: Call) -> Spec:
     chosen = indices.constant
     if chosen is None:
         return result
-    return carry(result, lambda content: gather(content, chosen, axis=axis), x)
+    return propagate(result, lambda content: gather(content, chosen, axis=axis), x)
 
 
 def gather_rows(call: Call) -> Iterator[BatchAxis]:

@@ -1,4 +1,4 @@
-"""Operators that move or blank elements in a fixed pattern."""
+"""Operators that move or zero elements in a fixed pattern."""
 
 from collections.abc import Iterator, Sequence
 

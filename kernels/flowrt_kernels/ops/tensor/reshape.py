@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.common.operands import carry_reshaped, fixed, given_dims, integers
+from flowrt_kernels.ops.common.operands import fixed, given_dims, integers, propagate_reshaped
 from flowrt_kernels.ops.common.shape_rules import unknown_shape
 from flowrt_kernels.registry import IN_ORDER, Call, op
 from flowrt_kernels.sizes import Dim, Shape, Size
@@ -30,8 +30,8 @@ def _infer_reshape(call: Call) -> Spec:
         return Spec(x.dtype, dims)
     shape, numbers = fixed(x.shape), fixed(target)
     if shape is not None and numbers is not None:
-        return carry_reshaped(x, tuple(_resolve(shape, numbers, copies)))
-    return carry_reshaped(x, _resolve_symbolic(x.shape, target, copies))
+        return propagate_reshaped(x, tuple(_resolve(shape, numbers, copies)))
+    return propagate_reshaped(x, _resolve_symbolic(x.shape, target, copies))
 
 
 @op("Reshape", infer=_infer_reshape, rows=IN_ORDER, kind="view")
@@ -90,7 +90,7 @@ def _resolve_symbolic(shape: Shape, target: Shape, copies: bool) -> Shape:
     if -1 not in target:
         # An entry that turns out to be -1 leaves the other axes as they are.
         return tuple(
-            dim if sizes.least(entry) >= 0 or entry in shape else _settle(shape, dims, axis)
+            dim if sizes.least(entry) >= 0 or entry in shape else _inferred_size(shape, dims, axis)
             for axis, (dim, entry) in enumerate(zip(dims, target, strict=True))
         )
     divisor = -math.prod(taken)
@@ -100,7 +100,7 @@ def _resolve_symbolic(shape: Shape, target: Shape, copies: bool) -> Shape:
     return tuple(dims)
 
 
-def _settle(shape: Shape, dims: Sequence[Dim], axis: int) -> Dim:
+def _inferred_size(shape: Shape, dims: Sequence[Dim], axis: int) -> Dim:
     """The size of an axis whose entry may be -1, from the number of elements."""
     others = [dim for index, dim in enumerate(dims) if index != axis]
     if any(sizes.least(dim) < 1 for dim in others):

@@ -9,13 +9,13 @@ from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import INT64, Array
 from flowrt_kernels.ops.common.operands import (
     Item,
-    carry,
-    carry_reshaped,
     distinct_axes,
     fixed,
     given_dims,
     integers,
     listed_dims,
+    propagate,
+    propagate_reshaped,
     require_sizes,
     with_elements,
 )
@@ -59,7 +59,7 @@ def _infer_flatten(call: Call) -> Spec:
     if x.shape is None:
         return Spec(x.dtype, unknown_shape(2))
     outer, inner = _cut(x.shape, call.attributes["axis"])
-    return carry_reshaped(x, (math.prod(outer), math.prod(inner)))
+    return propagate_reshaped(x, (math.prod(outer), math.prod(inner)))
 
 
 @op("Flatten", infer=_infer_flatten, rows=IN_ORDER, kind="view")
@@ -81,7 +81,7 @@ def _infer_squeeze(call: Call) -> Spec:
     if not axes:
         if x.static_shape is None and any(_may_be_one(dim) for dim in x.shape):
             return Spec(x.dtype)
-        return carry_reshaped(x, tuple(dim for dim in x.shape if dim != 1))
+        return propagate_reshaped(x, tuple(dim for dim in x.shape if dim != 1))
     known = fixed(axes)
     if known is None:
         # Of several axes, some may be the same.
@@ -90,7 +90,7 @@ def _infer_squeeze(call: Call) -> Spec:
     for axis in dropped:
         if x.shape[axis] != 1 and not _may_be_one(x.shape[axis]):
             raise ValueError(f"axis {axis} must have size 1 to be removed, got {x.shape[axis]}")
-    return carry_reshaped(x, tuple(d for axis, d in enumerate(x.shape) if axis not in dropped))
+    return propagate_reshaped(x, tuple(d for axis, d in enumerate(x.shape) if axis not in dropped))
 
 
 def _may_be_one(dim: Dim) -> bool:
@@ -115,7 +115,7 @@ def _infer_unsqueeze(call: Call) -> Spec:
     known = fixed(axes)
     if known is None:
         return Spec(x.dtype, unknown_shape(len(x.shape) + len(axes)))
-    return carry_reshaped(x, tuple(_inserted(x.shape, known, 1)))
+    return propagate_reshaped(x, tuple(_inserted(x.shape, known, 1)))
 
 
 @op("Unsqueeze", infer=_infer_unsqueeze, rows=IN_ORDER, kind="view")
@@ -144,7 +144,7 @@ def _infer_transpose(call: Call) -> Spec:
     if len(distinct_axes(perm, len(x.shape))) != len(x.shape):
         raise ValueError(f"perm must list each of {len(x.shape)} axes, got {list(perm)}")
     result = Spec(x.dtype, tuple(x.shape[axis] for axis in perm))
-    return carry(result, lambda content: content.transpose(perm), x)
+    return propagate(result, lambda content: content.transpose(perm), x)
 
 
 def _transpose_rows(call: Call) -> Iterator[BatchAxis]:
@@ -162,7 +162,7 @@ def _infer_expand(call: Call) -> Spec:
     x, target = call[0], listed_dims(call[1])
     require_sizes(target or ())
     result = Spec(x.dtype, broadcast_shapes(x.shape, target))
-    return carry(result, lambda content: np.broadcast_to(content, result.static_shape or ()), x)
+    return propagate(result, lambda content: np.broadcast_to(content, result.static_shape or ()), x)
 
 
 def _expand_rows(call: Call) -> Iterator[BatchAxis]:

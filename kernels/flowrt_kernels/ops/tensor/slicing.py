@@ -9,12 +9,12 @@ import numpy as np
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.common.operands import (
-    carry,
     distinct_axes,
     fixed,
     given_dims,
     integers,
     listed_dims,
+    propagate,
     replaced,
     require_sizes,
 )
@@ -45,7 +45,7 @@ def _infer_slice(call: Call) -> Spec:
     first, last, strides = fixed(starts), fixed(ends), fixed(steps)
     if first is None or last is None or strides is None:
         return result
-    return carry(result, lambda content: _sliced(content, first, last, axes, strides), x)
+    return propagate(result, lambda content: _sliced(content, first, last, axes, strides), x)
 
 
 def _slice_length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
@@ -147,7 +147,7 @@ def _infer_split(call: Call) -> list[Spec]:
         return results
     pieces = cut(x.content, axis, known)
     return [
-        carry(result, np.asarray, Spec(x.dtype, piece.shape, piece))
+        propagate(result, np.asarray, Spec(x.dtype, piece.shape, piece))
         for result, piece in zip(results, pieces, strict=True)
     ]
 
@@ -228,16 +228,16 @@ def _infer_concat(call: Call) -> Spec:
         if index == axis:
             return sum(shape[axis] for shape in shapes) if all_known else sizes.unknown()
         if full:
-            return _agreed([shape[index] for shape in full], index)
+            return _common_size([shape[index] for shape in full], index)
         same = all_known and len({shape[index] for shape in candidates}) == 1
         return shapes[0][index] if same else sizes.unknown()
 
     result = Spec(dtype, tuple(map(size, range(len(shapes[0])))))
-    return carry(result, lambda *contents: concat(*contents, axis=axis), *parts)
+    return propagate(result, lambda *contents: concat(*contents, axis=axis), *parts)
 
 
-def _agreed(dims: Sequence[Dim], axis: int) -> Dim:
-    """The simplest spelling of sizes that have to be equal."""
+def _common_size(dims: Sequence[Dim], axis: int) -> Dim:
+    """The simplest expression among sizes that must be equal."""
     numbers = sorted({dim for dim in dims if isinstance(dim, int)})
     if len(numbers) > 1:
         raise ValueError(f"all inputs must have the same size on axis {axis}, got {numbers}")
@@ -292,7 +292,7 @@ def _infer_tile(call: Call) -> Spec:
     _require_repeats(repeats, len(x.shape))
     result = Spec(x.dtype, tuple(dim * n for dim, n in zip(x.shape, repeats, strict=True)))
     counts = call[1].constant
-    return result if counts is None else carry(result, lambda content: tile(content, counts), x)
+    return result if counts is None else propagate(result, lambda content: tile(content, counts), x)
 
 
 def _tile_rows(call: Call) -> Iterator[BatchAxis]:
