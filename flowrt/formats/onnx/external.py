@@ -24,8 +24,8 @@ class ExternalData:
         model: Path | None = None,
         fetch: Callable[[str], object] | None = None,
     ) -> None:
-        self._folder = folder and _real(folder)
-        self._model = model and _real(model)
+        self._folder = folder and real_path(folder)
+        self._model = model and real_path(model)
         self._fetch = fetch
         self._files: dict[str, Bytes] = {}
         self._copy_budget = MAX_COPIED_BYTES
@@ -57,7 +57,7 @@ class ExternalData:
             raise _outside(location, self._folder)
         if self._fetch:
             self._fetch(str(relative))
-        path = _real(self._folder / relative)
+        path = real_path(self._folder / relative)
         # If the model file is a symlink, its data may be a symlink into the folder of its target.
         linked = [self._model.parent] if self._model else []
         if not any(map(path.is_relative_to, [*_roots(self._folder), *linked])):
@@ -94,6 +94,6 @@ def _count(entries: dict[str, str], key: str) -> int:
     return int(written)
 
 
-def _real(path: Path) -> Path:
+def real_path(path: Path) -> Path:
     # Path.resolve raises on a loop of links, which opening the file reports better.
     return Path(os.path.realpath(path))

@@ -21,6 +21,7 @@ from flowrt.formats.limits import MAX_PROTOBUF_BYTES
 from flowrt.formats.load import ParsedOnnx, parse_proto
 from flowrt.formats.onnx.declarations import blame, text
 from flowrt.formats.onnx.export import to_proto
+from flowrt.formats.onnx.external import real_path
 from flowrt.formats.onnx.normalize import normalize
 from flowrt.formats.onnx.protos import all_initializers, other_tensors, raw_data
 from flowrt.formats.onnx.tensors import Locate, read_tensor
@@ -63,7 +64,7 @@ def resave(
     Files are written under other names and then moved, so `path` may be the model's own.
     """
     if isinstance(parsed, Model):
-        if parsed.path and _real(Path(parsed.path)) == _real(path):
+        if parsed.path and real_path(Path(parsed.path)) == real_path(path):
             raise InvalidArgument(f"saving as {str(path)!r} would change the model's format")
         parsed = parse_proto(to_proto(model))
     proto = ModelProto()
@@ -97,14 +98,14 @@ def _write(proto: ModelProto, parsed: ParsedOnnx, path: Path, data: DataFile) ->
     initializers = _weights(all_initializers(proto), parsed.locate)
     tensors = initializers + _weights(other_tensors(proto), parsed.locate)
     source_data = {
-        _real(parsed.folder / text(entry.value))
+        real_path(parsed.folder / text(entry.value))
         for tensor in [*all_initializers(parsed.proto), *other_tensors(parsed.proto)]
         for entry in tensor.external_data
         if parsed.folder and entry.key == "location"
     }
     if path.is_dir():
         raise InvalidArgument(f"cannot save the model as {str(path)!r}, which is a folder")
-    if _real(path) in source_data:
+    if real_path(path) in source_data:
         raise InvalidArgument(f"saving as {str(path)!r} would overwrite the model's external data")
     too_large = sum(weight.nbytes for _, weight in tensors) > 0.9 * MAX_PROTOBUF_BYTES
     movable = tensors if too_large else initializers if data.name else []
@@ -113,7 +114,7 @@ def _write(proto: ModelProto, parsed: ParsedOnnx, path: Path, data: DataFile) ->
     data_path = _data_path(name, path, parsed) if moved else None
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".flowrt-") as staging:
         new_model, new_data = Path(staging, "model"), Path(staging, "data")
-        if data_path and _real(data_path) in source_data and data_path.exists():
+        if data_path and real_path(data_path) in source_data and data_path.exists():
             # The source goes on reading this file, so its bytes must keep their offsets.
             shutil.copyfile(data_path, new_data)
         with new_data.open("a+b") as file:
@@ -148,7 +149,7 @@ def _data_path(name: str, path: Path, parsed: ParsedOnnx) -> Path:
     if relative.anchor or ".." in relative.parts or "\0" in name:
         raise InvalidArgument(f"the data file must lie in the saved model's folder, got {name!r}")
     data_path = path.parent / name
-    if _real(data_path) in (_real(path), parsed.path and _real(Path(parsed.path))):
+    if real_path(data_path) in (real_path(path), parsed.path and real_path(Path(parsed.path))):
         raise InvalidArgument(f"the data file {name!r} would overwrite the model")
     return data_path
 
@@ -181,7 +182,3 @@ def _serialized(proto: ModelProto) -> bytes:
         if len(content := proto.SerializeToString()) <= MAX_PROTOBUF_BYTES:
             return content
     raise Fail("the model is past protobuf's limit of 2 GiB; let smaller tensors go to a data file")
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))

@@ -99,7 +99,7 @@ def test_everyday_shapes_come_out_plain():
     assert infer("Range", listing(A), listing(A + LENGTH), listing(1))[0].shape == (LENGTH,)
 
 
-def test_sizes_travel_through_shape_arithmetic():
+def test_sizes_propagate_through_shape_arithmetic():
     (shape,) = infer("Shape", tensor(A, B, 8))
     (size,) = infer("Gather", shape, listing(-2))
     assert (size.shape, size.dims) == ((), (B,))

@@ -9,7 +9,7 @@ import numpy as np
 from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.attention.core import dims_of, merge_heads, split_heads
 from flowrt_kernels.ops.common import flop_rules
-from flowrt_kernels.ops.common.operands import require_shape
+from flowrt_kernels.ops.common.operands import require_choice, require_shape
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.row_rules import leading
 from flowrt_kernels.registry import Call, op
@@ -36,8 +36,7 @@ def _state_heads(queries: int, keys: int, values: int) -> int:
 
 
 def _check_rule(rule: str, decay: Array | None, beta: Array | None) -> None:
-    if rule not in _RULES:
-        raise ValueError(f"update_rule must be one of {', '.join(_RULES)}, got {rule!r}")
+    require_choice("update_rule", rule, _RULES)
     for name, given, needed in zip(("decay", "beta"), (decay, beta), _RULES[rule], strict=True):
         if needed != (given is not None):
             raise ValueError(f"update_rule {rule!r} {'needs' if needed else 'takes no'} {name}")

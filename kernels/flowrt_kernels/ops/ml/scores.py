@@ -8,16 +8,12 @@ import numpy as np
 from flowrt_kernels.dtypes import FLOAT32, Array, DType
 from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.ops.common.operands import require_choice
+from flowrt_kernels.ops.pointwise.activations import sigmoid
 from flowrt_kernels.sizes import Dim
 from flowrt_kernels.specs import Spec
 
 # SOFTMAX_ZERO takes a smaller score for zero.
 _NEGLIGIBLE = 1e-7
-
-
-def logistic(scores: Array) -> Array:
-    result: Array = 1 / (1 + np.exp(-scores))
-    return result
 
 
 def _softmax(scores: Array) -> Array:
@@ -39,7 +35,7 @@ def _probit(scores: Array) -> Array:
 TRANSFORMS: dict[str, Callable[[Array], Array]] = {
     "NONE": np.asarray,
     "SOFTMAX": _softmax,
-    "LOGISTIC": logistic,
+    "LOGISTIC": sigmoid,
     "SOFTMAX_ZERO": _softmax_of_nonzero,
     "PROBIT": _probit,
 }

@@ -22,13 +22,8 @@ from flowrt_kernels.ops.ml.domain import (
     split_rows,
 )
 from flowrt_kernels.ops.ml.linear import affine, declared_labels
-from flowrt_kernels.ops.ml.scores import (
-    Classification,
-    Regression,
-    both_sides,
-    classifier_specs,
-    logistic,
-)
+from flowrt_kernels.ops.ml.scores import Classification, Regression, both_sides, classifier_specs
+from flowrt_kernels.ops.pointwise.activations import sigmoid
 from flowrt_kernels.registry import Call
 from flowrt_kernels.specs import Spec
 
@@ -200,7 +195,7 @@ class _OneVsOne:
         return np.asarray(wins.argmax(1))
 
     def probabilities(self, margins: Array, slopes: Array, offsets: Array) -> Array:
-        chances = logistic(-(margins * slopes + offsets)).T
+        chances = sigmoid(-(margins * slopes + offsets)).T
         chances = chances.clip(_LEAST_PROBABILITY, 1 - _LEAST_PROBABILITY)
         beats = np.zeros((self._classes, self._classes, len(margins)), FLOAT32)
         beats[self._first, self._second], beats[self._second, self._first] = chances, 1 - chances

@@ -8,7 +8,7 @@ import numpy as np
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.ops.common import flop_rules
-from flowrt_kernels.ops.common.operands import integers, listed_dims, require_choice
+from flowrt_kernels.ops.common.operands import integers, listed_dims, require_choice, require_shape
 from flowrt_kernels.ops.common.precision import widen
 from flowrt_kernels.ops.common.row_rules import leading
 from flowrt_kernels.ops.common.shape_rules import unknown_shape
@@ -282,8 +282,7 @@ def causal_conv_with_state(
     state_shape = (*x.shape[:2], window.spans[0] - 1)
     if past is None:
         past = np.zeros(state_shape, x.dtype)
-    if past.shape != state_shape:
-        raise ValueError(f"past_state must have shape {list(state_shape)}, got {list(past.shape)}")
+    require_shape(past, "past_state", state_shape)
     samples = np.concatenate([past, x], axis=2)
     patches = window.patches(widen(samples), x.shape[2:])
     y = add_bias(np.einsum("bckl,ck->bcl", patches, widen(w[:, 0])), bias)

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from flowrt_kernels.dtypes import INT64, Array, DType
-from flowrt_kernels.ops.common.operands import channel_count, replaced
+from flowrt_kernels.ops.common.operands import channel_count, replaced, require_shape
 from flowrt_kernels.ops.common.precision import widen
 from flowrt_kernels.ops.common.row_rules import leading
 from flowrt_kernels.ops.common.shape_rules import unknown_shape
@@ -254,8 +254,7 @@ def max_unpool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Array:
-    if indices.shape != x.shape:
-        raise ValueError(f"the indices must have shape {list(x.shape)}, got {list(indices.shape)}")
+    require_shape(indices, "the indices", x.shape)
     window = Window.of(kernel_shape, strides, None, pads)
     if output_shape is None:
         shape = x.shape[:2] + window.place_transposed(x.shape[2:]).output

@@ -7,7 +7,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import INT64, Array
 from flowrt_kernels.ops.common import flop_rules
-from flowrt_kernels.ops.common.operands import integers, listed_dims, require_choice
+from flowrt_kernels.ops.common.operands import integers, listed_dims, require_choice, require_shape
 from flowrt_kernels.ops.common.precision import widen, widened
 from flowrt_kernels.ops.common.row_rules import leading
 from flowrt_kernels.ops.common.shape_rules import unknown_shape
@@ -147,9 +147,7 @@ def deform_conv(
     counts = window.place(x.shape[2:]).output
     taps, places = math.prod(window.kernel), math.prod(counts)
     for name, given, each in (("offset", offset, window.rank), ("mask", mask, 1)):
-        needed = (batch, offset_group * taps * each, *counts)
-        if given is not None and given.shape != needed:
-            raise ValueError(f"{name} must have shape {list(needed)}, got {list(given.shape)}")
+        require_shape(given, name, (batch, offset_group * taps * each, *counts))
     sampler = Sampler(x.reshape(batch * offset_group, channels // offset_group, *shape))
     numbers = np.arange(batch * offset_group).reshape(batch, offset_group, 1, 1)
     positions = offset.reshape(batch, offset_group, taps, window.rank, places)

@@ -6,7 +6,7 @@ import numpy as np
 
 from flowrt_kernels.dtypes import Array, from_code
 from flowrt_kernels.ops.common.elementwise import check_broadcast
-from flowrt_kernels.ops.common.operands import channel_count
+from flowrt_kernels.ops.common.operands import channel_count, require_shape
 from flowrt_kernels.ops.common.precision import widen
 from flowrt_kernels.ops.common.row_rules import axes_except, before_axis, leading, outside_axis
 from flowrt_kernels.ops.common.shape_rules import like_input, normalize_axis
@@ -32,8 +32,7 @@ def _stashed(x: Array, stash_type: int) -> Array:
 
 def _per_channel(name: str, values: Array, shape: Ints, rank: int) -> Array:
     """A parameter that must have `shape`, lined up with axis 1 of a tensor of this rank."""
-    if values.shape != shape:
-        raise ValueError(f"{name} must have shape {list(shape)}, got {list(values.shape)}")
+    require_shape(values, name, shape)
     return widen(values).reshape(shape + (1,) * (rank - 1 - len(shape)))
 
 

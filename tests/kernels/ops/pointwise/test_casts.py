@@ -25,13 +25,13 @@ def test_one_survives_every_pair_of_types(source, shape):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16])
-def test_floats_are_spelled_as_in_onnxruntime(dtype):
+def test_floats_are_formatted_as_in_onnxruntime(dtype):
     x = dtype([0, -0.0, 1, 0.1, -314.15926, 1e-7, 60000, np.inf, -np.inf, np.nan])
     Node("Cast", x, to=to_code(STRING)).matches_each()
 
 
 @pytest.mark.parametrize("x", [[True, False], [-(2**63), 2**63 - 1], np.uint8([200])])
-def test_integers_are_spelled_as_in_onnxruntime(x):
+def test_integers_are_formatted_as_in_onnxruntime(x):
     Node("Cast", x, to=to_code(STRING)).matches_each()
 
 
