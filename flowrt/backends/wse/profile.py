@@ -27,7 +27,7 @@ def _between(least: float, most: float) -> Any:
 
 @dataclass(frozen=True)
 class Profile:
-    """docs/reference/wafer-model.md explains each constant."""
+    """profiles/wse2.toml explains each constant."""
 
     name: str
     width: int = _between(1, 2048)
