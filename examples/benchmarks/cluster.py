@@ -23,7 +23,7 @@ from models import get_model
 from scaling import one_thread_onnxruntime, require_match, speed, text_feeds
 
 import flowrt
-from flowrt.observe.benchmark.race import Timing
+from flowrt.observe.benchmark.timing import Timing
 
 Feeds = dict[str, np.ndarray]
 Way = Callable[[list[Feeds]], Iterable[list[np.ndarray]]]

@@ -18,7 +18,7 @@ from workloads import WORKLOADS, Run, Workload
 import flowrt
 from flowrt.display.units import format_seconds
 from flowrt.observe.benchmark.peers import installed_peers, open_onnxruntime
-from flowrt.observe.benchmark.race import Timing, race
+from flowrt.observe.benchmark.timing import Timing, time_calls
 from flowrt.observe.compare import MATCH_TOLERANCE, largest_error
 
 LEAST_COSINE = 0.985
@@ -40,8 +40,9 @@ def time_runtimes(runs: dict[str, Run], workload: Workload, rounds: int) -> dict
     feeds = workload.feeds()
     if workload.job is None:
         calls = {name: partial(run, feeds) for name, run in runs.items()}
-        return race(calls, rounds, SECONDS_PER_TURN)
-    return race({name: workload.job(run, feeds).__next__ for name, run in runs.items()}, rounds, 0)
+        return time_calls(calls, rounds, SECONDS_PER_TURN)
+    jobs = {name: workload.job(run, feeds).__next__ for name, run in runs.items()}
+    return time_calls(jobs, rounds, 0)
 
 
 def ratio(timings: dict[str, Timing], peer: str, base: str = "flowrt") -> str:

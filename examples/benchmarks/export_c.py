@@ -21,7 +21,7 @@ from pathlib import Path
 import numpy as np
 
 import flowrt
-from flowrt.observe.benchmark.race import race
+from flowrt.observe.benchmark.timing import time_calls
 from flowrt.observe.compare import MATCH_TOLERANCE, largest_error
 
 Run = Callable[[], None]
@@ -79,7 +79,7 @@ def main() -> None:
             run()
             if largest_error(y, expected) > MATCH_TOLERANCE:
                 sys.exit(f"the C of {name} does not match")
-        timings = race(runs, arguments.rounds, seconds_each=0.5)
+        timings = time_calls(runs, arguments.rounds, seconds_each=0.5)
 
     print(f"{model.name}, {arguments.compiler}, median of {arguments.rounds} rounds")
     for name, timing in timings.items():

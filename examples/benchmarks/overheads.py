@@ -20,7 +20,7 @@ from workloads import WORKLOADS, normal, text
 import flowrt
 from flowrt.display.units import format_seconds
 from flowrt.observe.benchmark.peers import open_onnxruntime
-from flowrt.observe.benchmark.race import race
+from flowrt.observe.benchmark.timing import time_calls
 
 THREADS = 2
 ONE_NODE = """
@@ -48,7 +48,7 @@ def report(what: str, ours: float, theirs: float, show=format_seconds) -> None:
 def one_node_call() -> None:
     model, feeds = onnx.parser.parse_model(ONE_NODE).SerializeToString(), {"x": normal(1, 16)}
     session, peer = flowrt.InferenceSession(model), open_onnxruntime(model, THREADS)
-    timings = race(
+    timings = time_calls(
         {"ours": partial(session.run, None, feeds), "peer": partial(peer, feeds)}, 12, 0.1
     )
     report("a call to a one-node model", timings["ours"].seconds, timings["peer"].seconds)

@@ -14,7 +14,7 @@ import onnxruntime
 from models import get_model
 
 import flowrt
-from flowrt.observe.benchmark.race import Timing, race
+from flowrt.observe.benchmark.timing import Timing, time_calls
 
 
 def text_feeds(rows: int, length: int = 128) -> dict[str, np.ndarray]:
@@ -63,7 +63,7 @@ def measure(path: Path, feeds: dict[str, np.ndarray], threads: int, rounds: int)
     results = {way: call()[0] for way, call in calls.items()}
     for way, result in results.items():
         require_match(way, result, results["onnxruntime, 1 thread"])
-    timings = race(calls, rounds, seconds_each=0.5)
+    timings = time_calls(calls, rounds, seconds_each=0.5)
     print(f"{path.stem}, {len(results['1 thread'])} rows: {chosen.plan(feeds).sharding.reason}")
     print(f"  {'':24}{'ms':>8}  {'speed against 1 thread':24}against onnxruntime")
     for way, timing in timings.items():

@@ -1,6 +1,6 @@
 """Make `import onnxruntime` give flowrt.
 
-The stand-in is an ordinary package with its own distribution metadata, so `find_spec`, version
+The alias is an ordinary package with its own distribution metadata, so `find_spec`, version
 checks and spawned children, which inherit `sys.path`, all see it.
 """
 

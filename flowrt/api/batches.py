@@ -65,7 +65,7 @@ class Batching:
         return [rows.outputs[index] for index in picks or range(len(rows.outputs))]
 
     def length(self, feeds: Feeds) -> int:
-        """The number of rows. Inputs that the model gives one length must have one."""
+        """The number of rows. Inputs that share a batch size in the model must agree on it."""
         self._engine.feeds.check_names(feeds)
         shapes = {name: np.shape(feeds[name]) for name in self.input_axes if name in feeds}
         axes = {name: self.input_axes[name] for name in shapes}
@@ -133,7 +133,7 @@ class Batching:
 
 
 def _fixed_batch(model: Model, leading: Mapping[str, sizes.Dim]) -> sizes.Dim | None:
-    """The first of the inputs' leading sizes that an output begins with too, or else the first."""
+    """The first leading size that an input shares with an output, or else the first input's."""
     of_outputs = {spec.shape[0] for spec in model.outputs.values() if spec.shape}
     return min(leading.values(), key=lambda size: size not in of_outputs, default=None)
 
@@ -143,8 +143,10 @@ def unequal(lengths: Mapping[str, int]) -> InvalidArgument:
     return InvalidArgument(f"the inputs must have equally many rows, but {counts}")
 
 
-def blamed(error: FlowrtError, batch: int, first_row: int, length: int | None) -> FlowrtError:
-    """The same kind of error, which also says where in the data set it happened."""
+def with_location(
+    error: FlowrtError, batch: int, first_row: int, length: int | None
+) -> FlowrtError:
+    """A copy of the error whose message also names the batch and its rows."""
     rows = f"rows {first_row} to {first_row + length - 1}" if length else f"from row {first_row}"
     return type(error)(f"batch {batch} ({rows}): {error}")
 
@@ -170,7 +172,7 @@ def _jobs(
             feeds = batching.arrays(given, copied=ahead)
             length = batching.length(feeds)
         except FlowrtError as error:
-            raise blamed(error, number, row, None) from error
+            raise with_location(error, number, row, None) from error
         yield partial(run_batch, batching, runner, feeds, number, row, length)
         row += length
 
@@ -181,7 +183,7 @@ def run_batch(
     try:
         return batching.run(runner, feeds, length, run)
     except FlowrtError as error:
-        raise blamed(error, number, row, length) from error
+        raise with_location(error, number, row, length) from error
     except Exception as error:
         error.add_note(f"in batch {number}, from row {row}")
         raise

@@ -11,7 +11,7 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, Task, TaskRef
 
-from flowrt.api.batches import Batching, blamed, run_batch, unequal
+from flowrt.api.batches import Batching, run_batch, unequal, with_location
 from flowrt.api.serialized_model import Handle
 from flowrt.device.backend import RunContext
 from flowrt.device.work import with_sizes
@@ -30,7 +30,7 @@ class _Block:
 
 @dataclass(frozen=True)
 class _Column:
-    """What every block of one output must be."""
+    """The type and shape that every block of one output must have."""
 
     name: str
     axis: int
@@ -69,7 +69,7 @@ def map_blocks(
 def _in_blocks(
     handle: Handle, axes: Mapping[str, int], feeds: Mapping[str, Any]
 ) -> tuple[dict[str, da.Array], tuple[int, ...]]:
-    """Every feed as a Dask array cut only between rows, as the first with several blocks is."""
+    """Every feed as a Dask array chunked only by rows, like the first that has several blocks."""
     arrays = {
         name: _as_dask(handle, name, feed) for name, feed in feeds.items() if feed is not None
     }
@@ -110,7 +110,7 @@ def _results(
     names: Sequence[str] | None,
     name: str,
 ) -> da.Array:
-    """An array in name only: each block is the list of one batch's outputs."""
+    """A Dask array used only for its graph: each block is the list of one batch's outputs."""
     layer: dict[Any, Any] = {handle.key: DataNode(handle.key, handle)}
     for block in blocks:
         sources = [
@@ -178,7 +178,7 @@ def _take(values: Sequence[Value], index: int, expected: tuple[_Column, _Block])
             f"output {column.name!r} is {describe(array)}, and a block of its Dask array must have "
             f"shape {list(column.shape(block.length))}; use map, or leave it out with output_names"
         )
-        raise blamed(error, block.number, block.first_row, block.length)
+        raise with_location(error, block.number, block.first_row, block.length)
     return array
 
 

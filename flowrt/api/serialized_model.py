@@ -18,7 +18,7 @@ from flowrt.schedule.threads import current_worker
 from flowrt.version import __version__
 from flowrt_kernels.locks import ForkSafeLock, after_fork
 
-# Each of a user's tasks may bring a copy of one session, with nothing to hold it in between.
+# An unused engine is kept this long, since each of a user's tasks may unpickle the same session.
 _LINGER_SECONDS = 30
 
 _arrived: weakref.WeakValueDictionary[str, Engine] = weakref.WeakValueDictionary()
@@ -28,7 +28,7 @@ after_fork(_lingering.clear)
 
 
 class SerializedModel:
-    """An engine, or its pickle. That is opened only when needed, which on a scheduler is never."""
+    """An engine or its pickle. It is unpickled only when used, so never on the scheduler."""
 
     def __init__(self, content: Engine | bytes, token: str = "", version: str = "") -> None:
         if version and version != __version__:

@@ -11,7 +11,7 @@ from flowrt.cli.output import notice, print_json, print_table
 from flowrt.display.units import format_seconds
 from flowrt.formats.load import as_onnx_file
 from flowrt.observe.benchmark.peers import installed_peers
-from flowrt.observe.benchmark.race import race
+from flowrt.observe.benchmark.timing import time_calls
 from flowrt.observe.compare import MATCH_TOLERANCE, largest_error
 from flowrt.schedule.threads import default_thread_count
 
@@ -43,7 +43,7 @@ def bench(
                 calls[name] = lambda peer=peer: peer(feeds)
             except Exception as error:
                 notice(f"Leaving out {name}, which cannot run this model: {error}")
-        timings = race(calls, rounds, seconds)
+        timings = time_calls(calls, rounds, seconds)
     batch = next((feed.shape[0] for feed in feeds.values() if feed.ndim), 1)
     results = {
         name: {

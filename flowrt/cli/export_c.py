@@ -21,7 +21,7 @@ from flowrt.errors import Fail, InvalidArgument
 if TYPE_CHECKING:
     from flowrt.cgen.export import Export
 
-# Past this, weights as C text cost a compiler a noticeable time and gigabytes of memory.
+# Past this, weights as C text make the C compiler slow, and need gigabytes of memory.
 _LARGE_WEIGHT_BYTES = 20_000_000
 
 

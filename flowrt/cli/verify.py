@@ -81,7 +81,7 @@ def verify(
 
 
 def _without_infinities(data: Any) -> Any:
-    """JSON has none, so an error that has no size is null."""
+    """Replace infinite errors by null, since JSON has no infinity."""
     if isinstance(data, dict):
         return {key: _without_infinities(value) for key, value in data.items()}
     return None if data == math.inf else data

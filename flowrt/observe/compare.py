@@ -1,4 +1,4 @@
-"""How far apart two results are."""
+"""Measures the difference between two results, and says where it is largest."""
 
 import math
 

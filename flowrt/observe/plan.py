@@ -132,7 +132,7 @@ class Plan:
 
     @cached_property
     def _names(self) -> dict[Node, str]:
-        """Each node's name in `graph`, with primes where an earlier node has taken its own."""
+        """Each node's name in `graph`, with primes appended if the name is already taken."""
         taken: dict[str, Node] = {}
         for node in itertools.chain.from_iterable(self._members.values()):
             name = node.name

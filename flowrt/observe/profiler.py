@@ -44,7 +44,7 @@ class Profiler:
 
 
 def _fed_shapes(run: Timeline, plan: Plan) -> dict[str, tuple[int, ...]]:
-    """A simulated device's time is modelled for sizes that were really run."""
+    """The input shapes of a run, so that a simulated device's time is modelled at those."""
     fed = set(plan._tasks.graph.inputs)
     return {
         name: spec.static_shape

@@ -96,7 +96,7 @@ def _recall_small_islands(
 
 
 def _put_host_work_first(graph: Graph, placements: dict[Node, Placement]) -> None:
-    """Left in the model's order, work that waits on no device could cut a device's run in two."""
+    """Move up CPU nodes that depend on no device, so they do not split a device's partition."""
     early: dict[Node, None] = {}
     for node, placement in placements.items():
         producers = filter(None, map(graph.producer, node.reads))

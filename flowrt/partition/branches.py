@@ -1,7 +1,7 @@
 """Cut partitions so that independent branches become tasks that can run side by side.
 
-Any stretch of a topological order can be lifted out of a graph without making a cycle, and the
-connected parts of that stretch do not depend on each other. So the search is for stretches.
+Any interval of a topological order can be extracted without creating a cycle, and its connected
+components are independent. So this searches for the intervals that gain most from parallelism.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ Seconds = Callable[[Node], float]
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _Interval:
     start: int
     end: int
     saving: float
@@ -63,19 +63,19 @@ def _sections(graph: Graph, seconds: Seconds, task_seconds: float) -> Iterator[l
     cost = {node: seconds(node) for node in order}
     after_forks = [i + 1 for i, node in enumerate(order[:-1]) if _forks(graph, node)]
     starts = [0, *after_forks][:: 1 + len(after_forks) * len(order) // _MAX_VISITS]
-    found = [_best_stretch(graph, order, start, cost.__getitem__) for start in starts]
-    chosen: list[_Stretch] = []
-    for stretch in sorted(found, key=lambda stretch: -stretch.saving):
-        apart = all(stretch.end <= other.start or other.end <= stretch.start for other in chosen)
-        if apart and stretch.saving > 3 * task_seconds:
-            chosen.append(stretch)
+    found = [_best_interval(graph, order, start, cost.__getitem__) for start in starts]
+    chosen: list[_Interval] = []
+    for interval in sorted(found, key=lambda interval: -interval.saving):
+        apart = all(interval.end <= other.start or other.end <= interval.start for other in chosen)
+        if apart and interval.saving > 3 * task_seconds:
+            chosen.append(interval)
     done = 0
-    for stretch in sorted(chosen, key=lambda stretch: stretch.start):
-        if done < stretch.start:
-            yield [order[done : stretch.start]]
-        nodes = order[stretch.start : stretch.end]
+    for interval in sorted(chosen, key=lambda interval: interval.start):
+        if done < interval.start:
+            yield [order[done : interval.start]]
+        nodes = order[interval.start : interval.end]
         yield _branches(graph, nodes, cost.__getitem__, task_seconds)
-        done = stretch.end
+        done = interval.end
     if done < len(order):
         yield [order[done:]]
 
@@ -84,8 +84,8 @@ def _forks(graph: Graph, node: Node) -> bool:
     return len({reader for value in node.writes for reader in graph.consumers(value)}) > 1
 
 
-class _Parts:
-    """The connected parts of a growing set of nodes, and the time of each."""
+class _Components:
+    """The connected components of a growing set of nodes, and the time of each."""
 
     def __init__(self, graph: Graph, seconds: Seconds) -> None:
         self._graph = graph
@@ -103,24 +103,24 @@ class _Parts:
         return time
 
 
-def _best_stretch(graph: Graph, order: Sequence[Node], start: int, seconds: Seconds) -> _Stretch:
-    parts = _Parts(graph, seconds)
-    best = _Stretch(start, start, 0)
+def _best_interval(graph: Graph, order: Sequence[Node], start: int, seconds: Seconds) -> _Interval:
+    parts = _Components(graph, seconds)
+    best = _Interval(start, start, 0)
     total = longest = 0.0
     for end, node in enumerate(order[start:], start + 1):
         total += seconds(node)
         longest = max(longest, parts.add(node))
-        # On a tie the longer stretch wins, which keeps a branch's tail with it.
+        # On a tie the longer interval wins, which keeps a branch's tail with it.
         if total - longest >= best.saving * (1 - 1e-9):
-            best = _Stretch(start, end, total - longest)
+            best = _Interval(start, end, total - longest)
     return best
 
 
 def _branches(
     graph: Graph, nodes: Sequence[Node], seconds: Seconds, task_seconds: float
 ) -> list[list[Node]]:
-    """The connected parts. One too small for a task of its own joins the one before it."""
-    parts = _Parts(graph, seconds)
+    """The connected components. One too small for a task of its own joins the one before it."""
+    parts = _Components(graph, seconds)
     for node in nodes:
         parts.add(node)
     members: dict[Node, list[Node]] = {}

@@ -1,4 +1,4 @@
-"""Find the groups of nodes that are too small to be worth a trip to their device."""
+"""Find the groups of nodes that are too small to repay the transfers to and from their device."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Island(NamedTuple):
 def small_islands(
     graph: Graph, nodes: Sequence[Node], remote: RemoteBackend, host: Backend
 ) -> Iterator[Island]:
-    """The islands among `nodes` that the host would finish before their data had travelled."""
+    """The islands among `nodes` that take less time on the host than their transfers would."""
     sizes = assume_sizes(graph)
     order = {node: index for index, node in enumerate(nodes)}
     for members in nx.weakly_connected_components(graph.dag().subgraph(nodes)):

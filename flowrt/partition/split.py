@@ -10,7 +10,7 @@ from flowrt.partition.transfer import TRANSFER, Transfer
 
 
 def split(graph: Graph, placements: Mapping[Node, Placement]) -> list[Partition | Transfer]:
-    """The tasks, each after all those that it reads from."""
+    """The tasks, in topological order."""
 
     def device(node: Node) -> str | None:
         return None if node.operator is TRANSFER else placements[node].device

@@ -7,7 +7,7 @@ from flowrt.device.backend import Backend
 from flowrt.device.work import assume_sizes, byte_count, with_sizes
 from flowrt.graph import Graph, Node
 
-# A cut may move this share of one stage's time to reach a narrower place.
+# A cut may move by this share of a stage's time, to a position where less data crosses.
 _SLACK = 0.08
 
 
@@ -33,7 +33,7 @@ def cut_into_stages(
 
 
 def _crossing_bytes(graph: Graph, nodes: Sequence[Node], sizes: Mapping[str, int]) -> list[int]:
-    """For each place, the bytes written before it and read after it."""
+    """For each cut position, the bytes of the values that are live across it."""
     last_read = {value: index for index, node in enumerate(nodes) for value in node.reads}
     changes = [0] * (len(nodes) + 1)
     for index, node in enumerate(nodes):

@@ -1,6 +1,6 @@
-"""Show nodes to rules, in topological order, until no rule has anything more to propose.
+"""Applies rewrite rules to a fixed point, from a worklist of nodes in topological order.
 
-After an edit only the nodes next to it are shown again, so the work is linear in the graph.
+After an edit only the neighbouring nodes are queued again, so the work is linear in the graph.
 """
 
 import heapq
@@ -34,9 +34,9 @@ class Rewrite:
 def rewrite(
     graph: Graph, *stages: Sequence[Rule], disabled: frozenset[str] = frozenset()
 ) -> list[Rewrite]:
-    """Edit an inferred graph and its subgraphs in place, until each stage in turn has settled.
+    """Edit an inferred graph and its subgraphs in place, running each stage to its fixed point.
 
-    The first rule of a stage to propose something for a node wins. Dead nodes always go.
+    The first rule of a stage to propose something for a node wins. Dead nodes are removed.
     """
     prune(graph)
     driver = _Driver(graph, ConstantBudget(graph))
@@ -46,7 +46,7 @@ def rewrite(
 
 
 class _Driver:
-    """Nodes are tracked by their first output, which outlives the renaming of their inputs."""
+    """Nodes are tracked by their first output, since renaming an input replaces the Node object."""
 
     def __init__(self, graph: Graph, budget: ConstantBudget) -> None:
         self.record: list[Rewrite] = []
@@ -67,7 +67,7 @@ class _Driver:
         self._started = [(rule, rule.start(self._graph)) for rule in rules]
         self._by_op = {}
         self._edits_left = _SPARE_EDITS + _EDITS_PER_NODE * _node_count(self._graph)
-        self._settle(self._graph)
+        self._to_fixed_point(self._graph)
         owners = [node for node in self._graph if node.subgraphs]
         for node in owners:
             for body in node.subgraphs.values():
@@ -75,16 +75,16 @@ class _Driver:
                 inner = _Driver(body, self._budget)
                 inner.run(rules)
                 self.record += inner.record
-        self._settle(owners)
+        self._to_fixed_point(owners)
 
-    def _settle(self, nodes: Iterable[Node]) -> None:
+    def _to_fixed_point(self, nodes: Iterable[Node]) -> None:
         self._enqueue(nodes)
         while self._heap:
             edits = len(self.record)
             while self._heap:
                 self._visit(heapq.heappop(self._heap)[-1])
             self._follow(self._editor.flush())
-            # The reader that stood in a proposal's way may have gone since.
+            # Retry the proposals that a reader blocked: that reader may have been removed since.
             blocked, self._blocked = self._blocked, []
             if len(self.record) > edits:
                 self._enqueue(blocked)
@@ -99,7 +99,7 @@ class _Driver:
             for changed in refine_node(self._graph, node):
                 readers = self._graph.consumers(changed)
                 self._follow(Change(readers=readers, stale=readers))
-        # A user's kernel may mean anything, whatever its name.
+        # A custom operator may mean anything, so no rule may match it by name.
         for rule, propose in self._rules_for("" if node.operator.custom else node.op):
             proposal = propose(node)
             if isinstance(proposal, Replace):

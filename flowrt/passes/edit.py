@@ -1,6 +1,6 @@
-"""Carry out proposals: the only code in the passes that changes a graph.
+"""Applies proposals: the only code in the passes that changes a graph.
 
-An edit costs what the nodes that it touches cost, however large the graph is.
+An edit's cost depends only on the nodes that it touches, not on the size of the graph.
 """
 
 from collections import Counter
@@ -12,15 +12,15 @@ from flowrt.graph.infer import refine_node, same_facts
 from flowrt.passes.proposal import Replace
 from flowrt_kernels.registry import require_operator
 
-# Renaming one input copies them all, so a node with more than this is renamed once, in `flush`.
+# Renaming one input copies the whole list, so nodes with more inputs are renamed once, in `flush`.
 _WIDE = 32
-# Every fusion copies its origins, so a node does not absorb a chain without end.
+# Every fusion copies its origins, so without a limit fusing a long chain would be quadratic.
 _MAX_ORIGINS = 256
 
 
 @dataclass
 class Change:
-    """The nodes that deserve another look after an edit."""
+    """The nodes to put back on the worklist after an edit."""
 
     added: list[Node] = field(default_factory=list)
     readers: list[Node] = field(default_factory=list)
@@ -34,7 +34,7 @@ class Editor:
         self._outputs = set(graph.outputs)
         self._positions: dict[str, int] = {}
         self.forwarded: dict[str, None] = {}
-        """Values that an Identity holds for wide readers and graph outputs until `flush`."""
+        """Replaced values that an Identity keeps for wide readers and outputs, until `flush`."""
 
     def objection(self, proposal: Replace) -> str | None:
         """Why the proposal cannot be carried out, or None if it can."""
@@ -92,7 +92,7 @@ class Editor:
         return change
 
     def flush(self) -> Change:
-        """Point wide readers and graph outputs past the values that were forwarded to them."""
+        """Remove the forwarding Identity nodes, and redirect their readers and graph outputs."""
         graph = self._graph
         holders = [node for value in self.forwarded if (node := graph.producer(value))]
         renamed = {node.outputs[0]: node.inputs[0] for node in holders}
@@ -111,7 +111,7 @@ class Editor:
         return Change(readers=rewired, stale=rewired)
 
     def discard_unused(self, values: Iterable[str]) -> None:
-        """Remove whichever of these values nothing needs, and then what only they needed."""
+        """Remove those of these values that are dead, and whatever becomes dead as a result."""
         graph, pending = self._graph, list(values)
         while pending:
             value = pending.pop()

@@ -1,4 +1,4 @@
-"""Spell a portable node out in simpler standard ones, for a back end that refuses it."""
+"""Decompose a portable node into simpler standard ones, for a back end that refuses it."""
 
 import math
 from collections.abc import Callable
@@ -48,9 +48,9 @@ def _norm(graph: Graph, new: Builder, node: Node) -> list[str]:
         # Halved, since a distance from the mean may be twice the largest number.
         step = 0.5
         x = new.add("Sub", *(new.add("Mul", v, _number(new, step)) for v in (x, statistics[0])))
-        # A large mean rounds by as much as a small spread.
+        # Centre again: the rounding error of a large mean can exceed a small spread.
         x = new.add("Sub", x, new.add("ReduceMean", x, axes))
-    # Squares are taken in units of the row's largest value, where they stay in range.
+    # Each row is divided by its largest value first, so that its squares stay in range.
     floor, tiny = _number(new, step * math.sqrt(epsilon)), _number(new, _TINY)
     unit = new.add("Max", new.add("ReduceMax", new.add("Abs", x), axes), floor, tiny)
     x, margin = (new.add("Div", value, unit) for value in (x, floor))

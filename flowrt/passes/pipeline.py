@@ -40,9 +40,9 @@ _TIDY = [
 
 PIPELINE: list[list[Rule]] = [
     [float16.widen_float16],
-    # Most shape arithmetic dies with the Reshape targets, before anything is spent on it.
+    # Constant Reshape targets make most shape arithmetic dead, so later stages never visit it.
     [shapes.fix_reshape_target],
-    # One spelling for each operator, and no Shape node left reading the inside of a pattern.
+    # Canonicalize operators, and move Shape nodes off the intermediate values of patterns.
     [
         *_TIDY,
         shapes.collapse_size_arithmetic,

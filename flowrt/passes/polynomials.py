@@ -20,8 +20,8 @@ _MAX_NODES = 12
 _TOLERANCE = 5e-6
 
 
-class Reading:
-    """Values as polynomials in `x` and `y`, and the nodes passed on the way."""
+class PolynomialReader:
+    """Expresses values as polynomials in `x` and `y`, and collects the nodes that it visits."""
 
     def __init__(self, graph: Graph, x: str, y: str = "") -> None:
         self.nodes: list[Node] = []

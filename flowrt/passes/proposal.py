@@ -1,4 +1,4 @@
-"""What a rewrite rule is and what it may answer. Nothing here edits a graph."""
+"""Rewrite rules, and the proposals that they return. Nothing here edits a graph."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ Propose: TypeAlias = Callable[[Node], Proposal]
 class Rule:
     name: str
     roots: frozenset[str]
-    """The operators whose nodes it is shown. Empty means all."""
+    """The operators that it is tried on. Empty means all."""
     start: Callable[[Graph], Propose]
 
 
@@ -58,21 +58,21 @@ def rule(*roots: str) -> Callable[[Callable[[Graph, Node], Proposal]], Rule]:
 
 
 def indexed_rule(*roots: str) -> Callable[[Callable[[Graph], Propose]], Rule]:
-    """Declare a rule that keeps a table: a function from a graph to a function of its nodes."""
+    """Declare a rule with state for each graph: it takes the graph, and returns the matcher."""
     return lambda start: Rule(start.__name__, frozenset(roots), start)
 
 
 class Builder:
-    """Gathers the nodes and constants of a proposal. The result is named after `principal`."""
+    """Gathers the nodes and constants of a proposal. The result is named after `root`."""
 
-    def __init__(self, graph: Graph, principal: Node) -> None:
+    def __init__(self, graph: Graph, root: Node) -> None:
         self._graph = graph
-        self._principal = principal
+        self._root = root
         self.nodes: list[Node] = []
         self.constants: dict[str, Weight] = {}
 
     def fresh_name(self) -> str:
-        return self._graph.fresh_name(self._principal.writes[0])
+        return self._graph.fresh_name(self._root.writes[0])
 
     def constant(self, value: Weight | ArrayLike, dtype: DTypeLike | None = None) -> str:
         name = self.fresh_name()
@@ -98,14 +98,14 @@ class Builder:
             inputs = inputs[:-1]
         op.check([bool(value) for value in inputs], list(attributes))
         outputs = tuple(self.fresh_name() for _ in range(count))
-        name = self._graph.fresh_name(self._principal.name)
+        name = self._graph.fresh_name(self._root.name)
         self.nodes.append(Node(name, op, inputs, outputs, attributes))
         return outputs
 
     def replace(self, old: Sequence[Node], *results: str, main: str | None = "") -> Replace:
         """Propose that `results` stand for the outputs of the last node of `old`; "" drops one.
 
-        The node that writes `main`, by default the last one added, takes the principal's name.
+        The node that writes `main`, by default the last one added, takes the root's name.
         With None, no node does.
         """
         made = {*self.constants, *(value for node in self.nodes for value in node.writes)}
@@ -123,7 +123,7 @@ class Builder:
         new = [
             replace(
                 node.reading(renamed),
-                name=self._principal.name if main in node.writes else node.name,
+                name=self._root.name if main in node.writes else node.name,
                 outputs=tuple(renamed.get(value, value) for value in node.outputs),
             )
             for node in self.nodes

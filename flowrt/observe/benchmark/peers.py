@@ -29,6 +29,6 @@ def open_openvino(path: str, threads: int) -> Peer:
 
 
 def installed_peers() -> dict[str, Callable[[str, int], Peer]]:
-    """For each, a function from a model's path and a thread count to a way of running it."""
+    """For each runtime, a function that opens a model's path with a number of threads."""
     peers = {"onnxruntime": open_onnxruntime, "openvino": open_openvino}
     return {name: open_peer for name, open_peer in peers.items() if find_spec(name)}

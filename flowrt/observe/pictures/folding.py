@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from flowrt.errors import InvalidArgument
 from flowrt.observe.pictures.group_tree import GroupTree, Item
 
-# A group with less than this share of the weight is not opened unasked.
-_SLIGHT = 0.01
-# With more than this share of its partition it is, or the partition would be one box.
+# A group with less than this share of the weight is opened only on request.
+_NEGLIGIBLE = 0.01
+# A group with more than this share of its partition is opened even if it repeats another.
 _BULK = 0.8
 _TINY = 3
 
@@ -26,7 +26,7 @@ def totals(group_tree: GroupTree, by_node: Mapping[str, float]) -> dict[Item, fl
 
 
 def open_within(group_tree: GroupTree, most_boxes: int, weights: Mapping[Item, float]) -> set[Item]:
-    """Open partitions, then the heaviest groups, while the boxes in view number `most_boxes`.
+    """Open partitions, then the heaviest groups, until `most_boxes` boxes are visible.
 
     A group like one that is open already stays folded, unless the whole graph fits.
     """
@@ -58,14 +58,14 @@ def _is_worth_opening(
     parent = group.parent
     if parent is None or group.kind == "partition":
         return True
-    if weights[group] < _SLIGHT * whole:
+    if weights[group] < _NEGLIGIBLE * whole:
         return False
     is_bulk = parent.kind == "partition" and weights[group] > _BULK * weights[parent]
     return is_bulk or group.pattern not in patterns_open or group.count <= _TINY
 
 
 def open_to_show(group_tree: GroupTree, patterns: Iterable[str]) -> set[Item]:
-    """The groups that hide the nodes which these names, scopes, partitions or globs match."""
+    """The groups to open to show the nodes that these names, scopes, partitions or globs match."""
     opened: set[Item] = set()
     for pattern in patterns:
         leaves = [*_matching(group_tree, pattern)]

@@ -35,7 +35,7 @@ class Item:
     name: str
     """A leaf's name in the plan, or a scope's whole path."""
     label: str
-    """What tells it from its siblings."""
+    """The part of its name that distinguishes it from its siblings."""
     detail: str = ""
     """A node's operator, or the type of an input or output."""
     device: str = ""
@@ -48,7 +48,7 @@ class Item:
     """Equal for items that hold the same operators in the same order."""
 
     def walk(self) -> Iterator[Item]:
-        """Itself and all that it holds, each before its children."""
+        """This item and its descendants, in preorder."""
         pending = [self]
         while pending:
             item = pending.pop()

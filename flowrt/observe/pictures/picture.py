@@ -105,7 +105,7 @@ class Picture:
             return look | {"label": _text(group.label), "color": colour, "tooltip": tooltip}
         label = _text(f"{group.name} on {group.device}", self._cost(group), end=r"\l")
         look = {"style": "rounded,filled", "penwidth": "2", "fillcolor": f"{colour}18"}
-        # Graphviz routes edges through labels, so blank space keeps this one left of the middle.
+        # Graphviz routes edges through titles, so trailing spaces push this one to the left.
         label += " " * _TITLE_SPACES + r"\l"
         return look | {"label": label, "color": colour, "tooltip": tooltip}
 
@@ -149,7 +149,7 @@ class Picture:
         return format_seconds(self._seconds[item]) + (f" ({share:.0%})" if share >= 0.01 else "")
 
     def _edges(self) -> Edges:
-        """Between the boxes in view."""
+        """The edges between the visible boxes."""
         shown_as = {self._group_tree.root: self._group_tree.root}
         for group in self._group_tree.root.walk():
             for item in group.children:
@@ -161,7 +161,7 @@ class Picture:
         return edges
 
     def _shortest(self, edges: Edges) -> Edges:
-        """Folding a tangled graph joins nearly every pair of boxes, which says nothing."""
+        """Keep only short edges, since folding a dense graph joins nearly every pair of boxes."""
         place = {item: index for index, item in enumerate(self._boxes)}
         room = max(_MOST_EDGES, 2 * len(place))
         kept = set(sorted(edges, key=lambda pair: abs(place[pair[1]] - place[pair[0]]))[:room])
@@ -186,7 +186,7 @@ def _carried(values: Mapping[str, str]) -> list[str]:
 
 
 def _tooltip(*lines: str) -> str:
-    # Graphviz undoes a tooltip's escapes twice.
+    # Graphviz unescapes a tooltip twice.
     doubled = (printable(line).replace("\\", "\\\\") for line in lines[:_TOOLTIP_LINES])
     return _text(*doubled, length=_TOOLTIP_LENGTH)
 

@@ -18,7 +18,7 @@ from flowrt.version import __version__
 Data = dict[str, Any]
 
 _BOXES_AT_FIRST = 19
-# The tables cover every run. The timeline offers as many as keep the file quick to open.
+# The tables cover every run. The timeline holds only some, so that the file opens quickly.
 _MOST_TIMELINE_EVENTS = 30_000
 _MOST_TIMELINE_RUNS = 50
 
@@ -88,9 +88,9 @@ class _Collector:
         return data
 
     def _step_rows(self) -> list[Data]:
-        critical, homes = set(self._trace._critical_path), self._attribution.homes
+        critical, owners = set(self._trace._critical_path), self._attribution.owners
         return [
-            _row(row) | {"item": self._places.get(homes.get(key, "")), "critical": key in critical}
+            _row(row) | {"item": self._places.get(owners.get(key, "")), "critical": key in critical}
             for key, row in self._trace._timings.nodes.items()
         ]
 

@@ -1,1 +1,1 @@
-"""Timings of runs: their sums, their files and their comparison."""
+"""Aggregates the timings of runs, writes them to files and compares them with a baseline."""

@@ -1,4 +1,4 @@
-"""Read a saved trace, flowrt's or ONNX Runtime's, and set its times beside a new one's."""
+"""Read a saved trace, flowrt's or ONNX Runtime's, and compare its times with a new one's."""
 
 from __future__ import annotations
 
@@ -106,7 +106,7 @@ def compare_nodes(rows: Sequence[NodeTime], baseline: Baseline) -> list[Change]:
 
 
 def compare_operators(rows: Sequence[NodeTime], baseline: Baseline) -> list[Change]:
-    """Work that both traces have goes by this one's operator, whatever the other calls it."""
+    """Changes by operator. Work in both traces is listed under the new trace's operator."""
     by_operator: dict[str, _Work] = defaultdict(_Work)
     for work in _matched(rows, baseline):
         by_operator[work.principal.op].ours += work.ours
@@ -128,7 +128,7 @@ class _Work:
 
 
 def _matched(rows: Sequence[NodeTime], baseline: Baseline) -> list[_Work]:
-    """Steps that stand for any of the same nodes of the model belong together."""
+    """Group the steps of both traces that share any of the model's original nodes."""
     ours = [(row.name, *row.origins) for row in rows]
     known = {name for names in ours for name in names}
     theirs = [node.origins or (_model_name(node.name, known),) for node in baseline.nodes]

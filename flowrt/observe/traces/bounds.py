@@ -28,7 +28,7 @@ def overhead(runs: Sequence[Timeline]) -> Overhead:
 
 
 def _covered(events: Iterable[TaskEvent | StepEvent]) -> int:
-    """For how long at least one of them was running."""
+    """The length of the union of the events' intervals."""
     total, reached = 0, -sys.maxsize
     for start, end in sorted((event.start_ns, event.end_ns) for event in events):
         total += max(0, end - max(start, reached))
@@ -63,7 +63,7 @@ def _in_plan_order(run: Timeline, task_order: Sequence[str]) -> list[tuple[TaskE
 
 
 def peak_tensor_bytes(run: Timeline, results: Collection[str]) -> int:
-    """The most bytes of computed tensors that were needed at once. `results` live to the end."""
+    """The peak size of the live intermediate tensors. `results` live to the end."""
     steps = [(task.shard, step) for task in run.tasks for step in task.steps]
     last_read: dict[tuple[int, str], int] = {}
     for shard, step in sorted(steps, key=lambda pair: pair[1].end_ns):
@@ -84,7 +84,7 @@ def peak_tensor_bytes(run: Timeline, results: Collection[str]) -> int:
 
 
 def peak_process_bytes() -> int | None:
-    """The most memory that this process has held since it started, where the system says."""
+    """This process's peak resident memory, or None if the system does not report it."""
     if sys.platform == "win32":
         return None
     import resource

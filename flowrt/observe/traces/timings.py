@@ -21,9 +21,9 @@ class Timing:
     seconds: float
     """The median over the runs. Shards that ran side by side are added up."""
     share: float
-    """Of the time of all nodes."""
+    """Its fraction of the time of all nodes."""
     spread: float
-    """Half the distance between the quartiles, as a share of the median."""
+    """Half the interquartile range, relative to the median."""
     flops: int
     bytes: int
     """Read and written, counting each tensor once."""
@@ -76,7 +76,7 @@ class Timings:
         return [self._group_time(op, keys) for op, keys in groups.items()]
 
     def by_scope(self) -> list[GroupTime]:
-        """Each scope includes those inside it. Of several that hold the same nodes, the deepest."""
+        """Each scope includes nested ones. Of scopes with the same nodes, the deepest is listed."""
         groups = defaultdict(list)
         for key, row in self.nodes.items():
             # A transfer is named after the value that it moves, but is no part of that scope.

@@ -10,7 +10,7 @@ from typing import Any
 
 from flowrt.graph import Graph, Node
 from flowrt.passes.matching import is_float32, producer, scalar, sole_consumer
-from flowrt.passes.polynomials import ARITHMETIC, Polynomial, Reading, close
+from flowrt.passes.polynomials import ARITHMETIC, Polynomial, PolynomialReader, close
 from flowrt.passes.proposal import Builder, Proposal, rule
 
 _X, _X_CUBED, _ONE, _X_GATE = (1, 0), (3, 0), (0, 0), (1, 1)
@@ -62,14 +62,14 @@ def fuse_hard_swish(graph: Graph, gate: Node) -> Proposal:
 
 
 def _arguments(graph: Graph, gate: Node) -> Iterator[tuple[str, Polynomial, list[Node]]]:
-    """Each x, nearest first, in which the gate's input is a polynomial; and the nodes between."""
+    """Each x of which the gate's input is a polynomial, nearest first, with the nodes between."""
     x = gate.inputs[0]
     if not is_float32(graph, x) or not sole_consumer(graph, gate.outputs[0], *ARITHMETIC):
         return
     for _ in range(_REACH + 1):
-        reading = Reading(graph, x)
-        if inner := reading.read(gate.inputs[0]):
-            yield x, inner, reading.nodes
+        reader = PolynomialReader(graph, x)
+        if inner := reader.read(gate.inputs[0]):
+            yield x, inner, reader.nodes
         node = producer(graph, x, *ARITHMETIC)
         variables = [value for value in node.inputs if value not in graph.constants] if node else []
         if not variables:
@@ -82,13 +82,13 @@ def _fuse(
 ) -> Proposal:
     """Propose `op` for the nodes from x to the gate, and those after it that make up `outer`."""
     gate = first[-1]
-    reading, result = Reading(graph, x, gate.outputs[0]), gate.outputs[0]
+    reader, result = PolynomialReader(graph, x, gate.outputs[0]), gate.outputs[0]
     for _ in range(_REACH):
         last = sole_consumer(graph, result, *ARITHMETIC)
-        found = reading.read(result := last.outputs[0]) if last else None
+        found = reader.read(result := last.outputs[0]) if last else None
         if found is None:
             return None
         if close(found, outer):
             new = Builder(graph, gate)
-            return new.replace([*first, *reading.nodes], new.add(op, x, **attributes))
+            return new.replace([*first, *reader.nodes], new.add(op, x, **attributes))
     return None

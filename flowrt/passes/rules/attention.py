@@ -29,7 +29,7 @@ class _Match:
     biased: Shape = ()
     """The shape of the scores where the bias is added."""
     regrouped: bool = False
-    """A Reshape joins or parts the scores' leading axes."""
+    """A Reshape merges or splits the scores' leading axes."""
     zeroes_nan: bool = False
 
 

@@ -1,6 +1,6 @@
 """Turn the operators that hold a whole attention layer into `flowrt.Attention`.
 
-Only their plain forms: float32, no cache, and a key head for each query head or one for all.
+Only their basic forms: float32, no cache, and a key head for each query head or one for all.
 Masks become a bias, in nodes that `merge_duplicates` then shares between the layers.
 """
 
@@ -62,14 +62,14 @@ def standardize_attention(graph: Graph, node: Node) -> Proposal:
     if get("is_causal"):
         bias = _sum(new, bias, _causal_bias(new, heads))
     fused = _attend(new, heads, bias, get("scale"))
-    y = _zero_blind_rows(new, fused, bias, heads.v) if mask else fused
+    y = _zero_masked_rows(new, fused, bias, heads.v) if mask else fused
     y = _joined(new, y, heads) if graph.spec(node.inputs[0]).rank == 3 else y
     return new.replace([node], y, *[""] * len(node.outputs[1:]), main=fused)
 
 
 @rule("com.microsoft.Attention", "com.microsoft.QAttention")
 def standardize_self_attention(graph: Graph, node: Node) -> Proposal:
-    """These project their input to queries, keys and values themselves."""
+    """For the operators that compute their own query, key and value projections."""
     new = Builder(graph, node)
     if node.operator.name == "QAttention":
         x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past = map(node.input, range(9))
@@ -111,7 +111,7 @@ def standardize_multi_head_attention(graph: Graph, node: Node) -> Proposal:
 def _encoder_attention(
     graph: Graph, new: Builder, node: Node, heads: _Operands, mask: str, added: str
 ) -> Proposal:
-    """What ONNX Runtime's operators share, once they have their heads."""
+    """The rewrite common to ONNX Runtime's operators, after q, k and v are split into heads."""
     if any(map(node.attributes.get, ("unidirectional", "do_rotary", "past_present_share_buffer"))):
         return Declined("it is a decoder's")
     filler = node.attribute("mask_filter_value")
@@ -124,7 +124,7 @@ def _encoder_attention(
             return Declined("the mask has an unusual form")
         bias = _sum(new, new.add("Where", padding, _number(new, filler), _number(new, 0)), added)
     fused = _attend(new, heads, bias, node.attribute("scale") or None)
-    y = _zero_blind_rows(new, fused, bias, heads.v) if added else fused
+    y = _zero_masked_rows(new, fused, bias, heads.v) if added else fused
     return new.replace([node], _joined(new, y, heads), *[""] * len(node.outputs[1:]), main=fused)
 
 
@@ -191,7 +191,7 @@ def _padding(graph: Graph, new: Builder, mask: str, heads: _Operands) -> str | N
     return new.add("LessOrEqual", spread, new.constant(0, np.int32))
 
 
-def _zero_blind_rows(new: Builder, y: str, bias: str, v: _Heads) -> str:
+def _zero_masked_rows(new: Builder, y: str, bias: str, v: _Heads) -> str:
     """A query that sees no key has weights of 0, where Softmax gives NaN."""
     peak = new.add("ReduceMax", bias, new.ints([-1]))
     is_blind = new.add("Equal", peak, _number(new, -math.inf))

@@ -9,7 +9,7 @@ from flowrt.passes.proposal import Builder, Proposal, Propose, Replace, bypass, 
 from flowrt_kernels.dtypes import BOOL
 from flowrt_kernels.ops.common.operands import replaced
 
-# For each operator: the element that changes nothing, and the inputs at which it may stand.
+# For each operator: its identity element, and the input positions at which that has no effect.
 _NEUTRAL = {
     "Add": (0, (0, 1)),
     "And": (1, (0, 1)),
@@ -80,7 +80,7 @@ def remove_constant_where(graph: Graph, node: Node) -> Proposal:
 
 @rule("Concat")
 def remove_empty_parts(graph: Graph, node: Node) -> Proposal:
-    """Concat needs none of its inputs that are empty along the axis, nor itself if one is left."""
+    """Drop Concat's inputs that are empty along the axis, and the Concat if one input remains."""
     if len(node.inputs) == 1:
         return bypass(node, node.inputs[0])
     if (joined := graph.spec(node.outputs[0]).shape) is None:
@@ -104,7 +104,7 @@ def _same_shape(graph: Graph, a: str, b: str) -> bool:
 
 @indexed_rule()
 def merge_duplicates(graph: Graph) -> Propose:
-    """Two nodes that apply one operator to equal inputs become one."""
+    """Common subexpression elimination: nodes with the same operator and inputs become one."""
     seen: dict[Hashable, Node] = {}
 
     def propose(node: Node) -> Proposal:

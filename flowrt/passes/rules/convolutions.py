@@ -1,4 +1,4 @@
-"""Fold into a convolution's weights and padding the nodes next to it."""
+"""Fold a convolution's neighbouring nodes into its weights and its padding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -131,7 +131,7 @@ def _fold(graph: Graph, linear: Node, last: Node, affine: _Affine) -> Proposal:
 
 
 def _scaled(linear: Node, weight: Weight, scale: Array) -> Weight:
-    """The weight with each output channel multiplied by its factor, when it comes to be read."""
+    """The weight with each output channel multiplied by its factor, computed lazily."""
     grouped: Sequence[int]
     if linear.op == "ConvTranspose":
         groups = linear.attribute("group")

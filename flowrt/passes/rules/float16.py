@@ -24,24 +24,24 @@ _FLOAT16 = np.dtype(np.float16)
 _LARGEST = float(np.finfo(np.float16).max)
 
 # Their meaning depends on the type itself.
-_AS_THEY_ARE = (
+_TYPE_DEPENDENT = (
     *("BitCast", "Cast", "CastLike", "Range"),
     *("DequantizeLinear", "QuantizeLinear", "ai.onnx.ml.TreeEnsemble"),
     *("com.microsoft.DequantizeLinear", "com.microsoft.QuantizeLinear"),
 )
 # Their results are floats, but jump where an input crosses some value.
-_STEPPING = (
+_DISCONTINUOUS = (
     *("Ceil", "Floor", "Hardmax", "Mod", "OneHot", "Round", "Shrink", "Sign", "ThresholdedRelu"),
     *("BitCast", "QuantizeLinear", "Range", "ai.onnx.ml.Binarizer", "ai.onnx.ml.TreeEnsemble"),
 )
 
 
 class _Reach(IntEnum):
-    """How far back from a value rounding to float16 can change what a later node finds."""
+    """How far upstream of a value the float16 rounding must be kept for its readers."""
 
     NONE = 0
     FORMULA = 1
-    """Through elementwise nodes and moves. Behind a sum of many terms, the last bit is chance."""
+    """Through elementwise nodes and moves. A long sum's last bit is arbitrary anyway."""
     ALL = 2
     """Through every node, since an infinity or a NaN spreads."""
 
@@ -95,7 +95,7 @@ def _widen(graph: Graph, of_outputs: _Reach) -> Propose:
 
 
 def _widen_bodies(graph: Graph, node: Node, observed: dict[str, _Reach]) -> Proposal:
-    """On its own, a body cannot know who reads its outputs: a later node, or its next trip."""
+    """Tell a subgraph which outputs are observed, by a later node or by its next iteration."""
     reach = max(observed.get(value, _Reach.NONE) for value in node.writes)
     if not is_op(node, "If"):
         reach = max(reach, _own_reach(graph, node))
@@ -134,7 +134,7 @@ def _own_reach(graph: Graph, node: Node) -> _Reach:
         return _Reach.NONE if _guards_attention(graph, node) else _Reach.ALL
     discrete = not all(_holds_floats(graph, value) for value in node.writes)
     decides = discrete and any(_holds_floats(graph, value) for value in node.reads)
-    if (decides and not _ignores_values(node)) or is_op(node, *_STEPPING):
+    if (decides and not _ignores_values(node)) or is_op(node, *_DISCONTINUOUS):
         return _Reach.FORMULA
     return _Reach.NONE
 
@@ -165,7 +165,7 @@ def _may_widen(graph: Graph, node: Node) -> bool:
     if not all(spec.kind == "tensor" and spec.dtype is not None for spec in specs):
         return False
     plain = node.operator.pure and not node.operator.custom and not node.subgraphs
-    return plain and not is_op(node, *_AS_THEY_ARE) and not _ignores_values(node)
+    return plain and not is_op(node, *_TYPE_DEPENDENT) and not _ignores_values(node)
 
 
 def _cast(new: Builder, value: str, dtype: DType) -> str:

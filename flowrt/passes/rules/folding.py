@@ -1,4 +1,4 @@
-"""Work out at load time what does not depend on the feeds."""
+"""Constant folding: compute at load time what does not depend on the feeds."""
 
 from collections.abc import Sequence
 
@@ -61,7 +61,7 @@ def fold_constants(graph: Graph, node: Node) -> Proposal:
     try:
         arrays = _evaluate(node, [source.read() for source in sources])
     except FlowrtError as error:
-        # It fails again if it ever runs, which in a branch it may not.
+        # Leave the error to run time, since the node may be in a branch that is never taken.
         return Declined(str(error))
     if not all(isinstance(array, np.ndarray) for array in arrays):
         return Declined("a result is not a tensor")
@@ -75,7 +75,7 @@ def fold_constants(graph: Graph, node: Node) -> Proposal:
 
 
 def _recipe(node: Node, output: int) -> str:
-    # Two kernels of a user's may share a name.
+    # Two custom operators may share a name.
     version = id(node.operator) if node.operator.custom else node.operator.since
     given = [bool(value) for value in node.inputs]
     return repr((node.op, version, fingerprint(node), given, output, len(node.outputs)))

@@ -67,7 +67,7 @@ def merge_reshapes(graph: Graph) -> Propose:
 
 @rule("Reshape")
 def transpose_in_place(graph: Graph, node: Node) -> Proposal:
-    """Joining the leading axes, transposing the others and parting them again is one Transpose."""
+    """Reshape, Transpose, Reshape is one Transpose if it only merges and splits leading axes."""
     transpose = producer(graph, node.inputs[0], "Transpose")
     join = producer(graph, transpose.inputs[0], "Reshape") if transpose else None
     perm = permutation(graph, transpose) if transpose else None

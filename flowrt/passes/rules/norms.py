@@ -144,7 +144,7 @@ def _is_square(graph: Graph, node: Node, x: str) -> bool:
 
 
 def _first_axis(graph: Graph, mean: Node) -> int | None:
-    """Counted from the end, if the node keeps its axes and they are the last ones."""
+    """The first reduced axis, as a negative index, if it reduces the last axes with keepdims."""
     rank = graph.spec(mean.inputs[0]).rank
     axes = mean.attributes.get("axes") or integers(graph, mean.input(1))
     if not rank or not axes or not mean.attribute("keepdims"):

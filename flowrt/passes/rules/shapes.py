@@ -82,7 +82,7 @@ def fix_reshape_target(graph: Graph, node: Node) -> Proposal:
     target = constant_target(given, wanted)
     if target is None:
         return None
-    # A new -1 would make a target that does not fit succeed.
+    # Introducing a -1 would hide the error of a target that does not fit.
     is_new = -1 in target and computed.dims[target.index(-1)] != -1
     if is_new and math.prod(given) != math.prod(wanted):
         return Declined("the target may not fit the input")

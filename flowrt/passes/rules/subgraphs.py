@@ -1,4 +1,4 @@
-"""Let what is known outside a subgraph take effect inside it."""
+"""Propagate constants from a graph into its subgraphs."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ def inline_constant_if(graph: Graph, node: Node) -> Proposal:
 
 @rule()
 def trim_captures(graph: Graph, node: Node) -> Proposal:
-    """A capture that has become a constant moves inside. One that no subgraph reads goes."""
+    """Move captured constants into the subgraphs, and drop captures that no subgraph reads."""
     if not node.captures:
         return None
     used = [(body, set(body.outputs)) for body in node.subgraphs.values()]

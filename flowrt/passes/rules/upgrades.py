@@ -1,4 +1,4 @@
-"""Bring old spellings up to the newest, so that other rules and back ends meet only one."""
+"""Upgrade old versions of operators, so that other rules and back ends see only the newest."""
 
 import numpy as np
 
@@ -50,7 +50,7 @@ def move_attributes_to_inputs(graph: Graph, node: Node) -> Proposal:
 
 @rule("Softmax", "LogSoftmax", "Hardmax")
 def upgrade_softmax(graph: Graph, node: Node) -> Proposal:
-    """Before opset 13 these join all axes from `axis` on, which is no matter for the last one."""
+    """Before opset 13 these flatten all axes from `axis` on. For the last axis, both agree."""
     if node.operator.since >= 13:
         return None
     if node.attribute("axis") not in (-1, (graph.spec(node.inputs[0]).rank or 0) - 1):

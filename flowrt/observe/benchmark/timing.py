@@ -1,4 +1,4 @@
-"""Time several ways of doing one job fairly, on a machine whose speed drifts."""
+"""Times several calls in alternating rounds, so that a drift in the machine's speed hits all."""
 
 import statistics
 import time
@@ -30,7 +30,7 @@ class Timing:
         return float(low), float(high)
 
 
-def race(
+def time_calls(
     calls: Mapping[str, Callable[[], object]], rounds: int, seconds_each: float
 ) -> dict[str, Timing]:
     """Each round gives every call a turn, in rotating order."""
