@@ -14,7 +14,7 @@ from dask.task_spec import DataNode, Task, TaskRef
 from flowrt.api.batches import Batching, run_batch, unequal, with_location
 from flowrt.api.serialized_model import Handle
 from flowrt.device.backend import RunContext
-from flowrt.device.work import with_sizes
+from flowrt.device.work import sizes_in, with_sizes
 from flowrt.errors import InvalidArgument
 from flowrt.schedule.tasks import Run
 from flowrt_kernels.dtypes import Array, DType
@@ -136,7 +136,7 @@ def _inferred(
 ) -> list[_Column] | None:
     """The outputs' types and shapes, if inference knows them all."""
     engine, graph = handle.engine, handle.engine.usual.plan.graph
-    given = engine.usual.sizes_in({name: array.shape for name, array in arrays.items()})
+    given = sizes_in(engine.usual.plan.graph, {name: x.shape for name, x in arrays.items()})
     specs = dict(zip(engine.model.outputs, map(graph.spec, graph.outputs), strict=True))
     columns = []
     for name, axis in zip(batching.names, batching.output_axes, strict=True):

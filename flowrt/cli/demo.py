@@ -50,17 +50,14 @@ def demo(
         return
     say("A small convolutional network reads handwritten digits that it was not trained on.")
     _print_digits(images, predictions, labels)
-    say(f"Accuracy: {right / len(labels):.1%} ({right} of {len(labels)})")
-    say()
+    say(f"Accuracy: {right / len(labels):.1%} ({right} of {len(labels)})", "")
     say(f"The model is split between devices by an explicit placement: {flags.placement(rules)}.")
     say("Left to itself it would stay on the CPU, being too small to pay for its transfers.")
     if trace.plan.floorplans:
-        say("The wafer is simulated from its placement. No Cerebras hardware is used.")
-    say()
+        say("The wafer is simulated from its placement. No Cerebras hardware is used.", "")
     print_plan(trace.plan)
     for floorplan in trace.plan.floorplans.values():
-        for line in [*floorplan.lines(), ""]:
-            say(line)
+        say(*floorplan.lines(), "")
     say("The times below are measured. For a wafer node, that is the time to simulate it.")
     print_slowest(trace, 5)
     for title, path in files.items():
@@ -85,5 +82,4 @@ def _print_digits(images: Array, predictions: Array, labels: Array) -> None:
     for rows in shades.swapaxes(0, 1):
         say(" " * 10 + "  ".join("".join(_SHADES[shade] for shade in row) for row in rows))
     for title, digits in (("predicted", predictions), ("label", labels)):
-        say(f"{title:10}" + "  ".join(f"{digit:^8}" for digit in digits[:_DIGITS_SHOWN]))
-    say()
+        say(f"{title:10}" + "  ".join(f"{digit:^8}" for digit in digits[:_DIGITS_SHOWN]), "")

@@ -15,8 +15,8 @@ from flowrt.display.names import printable
 _PIPED_WIDTH = 200
 
 
-def say(line: str = "") -> None:
-    print(printable(line))
+def say(*lines: str) -> None:
+    print("\n".join(map(printable, lines)))
 
 
 def notice(text: str) -> None:

@@ -80,8 +80,7 @@ def _place_contest_graph(
     if json:
         print_json(asdict(score))
     else:
-        for line in score.lines():
-            say(line)
+        say(*score.lines())
     if output is not None:
         notice(f"Wrote {output}")
 
@@ -138,16 +137,13 @@ def _summary(planned: Plan) -> dict[str, Any]:
 
 
 def _print_floorplans(planned: Plan, summary: Mapping[str, Any]) -> None:
-    say(f"{summary['arithmetic_on_wafer']:.1%} of the arithmetic is on the wafer.")
-    say()
+    say(f"{summary['arithmetic_on_wafer']:.1%} of the arithmetic is on the wafer.", "")
     if summary["nodes_on_cpu"]:
         rows = [(count, reason) for reason, count in summary["nodes_on_cpu"].items()]
         print_table("On the CPU", (">nodes", "why"), rows)
     for name, floorplan in planned.floorplans.items():
         _print_slowest_kernels(name, summary["floorplans"][name]["placements"])
-        for line in floorplan.lines():
-            say(line)
-        say()
+        say(*floorplan.lines(), "")
 
 
 def _print_slowest_kernels(partition: str, placements: list[dict[str, Any]]) -> None:

@@ -85,8 +85,7 @@ def print_plan(planned: Plan) -> None:
     for kind in ("partitions", "transfers"):
         if len(summary[kind]) > _MOST_ROWS:
             say(f"These are the first {_MOST_ROWS} of {len(summary[kind]):,} {kind}: see --json.")
-    say(f"{counted(planned.sharding.count, 'shard')}: {planned.sharding.reason}.")
-    say()
+    say(f"{counted(planned.sharding.count, 'shard')}: {planned.sharding.reason}.", "")
 
 
 def _first_reasons(reasons: list[str]) -> str:

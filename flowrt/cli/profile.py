@@ -108,8 +108,7 @@ def _print_profile(trace: Trace, count: int) -> None:
     print_table("Summary", ("measure", ">value", "note"), describe_run(trace.summary()))
     for name, floorplan in trace.plan.floorplans.items():
         say(f"The times above for {name} are the host's, simulating it. On the wafer:")
-        for line in floorplan.lines():
-            say(f"  {line}")
+        say(*(f"  {line}" for line in floorplan.lines()))
 
 
 def print_slowest(trace: Trace, count: int) -> None:

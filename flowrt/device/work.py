@@ -22,6 +22,16 @@ class Work:
     bytes: int
 
 
+def sizes_in(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """The value that these shapes of inputs give to each free size."""
+    return {
+        repr(dim): size
+        for name, shape in shapes.items()
+        for dim, size in zip(graph.spec(name).shape or (), shape, strict=False)
+        if isinstance(dim, Size)
+    }
+
+
 def assume_sizes(graph: Graph) -> dict[str, int]:
     """A value for each free size of the graph's inputs."""
     assumed: dict[str, int] = {}

@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import networkx as nx
 
 from flowrt.device.simulated import Floorplan, SimulatedBackend
-from flowrt.device.work import assume_sizes, byte_count, node_work, with_sizes, work
+from flowrt.device.work import assume_sizes, byte_count, node_work, sizes_in, with_sizes, work
 from flowrt.display.names import counted
 from flowrt.display.units import format_seconds
 from flowrt.graph import Node
@@ -23,7 +23,6 @@ from flowrt.partition.transfer import Transfer
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.sharding import Sharding
 from flowrt_kernels.locks import cached_property
-from flowrt_kernels.sizes import Size
 from flowrt_kernels.specs import Spec
 
 
@@ -52,25 +51,17 @@ class Plan:
         ]
         self.sharding = sharding
         """Into how many shards the batch is split (`count`), and why (`reason`)."""
-        given, assumed = self._sizes_in(shapes), assume_sizes(tasks.graph)
+        given, assumed = sizes_in(tasks.graph, shapes), assume_sizes(tasks.graph)
         self.sizes: dict[str, int] = assumed | given
         """The value of each free size."""
         self.assumed: dict[str, int] = {k: v for k, v in assumed.items() if k not in given}
         """The free sizes that no feed gave."""
 
-    def _sizes_in(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
-        return {
-            repr(dim): size
-            for name, shape in shapes.items()
-            for dim, size in zip(self._tasks.graph.spec(name).shape or (), shape, strict=False)
-            if isinstance(dim, Size)
-        }
-
     def _for_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> Plan:
         twin = copy.copy(self)
         for sized in ("graph", "floorplans", "_group_tree"):
             vars(twin).pop(sized, None)
-        given = self._sizes_in(shapes)
+        given = sizes_in(self._tasks.graph, shapes)
         twin.sizes = self.sizes | given
         twin.assumed = {name: size for name, size in self.assumed.items() if name not in given}
         return twin

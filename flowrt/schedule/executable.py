@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from flowrt.device.backend import Backends, Partition, device_kind
-from flowrt.device.work import assume_sizes, with_sizes
+from flowrt.device.work import assume_sizes, sizes_in, with_sizes
 from flowrt.graph import Node
 from flowrt.graph.weights import WeightStore
 from flowrt.partition.batching.proof import Interaction, SeparateRows, separate_rows
@@ -21,7 +21,6 @@ from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import CompiledTask, Run, Values
 from flowrt_kernels.caches import BoundedCache
 from flowrt_kernels.locks import cached_property
-from flowrt_kernels.sizes import Size
 from flowrt_kernels.specs import Value
 
 FEEDS = "feeds"
@@ -90,18 +89,9 @@ class Executable:
     def assuming(self, shapes: Shapes) -> Shapes:
         """The shapes of all inputs. Sizes that these do not give are those that plans assume."""
         graph = self.plan.graph
-        sizes = assume_sizes(graph) | self.sizes_in(shapes)
+        sizes = assume_sizes(graph) | sizes_in(graph, shapes)
         found = {name: with_sizes(graph.spec(name), sizes).static_shape for name in graph.inputs}
         return {name: shape for name, shape in found.items() if shape is not None} | dict(shapes)
-
-    def sizes_in(self, shapes: Shapes) -> dict[str, int]:
-        """The value that these shapes give to each free size."""
-        return {
-            repr(dim): size
-            for name, shape in shapes.items()
-            for dim, size in zip(self.plan.graph.spec(name).shape or (), shape, strict=False)
-            if isinstance(dim, Size)
-        }
 
     def sources(self, values: Iterable[str]) -> list[str]:
         """The names of the tasks that give these values, with `FEEDS` for the others."""
