@@ -8,6 +8,7 @@ from flowrt.device.backend import (
     RemoteBackend,
     RunContext,
 )
+from flowrt.device.description import StepDescription
 from flowrt.device.settings import Settings
 from flowrt.device.simulated import Floorplan, SimulatedBackend, Span
 from flowrt.device.work import node_work
@@ -36,6 +37,7 @@ __all__ = [
     "SimulatedBackend",
     "Span",
     "Spec",
+    "StepDescription",
     "Weight",
     "WeightStore",
     "find_operator",

@@ -50,6 +50,7 @@ class SessionFlags:
     worker_wait: Annotated[
         float, Option(min=0, help="Seconds to wait for a cluster to have workers.")
     ] = WORKER_WAIT
+    kernels: Annotated[str, Option(help="vector, or numpy for the plain operators.")] = "vector"
 
     def open(self, model: str) -> InferenceSession:
         options = asdict(self)

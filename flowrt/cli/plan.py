@@ -23,7 +23,7 @@ Expand = Annotated[
 PICTURES = tuple(f".{name}" for name in FORMATS)
 
 _MOST_ROWS = 40
-_MOST_REASONS = 4
+_MOST_LISTED = 4
 
 
 def plan(
@@ -68,11 +68,20 @@ def print_plan(planned: Plan) -> None:
             (
                 *(part["name"], part["device"], part["nodes"]),
                 *(format_flops(part["flops"]), format_bytes(part["weight_bytes"])),
-                _first_reasons(part["reasons"]),
+                _first(part["reasons"]),
             )
             for part in summary["partitions"][:_MOST_ROWS]
         ],
     )
+    slow = [
+        (part["name"], row["nodes"], format_flops(row["flops"]), _first(row["ops"]), row["reason"])
+        for part in summary["partitions"]
+        for row in part["kernels"]
+        if row["reason"]
+    ]
+    if slow:
+        columns = ("partition", ">nodes", ">arithmetic", "operators", "why")
+        print_table("Nodes on slow kernels", columns, slow[:_MOST_ROWS])
     if summary["transfers"]:
         print_table(
             "Transfers",
@@ -88,6 +97,6 @@ def print_plan(planned: Plan) -> None:
     say(f"{counted(planned.sharding.count, 'shard')}: {planned.sharding.reason}.", "")
 
 
-def _first_reasons(reasons: list[str]) -> str:
-    others = len(reasons) - _MOST_REASONS
-    return "; ".join(reasons[:_MOST_REASONS] + ([f"and {others:,} more"] if others > 0 else []))
+def _first(items: list[str]) -> str:
+    others = len(items) - _MOST_LISTED
+    return "; ".join(items[:_MOST_LISTED] + ([f"and {others:,} more"] if others > 0 else []))

@@ -12,6 +12,8 @@ from typing import Any, Protocol
 
 import networkx as nx
 
+from flowrt.device.backend import device_kind
+from flowrt.device.description import StepDescription
 from flowrt.device.simulated import Floorplan, SimulatedBackend
 from flowrt.device.work import assume_sizes, byte_count, node_work, sizes_in, with_sizes, work
 from flowrt.display.names import counted
@@ -49,6 +51,7 @@ class Plan:
             if not isinstance(planned, Transfer)
             and isinstance(backend := executable.backends[task.device], SimulatedBackend)
         ]
+        self._steps = executable.describe()
         self.sharding = sharding
         """Into how many shards the batch is split (`count`), and why (`reason`)."""
         given, assumed = sizes_in(tasks.graph, shapes), assume_sizes(tasks.graph)
@@ -71,9 +74,10 @@ class Plan:
         """The nodes by name, Transfers included.
 
         Each has `op`, `device`, `partition`, `reason`, `origins` (the model's nodes that it
-        stands for) and `flops`. `reads` and `writes` give its values' types by name, and
-        `inputs` and `outputs` those that are the model's. A Transfer also has `source` and
-        `bytes`. Each edge has `values`: the types of what it carries, by name.
+        stands for), `flops`, `kernel` and `kernel_reason` (why that kernel is a slow one, or "").
+        `reads` and `writes` give its values' types by name, and `inputs` and `outputs` those that
+        are the model's. A Transfer also has `source` and `bytes`. Each edge has `values`: the
+        types of what it carries, by name.
         """
         dag: nx.DiGraph[str] = nx.DiGraph()
         type_of = cache(lambda value: repr(self._spec(value)))
@@ -132,6 +136,18 @@ class Plan:
             taken[name] = node
         return {node: name for name, node in taken.items()}
 
+    @cached_property
+    def _node_steps(self) -> dict[Node, StepDescription]:
+        return {node: step for step in self._steps for node in step.stands_for}
+
+    @cached_property
+    def _steps_by_outputs(self) -> dict[tuple[str, ...], StepDescription]:
+        return {step.node.outputs: step for step in self._steps}
+
+    def _step_kernel(self, node: Node, device: str) -> dict[str, str]:
+        """For a traced step. One from a worker is a copy, so it is known by its outputs."""
+        return _kernel(node, device, self._steps_by_outputs.get(node.outputs))
+
     def _facts(self, node: Node) -> dict[str, Any]:
         placement = self._tasks.placements[node]
         if node.subgraphs:
@@ -144,6 +160,7 @@ class Plan:
             "reason": placement.reason,
             "origins": node.origins,
             "flops": done.flops,
+            **_kernel(node, placement.device, self._node_steps.get(node)),
         }
 
     def _spec(self, value: str) -> Spec:
@@ -168,6 +185,7 @@ class Plan:
                     "flops": sum(node["flops"] for node in tasks[part.name]),
                     "weight_bytes": sum(w.nbytes for w in part.graph.constants.values()),
                     "reasons": list(dict.fromkeys(node["reason"] for node in tasks[part.name])),
+                    "kernels": _by_kernel(tasks[part.name]),
                 }
                 for part in self._tasks.partitions
             ],
@@ -229,3 +247,22 @@ class Plan:
         counts = [counted(len(partitions), "partition"), counted(len(transfers), "transfer")]
         counts.append(counted(self.sharding.count, "shard"))
         return f"<Plan on {devices}: {', '.join(counts)}; {self._sizes_text() or 'fixed sizes'}>"
+
+
+def _kernel(node: Node, device: str, step: StepDescription | None) -> dict[str, str]:
+    """A back end that does not describe its steps lends them its own name."""
+    name = "transfer" if node.operator.name == "Transfer" else device_kind(device)
+    return {"kernel": step.kernel if step else name, "kernel_reason": step.reason if step else ""}
+
+
+def _by_kernel(nodes: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The nodes grouped by kernel and reason, with the most arithmetic first."""
+    groups = defaultdict(list)
+    for node in nodes:
+        groups[node["kernel"], node["kernel_reason"]].append(node)
+    rows = [
+        {"kernel": kernel, "reason": reason, "nodes": len(group)}
+        | {"ops": sorted({n["op"] for n in group}), "flops": sum(n["flops"] for n in group)}
+        for (kernel, reason), group in groups.items()
+    ]
+    return sorted(rows, key=lambda row: -row["flops"])

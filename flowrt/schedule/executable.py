@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from flowrt.device.backend import Backends, Partition, device_kind
+from flowrt.device.description import NUMPY, DescribedProgram, DescribingBackend, StepDescription
 from flowrt.device.work import assume_sizes, sizes_in, with_sizes
 from flowrt.graph import Node
 from flowrt.graph.weights import WeightStore
@@ -55,6 +56,17 @@ class Executable:
     def compile(self) -> None:
         for task in self.tasks:
             _ = task.program
+
+    def describe(self) -> list[StepDescription]:
+        """The steps of the partitions whose back ends describe them. Nothing is compiled."""
+        steps: list[StepDescription] = []
+        for part, task in zip(self.plan.tasks, self.tasks, strict=True):
+            if task.is_compiled and isinstance(task.program, DescribedProgram):
+                steps += task.program.describe()
+            elif isinstance(part, Partition) and not task.is_compiled:
+                backend = self.backends[part.device]
+                steps += backend.describe(part) if isinstance(backend, DescribingBackend) else ()
+        return steps
 
     def run(self, feeds: Values, run: Run, scheduler: str) -> list[Value]:
         """The plan's outputs. They may still share memory with feeds, weights or each other."""
@@ -108,10 +120,10 @@ class Executable:
 
     @cached_property
     def costs(self) -> Costs:
-        """For this process, whose programs say which of their steps NumPy runs."""
-        steps = [step for task in self.tasks for step in getattr(task.program, "steps", ())]
-        plain = {name for step in steps if not step.native for name in step.outputs}
-        return Costs(self.plan, self.backends, plain)
+        """Compiles the programs, to learn which of their steps NumPy runs."""
+        self.compile()
+        in_numpy = [step.node for step in self.describe() if step.kernel == NUMPY]
+        return Costs(self.plan, self.backends, {name for node in in_numpy for name in node.writes})
 
     @cached_property
     def nominal_costs(self) -> Costs:

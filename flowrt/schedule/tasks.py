@@ -57,6 +57,10 @@ class CompiledTask:
         self._compiling = ForkSafeLock()
 
     @property
+    def is_compiled(self) -> bool:
+        return self._program is not None
+
+    @property
     def program(self) -> Program:
         with self._compiling:
             if self._program is None:

@@ -85,14 +85,14 @@ def test_two_wrong_rewrites_are_both_named(verify, monkeypatch, wrong_rewrite):
 
 
 def test_a_wrong_vector_kernel_is_not_blamed_on_the_rewrite_that_leads_to_it(verify, monkeypatch):
-    offers = registry._lowerings[fusions.LINEAR]
+    lower = registry._lowerings[fusions.LINEAR]
 
     def forget_activation(site):
         if "layer.1" in site.node.name:
             site = replace(site, node=replace(site.node, attributes={"transposed": 0}))
-        return next(filter(None, (offer(site) for offer in offers)))
+        return lower(site)
 
-    monkeypatch.setitem(registry._lowerings, fusions.LINEAR, [forget_activation])
+    monkeypatch.setitem(registry._lowerings, fusions.LINEAR, forget_activation)
     found = verify()
     assert (found["cause"], found["rewrites"]) == ("kernel", [])
     assert found["first"]["tensor"] == "/net/layer.1/Relu_output_0"

@@ -4,20 +4,25 @@ import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from functools import partial
+from typing import NoReturn
 
 from flowrt.backends.cpu import lowerings as lowerings
-from flowrt.backends.cpu.decoding import growing_nodes, opening_nodes, signature
-from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lower
+from flowrt.backends.cpu.decoding import signature
+from flowrt.backends.cpu.description import describe_steps
+from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lower
 from flowrt.backends.cpu.rewrites import fusions
+from flowrt.backends.cpu.rewrites.translations import TRANSLATIONS
 from flowrt.backends.cpu.runtime.fallback import warn_no_native_code
 from flowrt.backends.cpu.runtime.numpy_steps import ControlFlowStep, NumpyStep
 from flowrt.backends.cpu.runtime.program import CpuProgram, Step
-from flowrt.backends.cpu.runtime.segment import RecordingCache, Recordings, Segment
-from flowrt.backends.cpu.segmentation import divide
+from flowrt.backends.cpu.runtime.recordings import RecordingCache, Recordings
+from flowrt.backends.cpu.runtime.segment import Segment
+from flowrt.backends.cpu.segmentation import Segmentation, all_in_numpy, segment
 from flowrt.device.backend import Partition
+from flowrt.device.description import NUMPY, StepDescription
 from flowrt.device.settings import Settings
 from flowrt.device.work import node_work
-from flowrt.graph import Graph, Node
+from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.regions import extract
 from flowrt.graph.weights import WeightStore
 from flowrt.passes import rewrite
@@ -37,11 +42,11 @@ class CpuBackend:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._recordings = RecordingCache(_RECORDING_BYTES)
-        # Segments hold the cache, so it goes when the session is closed and its last run ends.
+        # Segments hold the cache, so it is collected once the session and its last run have ended.
         weakref.finalize(self._recordings, release_arenas)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Recordings hold this process's addresses, so they stay behind."""
+        """Recordings hold this process's addresses, so they are not pickled."""
         return CpuBackend, (self._settings,)
 
     def refuses(self, graph: Graph, node: Node) -> str | None:
@@ -53,52 +58,63 @@ class CpuBackend:
         return busy + _SECONDS_PER_STEP
 
     def compile(self, partition: Partition, weights: WeightStore) -> CpuProgram:
-        graph = partition.graph.copy()
-        if self._settings.optimize and self._settings.kernels == "vector":
-            inexact = fusions.NOT_STRICT if self._settings.strict_math else frozenset()
-            disabled = self._settings.disabled_rewrites | inexact
-            try:
-                rewrite(graph, *fusions.STAGES, disabled=disabled)
-            except NativeCodeError as error:  # A rule has used a kernel to look at weights.
-                warn_no_native_code(error)
-                return self._numpy_program(partition.graph, weights)
-        return self._program(graph, weights)
+        return self._program(partition.graph, self._segment(partition.graph, weights), weights)
 
-    def _program(self, graph: Graph, weights: WeightStore) -> CpuProgram:
-        lowered = self._lowered(graph, weights) if self._settings.kernels == "vector" else {}
-        steps: list[Step] = []
-        if growing := growing_nodes(graph):
-            for node in growing & opening_nodes(graph, lowered):
-                lowered.pop(node, None)
-        new = partial(Recordings, self._recordings)
+    def describe(self, partition: Partition) -> list[StepDescription]:
+        return describe_steps(partition.graph, self._segment(partition.graph, _NoWeights()))
+
+    def _segment(self, source: Graph, weights: WeightStore) -> Segmentation:
+        settings = self._settings
+        if settings.kernels == NUMPY:
+            return all_in_numpy(source, "options.kernels is 'numpy'")
+        graph, stages = source.copy(), fusions.STAGES if settings.optimize else [TRANSLATIONS]
+        inexact = fusions.NOT_STRICT if settings.strict_math else frozenset()
+        try:
+            rewrite(graph, *stages, disabled=settings.disabled_rewrites | inexact)
+        except NativeCodeError as error:  # A rule has used a kernel to look at weights.
+            return all_in_numpy(source, warn_no_native_code(error))
+        return segment(graph, partial(self._lower, weights))
+
+    def _lower(self, weights: WeightStore, graph: Graph, node: Node) -> Lowered:
+        try:
+            return lower(Site(graph, node, weights, self._settings))
+        except NativeCodeError as error:  # Weights are packed by kernels.
+            raise Refusal(warn_no_native_code(error)) from error
+        except _WouldPack:  # The lowering has accepted the node, and `describe` launches nothing.
+            return Lowered(tuple, node.inputs)
+
+    def _program(self, source: Graph, divided: Segmentation, weights: WeightStore) -> CpuProgram:
+        def fall_back(region: Graph, error: NativeCodeError) -> CpuProgram:
+            plain = all_in_numpy(region, warn_no_native_code(error))
+            divided.reasons.update(plain.reasons)
+            return self._program(region, plain, weights)
+
+        graph, new = divided.graph, partial(Recordings, self._recordings)
         shared: defaultdict[Hashable, Recordings] = defaultdict(new)
-        in_numpy = partial(self._numpy_program, weights=weights)
-        for nodes, launches in divide(graph, lowered, growing):
+        steps: list[Step] = []
+        for nodes, launches in divided.runs:
             if launches:
                 region = extract(graph, nodes, graph.name)
-                grows = not growing.isdisjoint(launches)
-                kept = shared[signature(region, nodes, launches)] if grows else new()
-                steps.append(Segment(region, nodes, launches, weights, kept, in_numpy))
+                grows = any(node in divided.growing for node in launches)
+                recordings = shared[signature(region, nodes, launches)] if grows else new()
+                steps.append(Segment(region, nodes, launches, weights, recordings, fall_back))
             else:
-                steps += [self._numpy_step(graph, node, weights) for node in nodes]
-        return CpuProgram(graph, steps, weights)
+                steps += [self._numpy_step(divided, node, weights) for node in nodes]
+        return CpuProgram(graph, steps, weights, partial(describe_steps, source, divided))
 
-    def _lowered(self, graph: Graph, weights: WeightStore) -> dict[Node, Lowered]:
-        lowered = {}
-        for node in graph.ordered():
-            try:
-                if offer := lower(Site(graph, node, weights, self._settings)):
-                    lowered[node] = offer
-            except NativeCodeError as error:  # Weights are packed by kernels.
-                warn_no_native_code(error)
-        return lowered
-
-    def _numpy_program(self, graph: Graph, weights: WeightStore) -> CpuProgram:
-        steps = [self._numpy_step(graph, node, weights) for node in graph.ordered()]
-        return CpuProgram(graph, steps, weights)
-
-    def _numpy_step(self, graph: Graph, node: Node, weights: WeightStore) -> Step:
+    def _numpy_step(self, divided: Segmentation, node: Node, weights: WeightStore) -> Step:
         if not node.subgraphs:
-            return NumpyStep(graph, node, weights)
-        bodies = {name: self._program(body, weights) for name, body in node.subgraphs.items()}
-        return ControlFlowStep(node, bodies)
+            return NumpyStep(divided.graph, node, weights)
+        bodies = divided.bodies[node].items()
+        return ControlFlowStep(node, {k: self._program(b.graph, b, weights) for k, b in bodies})
+
+
+class _WouldPack(Exception):
+    pass
+
+
+class _NoWeights(WeightStore):
+    """Stops a lowering where it would pack a weight."""
+
+    def form(self, weight: Weight, name: Hashable, make: object) -> NoReturn:
+        raise _WouldPack

@@ -17,12 +17,12 @@ from flowrt_kernels.sizes import Symbol, symbols
 
 
 def growing_nodes(graph: Graph) -> set[Node]:
-    """The nodes whose shapes follow the length of a cache: an input that is returned, extended."""
+    """The nodes that see the length of a cache: an input that a Concat extends into an output."""
     given = {*graph.inputs, *graph.captures}
-    joins = [node for node in map(graph.producer, graph.outputs) if node and node.op == "Concat"]
-    joins = [node for node in joins if node.inputs[0] in given]
-    steady = _symbols(graph, [value for node in joins for value in node.inputs[1:]])
-    lengths = _symbols(graph, [node.inputs[0] for node in joins]) - steady
+    concats = [node for node in map(graph.producer, graph.outputs) if node and node.op == "Concat"]
+    concats = [node for node in concats if node.inputs[0] in given]
+    steady = _symbols(graph, [value for node in concats for value in node.inputs[1:]])
+    lengths = _symbols(graph, [node.inputs[0] for node in concats]) - steady
     if not lengths:
         return set()
     # A mask is as long as the extended cache, which the model calls by a name of its own.
@@ -31,7 +31,7 @@ def growing_nodes(graph: Graph) -> set[Node]:
 
 
 def opening_nodes(graph: Graph, lowered: Mapping[Node, Lowered]) -> set[Node]:
-    """The light nodes before any heavy one. Masks and positions are made there."""
+    """The cheap nodes that come before any costly one. They make the masks and positions."""
     found: set[Node] = set()
     for node in graph.ordered():
         light = node not in lowered or lowered[node].free or node.op in FORMULA_OPS
@@ -45,7 +45,7 @@ def _symbols(graph: Graph, values: Iterable[str]) -> set[Symbol]:
 
 
 def signature(region: Graph, nodes: Sequence[Node], launched: Container[Node]) -> Hashable:
-    """Equal for segments that differ only in their names, and so record the same."""
+    """A key that is equal for segments that differ only in names, so they can share recordings."""
     values = ["", *region.inputs, *[value for node in nodes for value in node.writes]]
     numbers: dict[str, Hashable] = {value: number for number, value in enumerate(values)}
     numbers |= {value: weight.key for value, weight in region.constants.items()}
@@ -62,5 +62,5 @@ def signature(region: Graph, nodes: Sequence[Node], launched: Container[Node]) -
         (node.operator, fingerprint(node), numbered(node.inputs), numbered(node.outputs))
         for node in nodes
     ]
-    roles = [node in launched for node in nodes]  # The others' results are fixed in a recording.
-    return *steps, *roles, *map(known, values[1:]), numbered(region.outputs)
+    launches = [node in launched for node in nodes]
+    return *steps, *launches, *map(known, values[1:]), numbered(region.outputs)

@@ -59,7 +59,7 @@ def write(
 
 class _Events:
     def __init__(self, runs: Sequence[Timeline], plan: Plan, setup: Sequence[Span]) -> None:
-        self._runs, self._setup = runs, setup
+        self._runs, self._plan, self._setup = runs, plan, setup
         starts = [start for _, start, _ in setup] + [run.start_ns for run in runs]
         self._origin = min(starts, default=0)
         tasks = [task for run in runs for task in run.tasks]
@@ -127,6 +127,7 @@ class _Events:
             "output_type_shape": _type_shapes(step.outputs),
             "origins": list(step.node.origins),
             "partition": task.name,
+            **self._plan._step_kernel(step.node, task.device),
         }
 
     def _event(self, category: str, worker: str, thread: int, span: Span, args: Event) -> Event:

@@ -13,7 +13,7 @@ def as_channel_concat(graph: Graph, node: Node) -> ChannelConcat | None:
 
 
 def concat_slice_of(graph: Graph, value: str) -> ConcatSlice | None:
-    """Its place in the first concat that takes it whole, or in the pieces of a Split."""
+    """The value's place in the first Concat that takes it, whole or split in order."""
     readers = graph.consumers(value)
     splits = [n for n in readers if n.op == "Split" and _is_along_channels(graph, n)]
     for pieces in [(value,), *[split.outputs for split in splits]]:

@@ -1,9 +1,11 @@
 """Matrix products, attention and the normalizations of rows."""
 
+import math
 from functools import partial
 
 from flowrt.backends.cpu.lowerings.formulas import fused_activation
-from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
+from flowrt.backends.cpu.lowerings.registry import MOST_PACKED_BYTES, Lowered, Site, lowering
+from flowrt_kernels.simd.kernels.movement.copy import reshape
 from flowrt_kernels.simd.kernels.products import gemm
 from flowrt_kernels.simd.kernels.products.attention import attention
 from flowrt_kernels.simd.kernels.products.batched import batched_matmul
@@ -14,25 +16,44 @@ from flowrt_kernels.simd.runtime.view import View
 
 
 @lowering("flowrt.Linear")
-def linear(site: Site) -> Lowered | None:
-    weight, transposed = site.weight(1), site.node.attribute("transposed")
-    if weight is None:
-        return None
+def linear(site: Site) -> Lowered:
+    return _packed_product(site, site.node.attribute("transposed"), site.inputs(0, 2, 3))
+
+
+@lowering("MatMul")
+def product(site: Site) -> Lowered:
+    site.require_float32()
+    weight = site.weight(1)
+    if weight is None or len(weight.shape) != 2 or weight.nbytes > MOST_PACKED_BYTES:
+        return Lowered(batched_matmul, site.inputs(0, 1))
+    return _packed_product(site, 0, [site.node.inputs[0], "", ""])
+
+
+@lowering("Gemm")
+def general_product(site: Site) -> Lowered:
+    node, get = site.node, site.node.attribute
+    site.require_float32()
+    weight = site.constant(1, "weights")
+    site.require(site.rank(0) == site.rank(1) == 2, "its operands are not matrices")
+    site.require(weight.nbytes <= MOST_PACKED_BYTES, "its weights are too large to pack")
+    site.require(get("alpha") == get("beta") == 1, "its alpha or beta is not 1")
+    site.require(not get("transA"), "it transposes its first operand")
+    # The kernel's residual broadcasts as Gemm's C does, while its bias must be a row.
+    return _packed_product(site, int(bool(get("transB"))), [node.inputs[0], "", node.input(2)])
+
+
+def _packed_product(site: Site, transposed: int, operands: list[str]) -> Lowered:
+    """`operands` are the left side, the bias and the residual."""
+    weight, activation = site.constant(1, "weights"), fused_activation(site.node)
     packed = site.packed(
         weight, ("panels", transposed), lambda w: gemm.pack(w.T if transposed else w)
     )
-    activation = fused_activation(site.node)
 
     def launch(tape: Tape, x: View, bias: View | None, residual: View | None) -> View:
         return gemm.matmul(tape, x, packed, bias=bias, residual=residual, activation=activation)
 
     kind = site.node.op, packed.depth, packed.columns, activation
-    return Lowered(launch, site.inputs(0, 2, 3), kind=kind, held=[packed.panels])
-
-
-@lowering("MatMul")
-def product(site: Site) -> Lowered | None:
-    return Lowered(batched_matmul, site.inputs(0, 1)) if site.is_float32() else None
+    return Lowered(launch, operands, kind=kind, held=[packed.panels])
 
 
 @lowering("flowrt.Attention", "flowrt.GuardedAttention")
@@ -43,22 +64,30 @@ def fused_attention(site: Site) -> Lowered:
 
 
 @lowering("Softmax")
-def softmax_along_axis(site: Site) -> Lowered | None:
-    if site.node.operator.since < 13 or not site.is_float32():
-        return None
-    return Lowered(partial(softmax, axis=site.node.attribute("axis")), site.inputs(0))
+def softmax_along_axis(site: Site) -> Lowered:
+    site.require_float32()
+    axis = site.node.attribute("axis")
+    if site.node.operator.since >= 13:
+        return Lowered(partial(softmax, axis=axis), site.inputs(0))
+
+    def launch(tape: Tape, x: View) -> View:
+        """Before opset 13, Softmax spans all the axes from `axis` on."""
+        rows = (*x.shape[: x.axis(axis)], math.prod(x.shape[x.axis(axis) :]))
+        return reshape(tape, softmax(tape, reshape(tape, x, rows)), x.shape)
+
+    return Lowered(launch, site.inputs(0))
 
 
 @lowering("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
-def normalization(site: Site) -> Lowered | None:
-    node, rank = site.node, site.spec(0).rank
-    if rank is None or not site.is_float32() or any(node.outputs[1:]):
-        return None
-    axis = node.attribute("axis")
+def normalization(site: Site) -> Lowered:
+    node, axis = site.node, site.node.attribute("axis")
+    site.require_float32()
+    site.require(not any(node.outputs[1:]), "it also gives its statistics")
+    site.require(node.attribute("stash_type") == 1, "its stash_type is not float32")
+    rank = site.rank(0)
     normalized_axes = rank - axis if axis >= 0 else -axis
-    ranks = [site.spec(index).rank for index in (1, 2) if node.input(index)]
-    if node.attribute("stash_type") != 1 or any(r is None or r > normalized_axes for r in ranks):
-        return None
+    fits = all(site.rank(index) <= normalized_axes for index in (1, 2) if node.input(index))
+    site.require(fits, "its scale or bias has more axes than it normalizes")
     launch = partial(
         layer_norm,
         axis=axis,

@@ -1,6 +1,6 @@
 """Operators that move elements without changing them. Most only make a view.
 
-The NumPy kernels work out the resulting shapes, on stand-ins that hold no data.
+The NumPy kernels work out the resulting shapes, on arrays that hold no data.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from flowrt.backends.cpu.lowerings.concat_in_place import as_channel_concat
-from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
+from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lowering
 from flowrt.backends.cpu.runtime.shape_only import shape_only_array
 from flowrt_kernels.dtypes import INT64, STRING, Array, DType
 from flowrt_kernels.registry import Operator
@@ -26,15 +26,16 @@ _PAD_MODES = ("constant", "edge", "reflect", "wrap")
 _ZERO = np.zeros((), np.float32)
 
 
-def _is_plain_data(site: Site, index: int = 0) -> bool:
-    dtype = site.spec(index).dtype
-    return dtype is not None and dtype != STRING
+def _require_numbers(site: Site) -> None:
+    dtype = site.spec(0).dtype
+    site.require(dtype is not None, "its input is not known to be a tensor of one type")
+    site.require(dtype != STRING, "its input is text")
 
 
-def _view(site: Site, finish: _Finish, wrap: Callable[[View], Any]) -> Lowered | None:
+def _view(site: Site, finish: _Finish, wrap: Callable[[View], Any]) -> Lowered:
+    """The NumPy kernel runs on `wrap(x)`, and `finish` turns its result into views of `x`."""
     node = site.node
-    if not _is_plain_data(site):
-        return None
+    _require_numbers(site)
     kernel = node.operator.bind(node.attributes, len(node.outputs), list)
 
     def launch(tape: Tape, x: View, *parameters: Array | None) -> View | list[View]:
@@ -48,16 +49,16 @@ def _shape_only(x: View) -> Array:
 
 
 @lowering("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
-def reshape(site: Site) -> Lowered | None:
+def reshape(site: Site) -> Lowered:
     node = site.node
+    _require_numbers(site)
     attributes = tuple(node.attributes.items())
 
     def launch(tape: Tape, x: View, given: Array | None = None) -> View:
         stored = None if given is None else (given.dtype, given.shape, given.tobytes())
         return copy.reshape(tape, x, _new_shape(node.operator, attributes, x.shape, stored))
 
-    usable = _is_plain_data(site)
-    return Lowered(launch, node.inputs[:1], node.inputs[1:], free=True) if usable else None
+    return Lowered(launch, node.inputs[:1], node.inputs[1:], free=True)
 
 
 @lru_cache(maxsize=256)
@@ -67,18 +68,18 @@ def _new_shape(
     shape: Shape,
     stored: tuple[DType, Shape, bytes] | None,
 ) -> Shape:
-    """Remembered, because each layer of a model asks the same."""
+    """Cached, because each layer of a model asks the same. `stored` is the second input."""
     given = [np.frombuffer(stored[2], stored[0]).reshape(stored[1])] if stored else []
     return tuple(operator.bind(dict(attributes), 1, list)(shape_only_array(shape), *given).shape)
 
 
 @lowering("Expand")
-def expand(site: Site) -> Lowered | None:
+def expand(site: Site) -> Lowered:
     return _view(site, lambda tape, x, result: x.broadcast_to(result.shape), _shape_only)
 
 
 @lowering("Split")
-def split(site: Site) -> Lowered | None:
+def split(site: Site) -> Lowered:
     axis = site.node.attribute("axis")
     return _view(
         site, lambda tape, x, parts: x.split(axis, [p.shape[axis] for p in parts]), _shape_only
@@ -86,7 +87,7 @@ def split(site: Site) -> Lowered | None:
 
 
 class _Sliceable:
-    """A view, as far as the Slice kernel looks at an array."""
+    """Wraps a view in the few parts of an array that NumPy's Slice kernel uses."""
 
     def __init__(self, view: View) -> None:
         self.view, self.shape, self.ndim = view, view.shape, view.ndim
@@ -100,12 +101,13 @@ class _Sliceable:
 
 
 @lowering("Slice")
-def slice_(site: Site) -> Lowered | None:
+def slice_(site: Site) -> Lowered:
     return _view(site, lambda tape, x, result: result.view, _Sliceable)
 
 
 @lowering("Transpose")
-def transpose(site: Site) -> Lowered | None:
+def transpose(site: Site) -> Lowered:
+    _require_numbers(site)
     perm = site.node.attribute("perm")
 
     def launch(tape: Tape, x: View) -> View:
@@ -113,14 +115,13 @@ def transpose(site: Site) -> Lowered | None:
             return x.transpose(range(x.ndim)[::-1])
         return x.transpose(perm if min(perm, default=0) >= 0 else [*map(x.axis, perm)])
 
-    return Lowered(launch, site.inputs(0), free=True) if _is_plain_data(site) else None
+    return Lowered(launch, site.inputs(0), free=True)
 
 
 @lowering("Concat")
-def concat(site: Site) -> Lowered | None:
+def concat(site: Site) -> Lowered:
     axis = site.node.attribute("axis")
-    if not _is_plain_data(site):
-        return None
+    _require_numbers(site)
     planned = as_channel_concat(site.graph, site.node)
     return Lowered(
         lambda tape, *parts: concatenate(tape, parts, axis, planned),
@@ -131,37 +132,36 @@ def concat(site: Site) -> Lowered | None:
 
 
 @lowering("Gather")
-def take(site: Site) -> Lowered | None:
+def take(site: Site) -> Lowered:
     axis, index = site.node.attribute("axis"), site.spec(1).constant
-    if not _is_plain_data(site):
-        return None
+    _require_numbers(site)
     if index is not None and index.ndim == 0 and index.dtype.kind == "i":
         return Lowered(
             lambda tape, x: gather.select(x, axis, int(index)), site.inputs(0), free=True
         )
-    if site.spec(1).dtype != INT64:
-        return None
+    site.require_type(INT64, 1)
     return Lowered(lambda tape, x, i: gather.gather(tape, x, i, axis), site.inputs(0, 1), free=True)
 
 
 @lowering("GatherElements")
-def take_elements(site: Site) -> Lowered | None:
-    if not _is_plain_data(site) or site.spec(1).dtype != INT64:
-        return None
+def take_elements(site: Site) -> Lowered:
+    _require_numbers(site)
+    site.require_type(INT64, 1)
     launch = partial(gather.gather_elements, axis=site.node.attribute("axis"))
     return Lowered(launch, site.inputs(0, 1), free=True)
 
 
 @lowering("Pad")
-def padding(site: Site) -> Lowered | None:
-    node, rank, mode = site.node, site.spec(0).rank, site.node.attribute("mode")
-    if node.operator.since < 11 or rank is None or not site.is_float32(0, 2) or node.input(3):
-        return None
-    pads = site.spec(1).constant
-    if pads is None or pads.shape != (2 * rank,) or (pads < 0).any() or mode not in _PAD_MODES:
-        return None
-    if node.input(2) and site.spec(2).size != 1:
-        return None
+def padding(site: Site) -> Lowered:
+    node, rank, mode = site.node, site.rank(0), site.node.attribute("mode")
+    site.require(node.operator.since >= 11, "the vector kernel takes Pad from opset 11 on")
+    site.require_float32(0, 2)
+    site.require(not node.input(3), "it names the axes to pad")
+    if (pads := site.spec(1).constant) is None:
+        raise Refusal("its pads are not constant")
+    site.require(pads.shape == (2 * rank,) and mode in _PAD_MODES, "its pads or mode are not valid")
+    site.require((pads >= 0).all(), "it has negative pads")
+    site.require(not node.input(2) or site.spec(2).size == 1, "its fill value is not one number")
     borders = list(zip(pads[:rank].tolist(), pads[rank:].tolist(), strict=True))
 
     def launch(tape: Tape, x: View, value: View | None) -> View:
@@ -172,10 +172,11 @@ def padding(site: Site) -> Lowered | None:
 
 
 @lowering("DepthToSpace")
-def depth_to_space(site: Site) -> Lowered | None:
+def depth_to_space(site: Site) -> Lowered:
     side, mode = site.node.attribute("blocksize"), site.node.attribute("mode")
-    if not _is_plain_data(site) or side < 1 or mode not in ("DCR", "CRD") or site.spec(0).rank != 4:
-        return None
+    _require_numbers(site)
+    valid = side >= 1 and mode in ("DCR", "CRD") and site.rank(0) == 4
+    site.require(valid, "its blocksize, mode or rank is not valid")
 
     def launch(tape: Tape, x: View) -> View:
         batch, channels, height, width = x.shape

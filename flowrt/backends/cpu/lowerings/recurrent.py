@@ -14,33 +14,32 @@ _ACTIVATIONS = {"RNN": ["tanh"], "GRU": ["sigmoid", "tanh"], "LSTM": ["sigmoid",
 _WEIGHTS, _STATE_WEIGHTS, _BIAS, _LENGTHS, _INITIAL_H, _INITIAL_C, _PEEPHOLES = range(1, 8)
 
 
-def _is_usual(site: Site, directions: int) -> bool:
+def _require_usual_options(site: Site, directions: int) -> None:
     node, get = site.node, site.node.attributes.get
+    site.require_float32(0, _WEIGHTS, _STATE_WEIGHTS, _BIAS, _INITIAL_H, _INITIAL_C)
+    site.require_type(np.dtype(np.int32), _LENGTHS)
     named = [name.lower() for name in get("activations") or ()]
-    if named and named != _ACTIVATIONS[node.op] * directions:
-        return False
-    if get("clip") is not None or get("input_forget") or get("layout", 0) not in (0, 1):
-        return False
-    if node.input(_LENGTHS) and site.spec(_LENGTHS).dtype != np.int32:
-        return False
-    floats = 0, _WEIGHTS, _STATE_WEIGHTS, _BIAS, _INITIAL_H, _INITIAL_C
-    return site.is_float32(*floats) and not node.input(_PEEPHOLES)
+    usual = not named or named == _ACTIVATIONS[node.op] * directions
+    site.require(usual, "its activations are not the default ones")
+    site.require(get("clip") is None and not get("input_forget"), "it sets clip or input_forget")
+    site.require(get("layout", 0) in (0, 1), "its layout is not valid")
+    site.require(not node.input(_PEEPHOLES), "it has peepholes")
 
 
-def _packed(site: Site) -> recurrent.Layer | None:
-    node, backwards = site.node, BACKWARDS.get(site.node.attribute("direction"))
-    w, r, bias = site.weight(_WEIGHTS), site.weight(_STATE_WEIGHTS), site.weight(_BIAS)
-    if backwards is None or w is None or r is None or (node.input(_BIAS) and bias is None):
-        return None
-    if not (_is_usual(site, len(backwards)) and len(w.shape) == 3 and w.size and r.size):
-        return None
+def _packed(site: Site) -> recurrent.Layer:
+    node, backwards = site.node, BACKWARDS.get(site.node.attribute("direction"), ())
+    w, r = site.constant(_WEIGHTS, "weights"), site.constant(_STATE_WEIGHTS, "weights")
+    bias = site.constant(_BIAS, "biases") if node.input(_BIAS) else None
+    site.require(backwards, "its direction is not valid")
+    _require_usual_options(site, len(backwards))
+    site.require(len(w.shape) == 3 and w.size and r.size, "its weights are empty or misshapen")
     after = node.attributes.get("linear_before_reset")
     kind = recurrent.GRU_RESET_AFTER if after else _KINDS[node.op]
     hidden = node.attribute("hidden_size") or r.shape[-1]
     rows = len(backwards), recurrent.GATES[kind] * hidden
     biases = np.zeros((rows[0], 2 * rows[1]), FLOAT32) if bias is None else bias.read()
-    if (w.shape[:2], r.shape, biases.shape) != (rows, (*rows, hidden), (rows[0], 2 * rows[1])):
-        return None
+    fits = (w.shape[:2], r.shape, biases.shape) == (rows, (*rows, hidden), (rows[0], 2 * rows[1]))
+    site.require(fits, "its weights do not fit its hidden_size")
     name = ("recurrent", kind, backwards, r.key, bias and bias.key)
     states = r.read()
     return site.weights.form(
@@ -49,10 +48,8 @@ def _packed(site: Site) -> recurrent.Layer | None:
 
 
 @lowering(*_KINDS)
-def recurrence(site: Site) -> Lowered | None:
-    if (layer := _packed(site)) is None:
-        return None
-    batch_first = site.node.attributes.get("layout")
+def recurrence(site: Site) -> Lowered:
+    layer, batch_first = _packed(site), site.node.attributes.get("layout")
 
     def swapped(x: View) -> View:
         return x.transpose((1, 0, 2)) if batch_first else x

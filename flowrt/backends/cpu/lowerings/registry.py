@@ -7,9 +7,16 @@ from typing import Any
 from flowrt.device.settings import Settings
 from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.weights import Form, WeightStore
-from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.dtypes import FLOAT32, Array, DType
 from flowrt_kernels.simd.kernels.products.subnormals import without_subnormals
 from flowrt_kernels.specs import Spec
+
+# Packing holds a matrix twice for a moment. A larger one is used as it is.
+MOST_PACKED_BYTES = 256 * 2**20
+
+
+class Refusal(Exception):
+    """Why a node has no vector kernel, in a user's words: "its weights are not constant"."""
 
 
 @dataclass(frozen=True)
@@ -26,8 +33,12 @@ class Lowered:
     free: bool = False
     """Not worth a call into native code on its own, as with an operator that only makes a view."""
     kind: Hashable = None
-    """For one that gives one view and takes no parameters: see `RepeatingTape.launch`."""
+    """Launches of equal kind record the same calls, so the tape copies the first one's.
+
+    Only a launch that gives one view and takes no parameters may have a kind.
+    """
     held: Sequence[Array] = ()
+    """The packed weights that it uses, which may differ between launches of one kind."""
 
 
 @dataclass(frozen=True)
@@ -41,7 +52,7 @@ class Site:
 
     @property
     def kind(self) -> str:
-        """For a launch that depends on nothing but the operator and its plain attributes."""
+        """The `Lowered.kind` of a launch that depends on nothing but operator and attributes."""
         return repr((self.node.op, self.node.operator.since, self.node.attributes))
 
     def spec(self, index: int) -> Spec:
@@ -60,31 +71,62 @@ class Site:
     def inputs(self, *indices: int) -> list[str]:
         return [self.node.input(index) for index in indices]
 
-    def is_float32(self, *indices: int) -> bool:
-        """Whether these inputs, or else all, are float32 or omitted."""
-        return all_float32(self.graph, self.inputs(*indices) if indices else self.node.inputs)
+    def require(self, condition: object, reason: str) -> None:
+        if not condition:
+            raise Refusal(reason)
+
+    def require_type(self, dtype: DType, *indices: int) -> None:
+        """These inputs, or else all, must be of this type or omitted."""
+        for value in self.inputs(*indices) if indices else self.node.inputs:
+            if value and (found := self.graph.spec(value).dtype) is None:
+                raise Refusal("the type of an input is not known at load")
+            if value and found != dtype:
+                raise Refusal(f"an input is {found}, where the vector kernel takes {dtype}")
+
+    def require_float32(self, *indices: int) -> None:
+        self.require_type(FLOAT32, *indices)
+
+    def constant(self, index: int, role: str) -> Weight:
+        """The input, which must be a constant. `role` is a plural, such as "weights"."""
+        if (weight := self.weight(index)) is None:
+            raise Refusal(f"its {role} are not constant")
+        return weight
+
+    def rank(self, index: int) -> int:
+        """The input's rank, which must be known."""
+        if (rank := self.spec(index).rank) is None:
+            raise Refusal("the rank of an input is not known at load")
+        return rank
 
 
 def all_float32(graph: Graph, values: Sequence[str]) -> bool:
     return all(graph.spec(value).dtype == FLOAT32 for value in values if value)
 
 
-Lowering = Callable[[Site], Lowered | None]
+Lowering = Callable[[Site], Lowered]
 
-_lowerings: dict[str, list[Lowering]] = {}
+_lowerings: dict[str, Lowering] = {}
 
 
 def lowering(*ops: str) -> Callable[[Lowering], Lowering]:
-    """Offer a way to run these operators. It returns None to leave a node to NumPy."""
+    """Declare how these operators run. It raises `Refusal` to leave a node to NumPy.
+
+    It makes every check before it packs a weight, because a cluster's client stops it there.
+    """
 
     def declare(function: Lowering) -> Lowering:
         for op in ops:
-            _lowerings.setdefault(op, []).append(function)
+            if _lowerings.setdefault(op, function) is not function:
+                raise ValueError(f"{op} already has a lowering")
         return function
 
     return declare
 
 
-def lower(site: Site) -> Lowered | None:
-    offers = (offer(site) for offer in _lowerings.get(site.node.op, ()))
-    return next(filter(None, offers), None)
+def lower(site: Site) -> Lowered:
+    node = site.node
+    site.require(not node.subgraphs, "Python runs its subgraphs")
+    site.require(not node.operator.custom, "it is a custom operator")
+    if node.op not in _lowerings:
+        raise Refusal(f"{node.operator.name} has no vector kernel")
+    return _lowerings[node.op](site)

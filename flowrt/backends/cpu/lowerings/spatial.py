@@ -5,7 +5,7 @@ from functools import partial
 
 from flowrt.backends.cpu.lowerings.concat_in_place import concat_slice_of
 from flowrt.backends.cpu.lowerings.formulas import fused_activation
-from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
+from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lowering
 from flowrt.graph import Weight
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.spatial.convolution import spatial_part
@@ -22,29 +22,24 @@ from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import Shape, View
 from flowrt_kernels.specs import Spec
 
-_UP_TO_IMAGES, _VOLUMES = (1, 2), (3,)
 
-
-def _window(site: Site, kernel: Shape, ranks: Shape = _UP_TO_IMAGES) -> Window | None:
-    """None also if the attributes are faulty: the NumPy operator says how, if it ever runs."""
+def _window(site: Site, kernel: Shape, most_axes: int = 2) -> Window:
+    """Faulty attributes are only refused here. The NumPy operator reports them, if it ever runs."""
+    site.require_float32()
+    site.require(1 <= len(kernel) <= most_axes, f"its window has {len(kernel)} axes")
     stated = site.node.attributes.get("kernel_shape")
-    if len(kernel) not in ranks or (stated and stated != kernel) or not site.is_float32():
-        return None
+    site.require(not stated or stated == kernel, "its kernel_shape is not that of its weights")
     try:
         return Window.from_attributes(site.node.attributes, kernel)
-    except ValueError:
-        return None
+    except ValueError as error:
+        raise Refusal(str(error)) from error
 
 
-def _constant_filters(
-    site: Site, ranks: Shape = _UP_TO_IMAGES
-) -> tuple[Weight, Window, int] | None:
-    weight, groups = site.weight(1), site.node.attribute("group")
-    if weight is None or not weight.size:
-        return None
-    window = _window(site, weight.shape[2:], ranks)
-    if window is None or groups < 1 or weight.shape[0] % groups:
-        return None
+def _constant_filters(site: Site, most_axes: int = 2) -> tuple[Weight, Window, int]:
+    weight, groups = site.constant(1, "weights"), site.node.attribute("group")
+    window = _window(site, weight.shape[2:], most_axes)
+    site.require(weight.size, "its weights are empty")
+    site.require(groups >= 1 and not weight.shape[0] % groups, "its group is not valid")
     return weight, window, groups
 
 
@@ -59,10 +54,11 @@ def _output_size(site: Site) -> Shape | None:
 
 
 @lowering("Conv", "flowrt.FusedConv")
-def convolution(site: Site) -> Lowered | None:
-    if (found := _constant_filters(site)) is None:
-        return None
-    weight, window, groups = found
+def convolution(site: Site) -> Lowered:
+    weight, window, groups = _constant_filters(site, most_axes=3)
+    if len(weight.shape) == 5:
+        site.require(groups == 1, "it is a 3-D convolution with groups")
+        return _volume_convolution(site, weight, window)
     side = 0
     if groups == 1 and _allows_winograd(site):
         side = winograd.tile_side(weight.shape, window, _output_size(site))
@@ -75,11 +71,7 @@ def convolution(site: Site) -> Lowered | None:
     return _with_epilogue(site, partial(convolve, filters=filters, slot=slot))
 
 
-@lowering("Conv", "flowrt.FusedConv")
-def volume_convolution(site: Site) -> Lowered | None:
-    if site.node.attribute("group") != 1 or (found := _constant_filters(site, _VOLUMES)) is None:
-        return None
-    weight, window, _ = found
+def _volume_convolution(site: Site, weight: Weight, window: Window) -> Lowered:
     method = _allows_winograd(site), _output_size(site)
     filters = site.packed(
         weight, ("volume", window, method), lambda w: pack_volume(w, window, *method)
@@ -97,10 +89,8 @@ def _with_epilogue(site: Site, convolution: Callable[..., View]) -> Lowered:
 
 
 @lowering("ConvTranspose")
-def transposed_convolution(site: Site) -> Lowered | None:
-    if (found := _constant_filters(site)) is None:
-        return None
-    weight, window, groups = found
+def transposed_convolution(site: Site) -> Lowered:
+    weight, window, groups = _constant_filters(site)
     filters = site.packed(
         weight, ("transposed", window, groups), lambda w: pack_transposed(w, window, groups)
     )
@@ -116,11 +106,10 @@ def transposed_convolution(site: Site) -> Lowered | None:
 
 
 @lowering("MaxPool", "AveragePool")
-def pooling(site: Site) -> Lowered | None:
+def pooling(site: Site) -> Lowered:
     node = site.node
     window = _window(site, node.attribute("kernel_shape"))
-    if window is None or any(node.outputs[1:]):
-        return None
+    site.require(not any(node.outputs[1:]), "it also gives indices")
     if node.op == "MaxPool":
         return Lowered(partial(pool.max_pool, window=window), site.inputs(0))
     padding = bool(node.attribute("count_include_pad"))
@@ -128,23 +117,23 @@ def pooling(site: Site) -> Lowered | None:
 
 
 @lowering("GridSample")
-def sampling(site: Site) -> Lowered | None:
+def sampling(site: Site) -> Lowered:
     get = site.node.attribute
-    plain = get("mode") in ("linear", "bilinear") and get("padding_mode") in ("zeros", "border")
-    if not plain or site.spec(0).rank != 4 or not site.is_float32():
-        return None
+    site.require_float32()
+    site.require(get("mode") in ("linear", "bilinear"), "its mode is not linear")
+    site.require(get("padding_mode") in ("zeros", "border"), "it pads by reflection")
+    site.require(site.rank(0) == 4, "its input is not a batch of 2-D images")
     aligned, border = bool(get("align_corners")), get("padding_mode") == "border"
     return Lowered(partial(grid_sample, align_corners=aligned, border=border), site.inputs(0, 1))
 
 
 @lowering("Resize", "Upsample")
-def resize(site: Site) -> Lowered | None:
+def resize(site: Site) -> Lowered:
     node, get = site.node, site.node.attribute
-    if not site.is_float32(0) or node.operator.since < 9:
-        return None
+    site.require_float32(0)
+    site.require(node.operator.since >= 9, "the vector kernel takes Upsample from opset 9 on")
     if node.operator.since < 11:
-        if get("mode") not in ("nearest", "linear"):
-            return None
+        site.require(get("mode") in ("nearest", "linear"), "its mode is not nearest or linear")
         method, axes, policy = Method(get("mode"), "asymmetric", None), None, "stretch"
         parameters = [node.input(1), ""]
     else:
@@ -159,4 +148,5 @@ def resize(site: Site) -> Lowered | None:
             x = resample(tape, x, axis, taps)
         return x
 
-    return None if method.transform == CROP else Lowered(launch, site.inputs(0), parameters)
+    site.require(method.transform != CROP, "it also crops")
+    return Lowered(launch, site.inputs(0), parameters)

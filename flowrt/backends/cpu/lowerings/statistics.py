@@ -2,9 +2,14 @@
 
 from functools import partial
 
+import numpy as np
+
 from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
-from flowrt_kernels.dtypes import Array
+from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.ops.internal.fused import Term
 from flowrt_kernels.simd.kernels.movement.copy import reshape
+from flowrt_kernels.simd.kernels.pointwise import elementwise
+from flowrt_kernels.simd.kernels.pointwise.formula import assemble
 from flowrt_kernels.simd.kernels.statistics import reduction
 from flowrt_kernels.simd.kernels.statistics.group_norm import group_norm
 from flowrt_kernels.simd.runtime.tape import Tape
@@ -22,12 +27,14 @@ _KINDS = {
 
 
 @lowering(*_GLOBAL_POOLS)
-def global_pooling(site: Site) -> Lowered | None:
-    return Lowered(_GLOBAL_POOLS[site.node.op], site.inputs(0)) if site.is_float32() else None
+def global_pooling(site: Site) -> Lowered:
+    site.require_float32()
+    return Lowered(_GLOBAL_POOLS[site.node.op], site.inputs(0))
 
 
 @lowering("ReduceMean", *_KINDS)
-def reduction_over_axes(site: Site) -> Lowered | None:
+def reduction_over_axes(site: Site) -> Lowered:
+    site.require_float32(0)
     get, keep = site.node.attributes.get, site.node.attribute("keepdims")
     kind = _KINDS.get(site.node.op)
 
@@ -40,19 +47,41 @@ def reduction_over_axes(site: Site) -> Lowered | None:
         kept = tuple(size for axis, size in enumerate(x.shape) if axis not in axes)
         return y if keep else reshape(tape, y, kept)
 
-    # A decoder's mask has one of these, which NumPy does in less time than recording takes.
+    # A decoder's mask has a ReduceMax or ReduceMin, which NumPy runs faster than it is recorded.
     free = kind in (reduction.LARGEST, reduction.SMALLEST)
-    return Lowered(launch, site.inputs(0), site.inputs(1), free) if site.is_float32(0) else None
+    return Lowered(launch, site.inputs(0), site.inputs(1), free)
 
 
 @lowering("InstanceNormalization", "GroupNormalization")
-def normalization(site: Site) -> Lowered | None:
+def normalization(site: Site) -> Lowered:
     node = site.node
-    # Before opset 21, GroupNormalization has a scale for each group.
-    if node.op == "GroupNormalization" and (
-        node.operator.since < 21 or node.attribute("stash_type") != 1
-    ):
-        return None
+    site.require_float32()
+    if node.op == "GroupNormalization":
+        site.require(node.operator.since >= 21, "before opset 21 it has a scale for each group")
+        site.require(node.attribute("stash_type") == 1, "its stash_type is not float32")
     groups = node.attributes.get("num_groups")
     launch = partial(group_norm, epsilon=node.attribute("epsilon"), groups=groups)
-    return Lowered(launch, site.inputs(0, 1, 2)) if site.is_float32() else None
+    return Lowered(launch, site.inputs(0, 1, 2))
+
+
+@lowering("BatchNormalization")
+def batch_normalization(site: Site) -> Lowered:
+    """`(x - mean) * gain + bias`, in one pass."""
+    node = site.node
+    site.require_float32()
+    training = len(node.outputs) > 1 or node.attributes.get("training_mode")
+    site.require(not training, "it is in training mode")
+    weights = [site.constant(index, "statistics") for index in range(1, 5)]
+    shape = site.spec(0).shape or ()
+    per_channel = len(shape) > 1 and all(weight.shape == shape[1:2] for weight in weights)
+    site.require(per_channel, "its statistics are not known to be one for each channel")
+    scale, bias, mean, variance = (w.read().reshape(-1, *[1] * (len(shape) - 2)) for w in weights)
+    with np.errstate(all="ignore"):
+        gain = (scale / np.sqrt(variance.astype(float) + node.attribute("epsilon"))).astype(FLOAT32)
+    terms = Term("Sub", (0, 1)), Term("Mul", (4, 2)), Term("Add", (5, 3))
+    program = assemble(terms, [FLOAT32] * 4)
+
+    def launch(tape: Tape, x: View) -> View:
+        return elementwise.evaluate(tape, program, [x, *map(tape.constant, (mean, gain, bias))])
+
+    return Lowered(launch, site.inputs(0))

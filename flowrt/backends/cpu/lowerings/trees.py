@@ -1,8 +1,8 @@
-"""Tree ensembles. Their walks are compiled, and their labels and probabilities left to NumPy."""
+"""Tree ensembles. Vector kernels walk the trees, and NumPy makes labels and probabilities."""
 
 from functools import partial
 
-from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
+from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lowering
 from flowrt.graph import Graph, Node
 from flowrt.passes import Builder, Proposal, rule
 from flowrt_kernels.dtypes import FLOAT32, to_code
@@ -39,8 +39,9 @@ def split_tree_ensemble(graph: Graph, node: Node) -> Proposal:
 
 
 @lowering(_SCORES)
-def forest_scores(site: Site) -> Lowered | None:
+def forest_scores(site: Site) -> Lowered:
     forest, dtype = site.node.attribute("forest"), site.spec(0).dtype
-    if dtype is None or forest.aggregate not in ("SUM", "AVERAGE"):
-        return None
+    if dtype is None:
+        raise Refusal("the type of its input is not known at load")
+    site.require(forest.aggregate in ("SUM", "AVERAGE"), "it takes the least or largest vote")
     return Lowered(partial(trees.forest_scores, forest=trees.pack(forest, dtype)), site.inputs(0))

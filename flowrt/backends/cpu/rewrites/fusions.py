@@ -12,7 +12,7 @@ from flowrt.backends.cpu.lowerings.formulas import (
     as_activation,
     as_formula,
 )
-from flowrt.backends.cpu.lowerings.registry import all_float32
+from flowrt.backends.cpu.lowerings.registry import MOST_PACKED_BYTES, all_float32
 from flowrt.backends.cpu.lowerings.trees import split_tree_ensemble
 from flowrt.backends.cpu.rewrites import quantized
 from flowrt.backends.cpu.rewrites.attention import fuse_nan_guard
@@ -29,8 +29,6 @@ LINEAR, FUSED_CONV = "flowrt.Linear", "flowrt.FusedConv"
 _FUSED_FORM = {"Conv": FUSED_CONV} | {op: op for op in (LINEAR, QUANTIZED_LINEAR, FUSED_CONV)}
 _BIAS, _RESIDUAL = 2, 3
 
-# Packing holds a matrix twice for a moment. A larger one is used as it is.
-_MOST_PACKED_BYTES = 256 * 2**20
 # Joining pays by saving a wait between threads, which only matters for small products.
 _MOST_JOINED_BYTES = 16 * 2**20
 _MOST_TERMS = 24
@@ -40,7 +38,7 @@ _MOST_TERMS = 24
 def make_linear(graph: Graph, node: Node) -> Proposal:
     """A product with a constant matrix, which can be packed once."""
     weight = graph.constants.get(node.inputs[1])
-    if weight is None or len(weight.shape) != 2 or weight.nbytes > _MOST_PACKED_BYTES:
+    if weight is None or len(weight.shape) != 2 or weight.nbytes > MOST_PACKED_BYTES:
         return None
     if not all_float32(graph, node.inputs):
         return None

@@ -11,7 +11,7 @@ Result = TypeVar("Result")
 
 _lock = ForkSafeLock()
 _runs: set[object] = set()
-# Each library with the user's count, for as long as that may differ from the library's own.
+# Each BLAS library with the thread count that the user had set. Empty while nothing runs.
 _users_counts: list[tuple[Any, int]] = []
 
 

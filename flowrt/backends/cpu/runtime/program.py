@@ -1,13 +1,14 @@
 """A flat list of steps over numbered slots, each emptied after its last reader."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import numpy as np
 
 from flowrt.backends.cpu.runtime.blas import with_blas_threads
 from flowrt.device.backend import RunContext
+from flowrt.device.description import StepDescription
 from flowrt.graph import Graph
 from flowrt.graph.weights import WeightStore
 from flowrt_kernels.specs import Value
@@ -24,7 +25,13 @@ class Step(Protocol):
 
 
 class CpuProgram:
-    def __init__(self, graph: Graph, steps: Sequence[Step], weights: WeightStore) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        steps: Sequence[Step],
+        weights: WeightStore,
+        describe: Callable[[], Sequence[StepDescription]],
+    ) -> None:
         given = graph.inputs + graph.captures
         used = [name for step in steps for name in (*step.inputs, *step.outputs)]
         # Omitted inputs read the slot named "", and omitted outputs go to one past the end.
@@ -36,19 +43,19 @@ class CpuProgram:
         ]
         self._outputs = [slots[name] for name in graph.outputs]
         last_use = {n: i for i, step in enumerate(steps) for n in (*step.inputs, *step.outputs)}
-        dying = defaultdict(list)
+        freed = defaultdict(list)
         for name in last_use.keys() - {"", *graph.outputs}:
-            dying[last_use[name]].append(slots[name])
+            freed[last_use[name]].append(slots[name])
         self._steps = [
             (
                 step.run,
                 [slots[name] for name in step.inputs],
                 [slots[name] if name else len(names) for name in step.outputs],
-                dying[index],
+                freed[index],
             )
             for index, step in enumerate(steps)
         ]
-        self.steps = steps
+        self.describe = describe
         self.output_specs = [graph.spec(name) for name in graph.outputs]
         self.uses_thread_pool = any(step.native for step in steps)
         self._uses_numpy = not all(step.native for step in steps)
@@ -70,11 +77,11 @@ class CpuProgram:
     def run_steps(self, inputs: Sequence[Value], context: RunContext) -> list[Value]:
         context.check_stopped()
         slots = [*inputs, *self._initial]
-        for run, reads, writes, dying in self._steps:
+        for run, reads, writes, freed in self._steps:
             results = run([slots[slot] for slot in reads], context)
             for slot, result in zip(writes, results, strict=True):
                 slots[slot] = result
-            for slot in dying:
+            for slot in freed:
                 slots[slot] = None
             if context.stopped is not None:
                 context.check_stopped()

@@ -1,0 +1,34 @@
+"""What a program says of itself, so that the scheduler, plans and traces need not look inside."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, runtime_checkable
+
+from flowrt.device.backend import Partition
+from flowrt.graph import Node
+
+VECTOR, NUMPY = "vector", "numpy"
+
+
+@dataclass(frozen=True, slots=True)
+class StepDescription:
+    node: Node
+    """The node that the program gives the recorder for this step."""
+    stands_for: Sequence[Node]
+    """The partition's nodes whose work it does: several, if they were fused."""
+    kernel: str
+    """What runs it. On the CPU, "vector" or "numpy"."""
+    reason: str = ""
+    """Why it has a slow kernel, if it has."""
+
+
+@runtime_checkable
+class DescribedProgram(Protocol):
+    def describe(self) -> Sequence[StepDescription]:
+        """Its steps, in the order in which they run."""
+
+
+@runtime_checkable
+class DescribingBackend(Protocol):
+    def describe(self, partition: Partition) -> Sequence[StepDescription]:
+        """The steps that `compile` would give. A cluster's client asks this, and never compiles."""
