@@ -114,8 +114,11 @@ def _print_profile(trace: Trace, count: int) -> None:
 def print_slowest(trace: Trace, count: int) -> None:
     print_table(
         f"Slowest nodes, in a run of {format_seconds(trace.seconds)}",
-        ("node", "operator", "device", *_FIGURES),
-        [(row.name, row.op, row.device, *_figures(row)) for row in trace.node_times()[:count]],
+        ("node", "operator", "device", "kernel", *_FIGURES),
+        [
+            (row.name, row.op, row.device, row.kernel, *_figures(row))
+            for row in trace.node_times()[:count]
+        ],
     )
 
 

@@ -10,13 +10,13 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _CGROUP_ROOT = Path("/sys/fs/cgroup")
 _STARTING_ENVIRONMENT = Path("/proc/self/environ")
 
-# A LocalCluster sets those of these that are missing, in this order, for its workers. It leaves
-# them set in the process that made it.
+# A LocalCluster sets each of these variables that is missing, in this order, for its workers.
+# They stay set in the process that made the cluster.
 _SET_BY_DASK = ("MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def available_cores() -> int:
-    """Those in the affinity mask, or fewer if a container's quota cannot keep them busy."""
+    """The cores in the affinity mask, or fewer if a container's CPU quota is lower."""
     if hasattr(os, "sched_getaffinity"):
         return min([len(os.sched_getaffinity(0)), *_quotas()])
     return os.cpu_count() or 1

@@ -20,8 +20,8 @@ TASK_SECONDS = 2.5e-4
 
 # The share of a threaded kernel's time that more threads do not shorten.
 _UNTHREADED_SHARE = 0.04
-# NumPy against a vector kernel, in one pass over memory and with temporaries or scalar mathematics.
-# The real factors are often larger, which errs on the side of running whole.
+# How many times slower NumPy is than a vector kernel: for one pass over memory, and for other work.
+# The real factors are often larger. Small ones favour running the batch whole, which is safe.
 _ONE_PASS_SLOWDOWN = 2
 _NUMPY_SLOWDOWN = 10
 _NUMPY_CALL_SECONDS = 2e-5
@@ -34,7 +34,7 @@ _ONE_PASS = frozenset({"Add", "Sub", "Mul", "Div", "Neg", "Relu", "Cast", "Where
 
 @dataclass(frozen=True)
 class Load:
-    """Seconds on one thread, by how they respond to more."""
+    """Seconds on one thread, in three parts that gain differently from more threads."""
 
     threaded: float = 0
     """In kernels that share their work among threads."""
@@ -81,15 +81,17 @@ class Costs:
         self._nodes: dict[Node, Estimate] = {}
         for part in plan.partitions:
             nodes = list(part.graph)
-            plain = {node for node in nodes if any(v in numpy_values for v in node.writes)}
+            in_numpy = {node for node in nodes if any(v in numpy_values for v in node.writes)}
             for node in nodes:
-                line = self._line([backends[part.device].cost(graph, node, s) for s in self._sizes])
-                if node in plain:
-                    self._nodes[node] = self._in_numpy(node, *line, len(plain) == len(nodes))
+                line = self._fit_line(
+                    [backends[part.device].cost(graph, node, s) for s in self._sizes]
+                )
+                if node in in_numpy:
+                    self._nodes[node] = self._in_numpy(node, *line, len(in_numpy) == len(nodes))
                 else:
                     self._nodes[node] = Estimate(Load(line[0]), Load(line[1]))
         self.whole = self.of(self._nodes)
-        self._copying = self._line([_output_bytes(graph, sizes) for sizes in self._sizes])
+        self._output_size = self._fit_line([_output_bytes(graph, sizes) for sizes in self._sizes])
 
     def of(self, nodes: Iterable[Node]) -> Estimate:
         parts = [self._nodes[node] for node in nodes]
@@ -103,9 +105,10 @@ class Costs:
 
     def joining_seconds(self, elements: float) -> float:
         """The time to join the shards' outputs."""
-        return (self._copying[0] + elements * self._copying[1]) / _COPY_BYTES_PER_SECOND
+        return (self._output_size[0] + elements * self._output_size[1]) / _COPY_BYTES_PER_SECOND
 
-    def _line(self, values: Sequence[float]) -> tuple[float, float]:
+    def _fit_line(self, values: Sequence[float]) -> tuple[float, float]:
+        """The intercept and slope, against elements fed, of values at the two sets of sizes."""
         few, many = self._elements
         slope = max(0, values[1] - values[0]) / (many - few) if many > few else 0
         return max(0, values[0] - slope * few), slope
@@ -114,16 +117,16 @@ class Costs:
         call = Load(locked=_NUMPY_CALL_SECONDS)
         if node.operator.kind == "view":
             return Estimate(call)
-        if node.operator.kind == "product" and not self._holds_the_interpreter(node):
+        if node.operator.kind == "product" and not self._holds_the_gil(node):
             kind = "threaded" if blas_threads else "single"
         else:
-            kind = "locked" if self._holds_the_interpreter(node) else "single"
+            kind = "locked" if self._holds_the_gil(node) else "single"
             one_pass = node.operator.moves_data or node.op in _ONE_PASS
             slowdown = _ONE_PASS_SLOWDOWN if one_pass else _NUMPY_SLOWDOWN
             fixed, each = fixed * slowdown, each * slowdown
         return Estimate(call + Load(**{kind: fixed}), Load(**{kind: each}))
 
-    def _holds_the_interpreter(self, node: Node) -> bool:
+    def _holds_the_gil(self, node: Node) -> bool:
         specs = [*map(self._graph.spec, node.reads + node.writes)]
         objects = any(spec.kind != "tensor" or spec.dtype == STRING for spec in specs)
         return objects or bool(node.subgraphs) or node.operator.custom
@@ -133,7 +136,7 @@ def side_by_side(loads: Sequence[Load], threads: int) -> float:
     """Seconds for tasks that start together and divide the threads among them."""
     if len(loads) == 1:
         return loads[0].seconds(threads)
-    # Only one task at a time can have the kernels' team, so count on one thread for each.
+    # Only one task at a time can use the kernels' thread pool, so assume one thread for each.
     free = [load.threaded + load.single for load in loads]
     return max(*free, sum(free) / threads) + sum(load.locked for load in loads)
 

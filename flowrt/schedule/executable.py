@@ -48,7 +48,7 @@ class Executable:
         """The outputs that are weights."""
         devices = [task.device for task in self.tasks if device_kind(task.device) != "cpu"]
         self.obstacle = f"{devices[0]} takes the batch whole" if devices else None
-        """Why more threads or workers could not share a run, if so."""
+        """Why a run cannot be split among threads or workers, or None if it can."""
         self._writers = {name: task.name for task in self.tasks for name in task.outputs}
         self._dask_graphs: dict[int, dict[str, Any]] = {}
         self._direct = len(self.tasks) == 1 and list(self.tasks[0].outputs) == graph.outputs
@@ -99,7 +99,7 @@ class Executable:
         return [values[name] for name in self.plan.graph.outputs]
 
     def assuming(self, shapes: Shapes) -> Shapes:
-        """The shapes of all inputs. Sizes that these do not give are those that plans assume."""
+        """These shapes, and assumed ones for the inputs that they leave out."""
         graph = self.plan.graph
         sizes = assume_sizes(graph) | sizes_in(graph, shapes)
         found = {name: with_sizes(graph.spec(name), sizes).static_shape for name in graph.inputs}
@@ -127,14 +127,14 @@ class Executable:
 
     @cached_property
     def nominal_costs(self) -> Costs:
-        """Without compiling, and so as if every node had a vector kernel."""
+        """The costs if every node had a vector kernel. This needs no compiling."""
         return Costs(self.plan, self.backends, ())
 
     @cached_property
     def branched(self) -> Executable | None:
         """The same nodes, with a task for each heavy branch."""
         costs = self.costs
-        # The cuts serve every shape, so they are sought at a size where tasks can pay.
+        # One split serves every shape, so choose it at a size where parallel tasks save time.
         elements = costs.elements_for(_BRANCHED_SECONDS)
 
         def seconds(node: Node) -> float:
@@ -159,7 +159,7 @@ class Executable:
 
     @cached_property
     def level_estimates(self) -> tuple[list[list[Estimate]], list[list[Estimate]]]:
-        """Those of `levels`, and those of the levels of `branched`."""
+        """The estimate of each partition in `levels`, and of each in `branched.levels`."""
 
         def estimates(levels: Iterable[Iterable[Partition]]) -> list[list[Estimate]]:
             return [[self.costs.of(part.graph) for part in level] for level in levels]
@@ -180,7 +180,7 @@ class Executable:
                 for task in self.tasks:
                     key, width = _key(task.name, index), widths.get(task.name, 1)
                     needs = [TaskRef(_key(n, index)) for n in (_RUN, *self.sources(task.inputs))]
-                    graph[key] = Task(key, _run_beside, task, width, *needs)
+                    graph[key] = Task(key, _run_with_thread_share, task, width, *needs)
             self._dask_graphs[shards] = graph
         return self._dask_graphs[shards]
 
@@ -189,6 +189,6 @@ def _key(name: str, shard: int) -> str:
     return f"{name}-{shard}"
 
 
-def _run_beside(task: CompiledTask, width: int, run: Run, *sources: Values) -> Values:
+def _run_with_thread_share(task: CompiledTask, width: int, run: Run, *sources: Values) -> Values:
     """Run one of `width` tasks that divide the run's threads."""
     return task(run.on(max(1, run.context.threads // width)), *sources)

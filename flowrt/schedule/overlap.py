@@ -18,7 +18,7 @@ MAX_WIDTH = 512
 def overlapped(
     jobs: Iterable[Callable[[Run], Result]], run: Run, width: Callable[[], int]
 ) -> Iterator[Result]:
-    """At most `width()` jobs are taken and not yet given back.
+    """At most `width()` jobs have been started whose results are not yet yielded.
 
     An error comes in its turn, after all earlier results, even if `jobs` itself raises it. When
     the iterator ends, for any reason, the jobs still under way see their run as stopped.

@@ -33,7 +33,7 @@ _pickling = ForkSafeLock()
 
 class Releasable(Protocol):
     def release(self) -> None:
-        """Let go of what this has made in the process that it travelled to."""
+        """Free what this has made in the process that unpickled it."""
 
 
 def dumps(value: object, set_aside: Callable[[object], object] = lambda _: None) -> bytes:

@@ -22,7 +22,7 @@ class Sharding:
 def choose_sharding(
     rows: SeparateRows | Interaction, shapes: Shapes, asked: int, advise: Callable[[int], Sharding]
 ) -> Sharding:
-    """`asked` is `options.shards`. Where that leaves it open, `advise` gets the batch's length."""
+    """`asked` is `options.shards`. If it is 0, `advise` decides, given the batch's length."""
     if asked == 1:
         return Sharding(1, "options.shards is 1")
     if isinstance(rows, Interaction):

@@ -35,13 +35,13 @@ def current_worker() -> Any:
 
 
 def default_thread_count() -> int:
-    """In a Dask worker its own count stands, since Dask sets OMP_NUM_THREADS to 1 there."""
+    """In a Dask worker, use the worker's thread count: Dask sets OMP_NUM_THREADS to 1 there."""
     worker = current_worker() if "distributed.utils" in sys.modules else None
     return _limits()[1] if worker is None else min(_limits()[0], int(worker.state.nthreads))
 
 
 def borrow_threads(wanted: int) -> int:
-    """How many this thread's run may keep busy, until `return_threads`. 0 asks for all."""
+    """How many threads the calling thread's run may use, until `return_threads`. 0 asks for all."""
     granted = wanted or default_thread_count()
     if _borrowed:
         free = max(granted, default_thread_count()) - sum(_borrowed.copy().values())

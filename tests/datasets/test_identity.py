@@ -267,3 +267,12 @@ def test_state_of_the_first_release_for_other_rows_is_computed_again(job):
     rewrite_as_the_first_release()
     Path("view/day").unlink()
     assert_resumed(job("view"), rows=0)
+
+
+@pytest.mark.parametrize(("first", "then"), [("vector", "numpy"), ("numpy", "vector")])
+def test_the_choice_of_kernels_counts(job, first, then):
+    np.save("x.npy", X)
+    job("x.npy", f"--kernels={first}", stop=True)
+    assert ("kernels" in STATE.read_text()) == (first == "numpy")
+    assert_refused(job("x.npy", f"--kernels={then}"), "choice of kernels")
+    assert_resumed(job("x.npy", f"--kernels={first}"))

@@ -53,6 +53,8 @@ class Picture:
         """`seconds`, by node, is shown as heat. `expand` names the parts to show unfolded."""
         self._group_tree, self._dag, self._caption = group_tree, group_tree.dag, caption
         self._flops = folding.totals(group_tree, group_tree.flops)
+        slow = {name: 1 for name, node in self._dag.nodes(data=True) if node["kernel_reason"]}
+        self._slow_nodes = folding.totals(group_tree, slow)
         self._seconds = None if seconds is None else folding.totals(group_tree, seconds)
         self._open = folding.open_within(group_tree, _MOST_BOXES, self._seconds or self._flops)
         self._open |= folding.open_to_show(group_tree, expand)
@@ -115,7 +117,10 @@ class Picture:
             look["fillcolor"] = heat(self._seconds[item], self._hottest)
         if item.children:
             title = f"{item.name} on {item.device}" if item.kind == "partition" else item.label
-            lines = [title, item.detail, self._cost(item)]
+            slow = (
+                f"{self._slow_nodes[item]:,.0f} on slow kernels" if self._slow_nodes[item] else ""
+            )
+            lines = [title, item.detail, self._cost(item), slow]
             colour = self._colours.get(item.device, _GREY)
             look |= {"shape": "box3d", "style": "filled", "color": colour, "margin": "0.14,0.09"}
         elif item.kind in ("input", "output"):
@@ -123,7 +128,7 @@ class Picture:
             look = {"fillcolor": "#344054", "color": "#344054", "fontcolor": "white"}
         else:
             node = self._dag.nodes[item.name]
-            tooltip.append(node["reason"])
+            tooltip += [node["reason"], node["kernel_reason"]]
             lines = self._node_lines(item)
             if item.kind == "transfer":
                 lines = [f"Transfer {format_bytes(node['bytes'])}"]
@@ -133,7 +138,8 @@ class Picture:
         return look | {"label": _text(*lines), "tooltip": _tooltip(*tooltip)}
 
     def _node_lines(self, item: Item) -> list[str]:
-        title = " · ".join(filter(None, [item.detail, self._time(item)]))
+        kernel = self._dag.nodes[item.name]["kernel"] if self._slow_nodes[item] else ""
+        title = " · ".join(filter(None, [item.detail, kernel, self._time(item)]))
         return [title] if item.label == item.detail else [title, item.label]
 
     def _cost(self, group: Item) -> str:

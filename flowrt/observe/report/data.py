@@ -80,7 +80,7 @@ class _Collector:
         }
         if item.kind in ("node", "transfer"):
             node = self._plan.graph.nodes[item.name]
-            shown = ("reason", "origins", "partition", "source", "bytes")
+            shown = ("reason", "origins", "partition", "source", "bytes", "kernel", "kernel_reason")
             data |= {key: node[key] for key in shown if key in node}
             data |= {side: [*node[side].items()] for side in ("reads", "writes")}
             if item.name in self._attribution.steps:

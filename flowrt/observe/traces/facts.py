@@ -23,12 +23,14 @@ def describe_run(summary: Mapping[str, Any]) -> list[Fact]:
     extremes = f"{time('fastest_seconds')} to {time('slowest_seconds')}"
     rate = f"{summary['flops'] / summary['seconds'] / 1e9:,.1f} GFLOP/s"
     path = counted(len(summary["critical_path"]), "node")
+    slow = f"{counted(summary['slow_kernel_nodes'], 'node')}; {share('slow_kernel_seconds')}"
     memory = f"of tensors; weights {format_bytes(summary['weight_bytes'])}"
     if summary["peak_process_bytes"]:
         memory += f"; process {format_bytes(summary['peak_process_bytes'])}"
     return [
         Fact("Run", time("seconds"), f"median of {summary['runs']:,}; {extremes}; {rate}"),
         Fact("Nodes", time("node_seconds"), format_flops(summary["flops"])),
+        Fact("Slow kernels", time("slow_kernel_seconds"), slow),
         Fact("Scheduling overhead", time("scheduling_seconds"), share("scheduling_seconds")),
         Fact("Between nodes", time("between_nodes_seconds"), share("between_nodes_seconds")),
         Fact("Critical path", time("critical_path_seconds"), path),

@@ -44,6 +44,7 @@ class Measurements:
         """The figures for a whole run, as plain data for JSON."""
         overhead, graph = bounds.overhead(self._runs), self.plan._tasks.graph
         path = [self._timings.nodes[key] for key in self._critical_path]
+        slow = [row for row in self._timings.nodes.values() if row.kernel_reason]
         path_seconds = sum(row.seconds for row in path)
         return {
             "runs": len(self._runs),
@@ -51,6 +52,8 @@ class Measurements:
             "fastest_seconds": min(map(_duration, self._runs)) / 1e9,
             "slowest_seconds": max(map(_duration, self._runs)) / 1e9,
             "node_seconds": self._timings.seconds,
+            "slow_kernel_nodes": len(slow),
+            "slow_kernel_seconds": sum(row.seconds for row in slow),
             "scheduling_seconds": overhead.scheduling,
             "between_nodes_seconds": overhead.in_tasks,
             "flops": sum(row.flops for row in self._timings.nodes.values()),
@@ -65,7 +68,7 @@ class Measurements:
 
     @cached_property
     def _timings(self) -> Timings:
-        return Timings(self._runs)
+        return Timings(self._runs, self.plan)
 
     @cached_property
     def _typical_run(self) -> Timeline:

@@ -10,6 +10,7 @@ from itertools import accumulate
 
 from flowrt.device.work import work
 from flowrt.display.names import split_scopes
+from flowrt.observe.plan import Plan
 from flowrt.schedule.timeline import StepEvent, TaskEvent, Timeline
 
 StepKey = tuple[str, str]
@@ -41,6 +42,9 @@ class NodeTime(Timing):
     device: str
     partition: str
     origins: tuple[str, ...]
+    kernel: str = ""
+    kernel_reason: str = ""
+    """Why that kernel is a slow one, if it is."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +57,8 @@ def step_key(task: TaskEvent, step: StepEvent) -> StepKey:
 
 
 class Timings:
-    def __init__(self, runs: Sequence[Timeline]) -> None:
+    def __init__(self, runs: Sequence[Timeline], plan: Plan) -> None:
+        self._plan = plan
         self._samples: dict[StepKey, list[int]] = defaultdict(lambda: [0] * len(runs))
         # Each step's events in the first run that has it: one for each shard.
         first: dict[StepKey, tuple[int, list[tuple[TaskEvent, StepEvent]]]] = {}
@@ -100,6 +105,7 @@ class Timings:
             device=task.device,
             partition=task.name,
             origins=step.node.origins,
+            **self._plan._step_kernel(step.node, task.device),
         )
 
     def _group_time(self, name: str, keys: Sequence[StepKey]) -> GroupTime:

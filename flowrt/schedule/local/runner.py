@@ -22,7 +22,7 @@ from flowrt.schedule.tasks import Run, Values
 from flowrt.schedule.threads import borrow_threads, default_thread_count, return_threads
 from flowrt_kernels.specs import Value
 
-# Estimates are rough, so a parallel way must promise to take under this share of the time.
+# Estimates are rough, so shards or branches must be estimated below this share of the time.
 _REQUIRED_SHARE = 0.95
 
 
@@ -94,7 +94,7 @@ class LocalRunner:
         return choice
 
     def _might_gain(self, executable: Executable, shapes: Shapes, threads: int) -> bool:
-        """Whether a perfect split would pay. This spares most runs the proof about rows."""
+        """Whether even a perfect split would save time. If not, the batch proof is skipped."""
         if self._obstacle(executable, threads):
             return False
         load = executable.costs.whole.at(count_elements(shapes))
@@ -138,7 +138,7 @@ def _advise(
 
 
 def _branches_pay(executable: Executable, elements: int, threads: int) -> bool:
-    # Threaded kernels fill the cores already. This also spares most models the search.
+    # Threaded kernels fill the cores already. Most models thus skip the search for branches.
     if executable.costs.whole.at(elements).single < 8 * TASK_SECONDS or not executable.branched:
         return False
 

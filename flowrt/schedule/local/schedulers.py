@@ -11,7 +11,7 @@ from flowrt_kernels.locks import after_fork
 
 LOCAL_SCHEDULERS = ("threads", "synchronous")
 
-# The budget decides how many threads work. This is a backstop.
+# The thread budget decides how many threads work. This is only an upper limit.
 _MAX_THREADS = 1024
 
 # A signal that went to another thread does not wake the main one, so it wakes this often to look.
@@ -23,7 +23,7 @@ after_fork(_pool.reset)
 
 
 class TaskGroup:
-    """The tasks of one run. None outlives `compute`, provided that they watch `stopped`."""
+    """The tasks of one run. None outlives `compute`, provided that they check `stopped`."""
 
     def __init__(self) -> None:
         self.stopped = False

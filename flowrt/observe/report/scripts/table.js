@@ -17,7 +17,12 @@ const TABS = [
   {
     title: "Nodes",
     rows: steps,
-    columns: [nameColumn("Node"), { key: "op", title: "Operator", isText: true }, ...FIGURES],
+    columns: [
+      nameColumn("Node"),
+      { key: "op", title: "Operator", isText: true },
+      { key: "kernel", title: "Kernel", isText: true },
+      ...FIGURES,
+    ],
     choose: (step) => selectStep(step, "table"),
     isSelected: (step) => selection.steps.has(step),
   },
