@@ -18,10 +18,9 @@ from flowrt_kernels.locks import cached_property
 
 @dataclass(frozen=True, eq=False)
 class Curves:
-    """The best poses of at most `limit` cycles, indexed by kind, axis, and room across the axis."""
+    """The best poses within a limit on cycles, indexed by kind, axis and room across the axis."""
 
     problem: Problem
-    limit: float
     extent: NDArray[np.int16]
     pose: NDArray[np.int32]
 
@@ -34,7 +33,7 @@ class Curves:
         for number, kind in enumerate(problem.kinds):
             for axis in (X, Y):
                 extent[number, axis], pose[number, axis] = _curve(kind, limit, axis, points)
-        return cls(problem, limit, extent, pose)
+        return cls(problem, extent, pose)
 
     @property
     def points(self) -> int:
