@@ -13,8 +13,8 @@ from flowrt.cli.inputs import complete_inputs
 from flowrt.cli.output import print_json, print_table, say
 from flowrt.errors import InvalidArgument
 from flowrt.formats.load import as_onnx_file
-from flowrt.observe import verify as verifier
 from flowrt.observe.compare import MATCH_TOLERANCE
+from flowrt.observe.verify import diagnosis, runners
 
 
 class Reference(StrEnum):
@@ -61,15 +61,16 @@ def verify(
     against = against or (Reference.NUMPY if shared.device.startswith("cpu") else Reference.CPU)
     with shared.open(model) as session, ExitStack() as stack:
         feeds = complete_inputs(session, inputs, dims)
-        plain = verifier.NumpyWay(session._engine.model, *session._engine.feeds.check(feeds))
-        reference: verifier.Way = plain
+        oracle = runners.NumpyRunner(session._engine.model, *session._engine.feeds.check(feeds))
+        reference: runners.Runner = oracle
         if against is Reference.CPU:
             on_cpu = stack.enter_context(flags.SessionFlags(shared.threads).open(model))
-            reference = verifier.SessionWay(on_cpu, feeds)
+            reference = runners.SessionRunner(on_cpu, feeds)
         elif against is Reference.ONNXRUNTIME:
-            onnx_file = stack.enter_context(as_onnx_file(plain.model.path))
-            reference = verifier.OnnxruntimeWay(onnx_file, feeds)
-        verdict = verifier.verify(verifier.SessionWay(session, feeds), reference, plain, tolerance)
+            onnx_file = stack.enter_context(as_onnx_file(oracle.model.path))
+            reference = runners.OnnxruntimeRunner(onnx_file, feeds)
+        subject = runners.SessionRunner(session, feeds)
+        verdict = diagnosis.verify(subject, reference, oracle, tolerance)
     if json:
         settings = {"match": verdict.cause is None, "against": against, "tolerance": tolerance}
         print_json(settings | _without_infinities(asdict(verdict)))
@@ -87,7 +88,7 @@ def _without_infinities(data: Any) -> Any:
     return None if data == math.inf else data
 
 
-def _print_outputs(verdict: verifier.Verdict, title: str, tolerance: float) -> None:
+def _print_outputs(verdict: diagnosis.Verdict, title: str, tolerance: float) -> None:
     if verdict.failure is not None:
         say(f"{title}: only the reference runs. {verdict.failure}")
         return
@@ -96,7 +97,7 @@ def _print_outputs(verdict: verifier.Verdict, title: str, tolerance: float) -> N
     print_table(title, ("output", ">error", "verdict"), rows)
 
 
-def _print_cause(verdict: verifier.Verdict, tolerance: float) -> None:
+def _print_cause(verdict: diagnosis.Verdict, tolerance: float) -> None:
     if verdict.cause is None:
         say(f"Every output matches, within {tolerance:g} of its largest value.")
         return

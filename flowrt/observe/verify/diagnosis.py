@@ -11,11 +11,11 @@ import numpy as np
 from flowrt.backends import rewrite_names
 from flowrt.errors import FlowrtError
 from flowrt.observe.compare import largest_error, worst_element
-from flowrt.observe.verify.ways import NumpyWay, SessionWay, Values, Way
+from flowrt.observe.verify.runners import NumpyRunner, Runner, SessionRunner, Values
 
 Cause = Literal["random", "rounding", "operator", "rewrite", "kernel"]
 
-# Inner tensors are held for both ways at once, so a large model's are compared in turns.
+# Inner tensors are held for both runners at once, so a large model's are compared in turns.
 _TENSORS_AT_ONCE = 512
 
 
@@ -42,21 +42,23 @@ class Verdict:
     """What computed the first tensor that differs, after fusion."""
     rewrites: Sequence[str] = field(default_factory=list)
     failure: str | None = None
-    """The error, if the model runs only the reference's way."""
+    """The error, if the model runs only with the reference."""
 
 
-def verify(subject: SessionWay, reference: Way, plain: NumpyWay, tolerance: float) -> Verdict:
-    """`plain` is the same model and feeds with no rewrite, and may be the reference too."""
-    return _Diagnosis(subject, reference, plain, tolerance).verdict()
+def verify(
+    subject: SessionRunner, reference: Runner, oracle: NumpyRunner, tolerance: float
+) -> Verdict:
+    """`oracle` is the same model and feeds with no rewrite, and may be the reference too."""
+    return _Diagnosis(subject, reference, oracle, tolerance).verdict()
 
 
 class _Diagnosis:
     def __init__(
-        self, subject: SessionWay, reference: Way, plain: NumpyWay, tolerance: float
+        self, subject: SessionRunner, reference: Runner, oracle: NumpyRunner, tolerance: float
     ) -> None:
-        self._subject, self._reference, self._plain = subject, reference, plain
-        self._tolerance, self._graph = tolerance, plain.model.graph
-        self._outputs = list(plain.model.outputs)
+        self._subject, self._reference, self._oracle = subject, reference, oracle
+        self._tolerance, self._graph = tolerance, oracle.model.graph
+        self._outputs = list(oracle.model.outputs)
         self._expected = reference.compute(self._outputs)
 
     def verdict(self) -> Verdict:
@@ -66,15 +68,15 @@ class _Diagnosis:
             found = Verdict({}, failure=str(error))
         if found.failure is None and max(found.errors.values(), default=0) <= self._tolerance:
             return found
-        needed = self._plain.rewritten(self._outputs)[0]
+        needed = self._oracle.rewritten(self._outputs)[0]
         tensors = [value for node in needed.ordered() for value in node.writes]
         drawn = [value for node in needed if not node.pure for value in node.writes]
-        if drawn and (first := self._first_difference(self._plain, self._plain, drawn)):
+        if drawn and (first := self._first_difference(self._oracle, self._oracle, drawn)):
             return replace(found, cause="random", first=first)
-        if self._reference is not self._plain and not self._agrees(self._plain):
+        if self._reference is not self._oracle and not self._agrees(self._oracle):
             failed = found.failure is not None
             first = (
-                None if failed else self._first_difference(self._plain, self._reference, tensors)
+                None if failed else self._first_difference(self._oracle, self._reference, tensors)
             )
             return _blame(found, "operator", first)
         return self._blame_the_compiler(found, tensors)
@@ -96,20 +98,20 @@ class _Diagnosis:
     def _errors(self, actual: Values) -> dict[str, float]:
         return {name: largest_error(actual[name], self._expected[name]) for name in self._outputs}
 
-    def _agrees(self, way: Way) -> bool:
+    def _agrees(self, runner: Runner) -> bool:
         try:
-            return max(self._errors(way.compute(self._outputs)).values()) <= self._tolerance
+            return max(self._errors(runner.compute(self._outputs)).values()) <= self._tolerance
         except FlowrtError:
             return False
 
     def _first_difference(
-        self, way: Way, reference: Way, tensors: Sequence[str]
+        self, runner: Runner, reference: Runner, tensors: Sequence[str]
     ) -> Difference | None:
         for start in range(0, len(tensors), _TENSORS_AT_ONCE):
             names = tensors[start : start + _TENSORS_AT_ONCE]
             # With the outputs too, no reader is pruned, and the same rewrites apply.
             asked = list(dict.fromkeys([*names, *self._outputs]))
-            actual, expected = way.compute(asked), reference.compute(asked)
+            actual, expected = runner.compute(asked), reference.compute(asked)
             for name in filter(expected.__contains__, names):
                 if largest_error(actual[name], expected[name]) > self._tolerance:
                     return self._difference(name, actual, expected)
@@ -133,14 +135,14 @@ class _Diagnosis:
         A rule that only prepares the ground for a wrong one is on by then, and is not blamed.
         """
         try:
-            edits = replace(self._plain, disabled=frozenset()).rewritten(self._outputs)[1]
+            edits = replace(self._oracle, disabled=frozenset()).rewritten(self._outputs)[1]
         except FlowrtError:
             edits = []
         rules = list(dict.fromkeys([*(edit.rule for edit in edits), *rewrite_names()]))
         disabled, wrong = set(rules), []
 
         def turn_on(group: Sequence[str]) -> None:
-            if self._agrees(replace(self._plain, disabled=frozenset(disabled.difference(group)))):
+            if self._agrees(replace(self._oracle, disabled=frozenset(disabled.difference(group)))):
                 disabled.difference_update(group)
             elif len(group) == 1:
                 wrong.append(group[0])

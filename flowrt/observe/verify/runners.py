@@ -1,4 +1,4 @@
-"""Ways of computing a model's tensors, inner ones included, for one set of feeds."""
+"""Runners compute a model's tensors, inner ones included, for one set of feeds."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from flowrt_kernels.specs import Value
 Values = Mapping[str, Value]
 
 
-class Way(Protocol):
+class Runner(Protocol):
     def compute(self, names: Sequence[str]) -> Values:
         """The named tensors, less any that it cannot give."""
 
@@ -38,7 +38,7 @@ class Session(Protocol):
 
 
 @dataclass(frozen=True)
-class SessionWay:
+class SessionRunner:
     session: Session
     feeds: Values
 
@@ -57,7 +57,7 @@ class SessionWay:
 
 
 @dataclass(frozen=True)
-class NumpyWay:
+class NumpyRunner:
     """The plain NumPy operators, which tell a wrong rewrite from a wrong kernel behind it."""
 
     model: Model
@@ -83,7 +83,7 @@ class NumpyWay:
         return graph, edits + rewrite(graph, *fusions.STAGES, disabled=self.disabled)
 
 
-class OnnxruntimeWay:
+class OnnxruntimeRunner:
     """An installed ONNX Runtime, with its own rewrites off so that every tensor exists."""
 
     def __init__(self, path: str | None, feeds: Values) -> None:
