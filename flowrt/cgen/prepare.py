@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from flowrt.backends.cpu.rewrites import fusions
 from flowrt.cgen.lowering import held
 from flowrt.errors import InvalidArgument
 from flowrt.formats import check_types
@@ -12,16 +11,9 @@ from flowrt.graph.infer import infer_graph
 from flowrt.graph.model import Model
 from flowrt.partition.variant import Variant, specialize
 from flowrt.passes import prune, rewrite, simplify
+from flowrt.passes.rules.epilogues import fuse_activation, fuse_bias, fuse_residual, make_linear
 from flowrt_kernels import sizes
 from flowrt_kernels.specs import Spec
-
-# A product applies these while its sums are still in registers.
-_EPILOGUES = (
-    fusions.make_linear,
-    fusions.fuse_bias,
-    fusions.fuse_residual,
-    fusions.fuse_activation,
-)
 
 
 def prepare(model: Model, dims: Mapping[str, int]) -> Graph:
@@ -35,7 +27,7 @@ def prepare(model: Model, dims: Mapping[str, int]) -> Graph:
     infer_graph(graph)
     check_types(graph)
     simplify(graph)
-    rewrite(graph, _EPILOGUES)
+    rewrite(graph, [make_linear, fuse_bias, fuse_residual, fuse_activation])
     return graph
 
 

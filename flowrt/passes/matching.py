@@ -1,6 +1,7 @@
 """Questions that many rules ask about a node's neighbours and operands."""
 
 import math
+from collections.abc import Sequence
 
 from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.weights import digest
@@ -40,6 +41,10 @@ def other_operand(node: Node, value: str) -> str:
 def is_float32(graph: Graph, value: str) -> bool:
     dtype = graph.spec(value).dtype
     return dtype is not None and dtype == FLOAT32
+
+
+def all_float32(graph: Graph, values: Sequence[str]) -> bool:
+    return all(graph.spec(value).dtype == FLOAT32 for value in values if value)
 
 
 def integers(graph: Graph, value: str) -> list[int] | None:

@@ -8,6 +8,7 @@ import pytest
 from flowrt.backends.cpu.lowerings import registry
 from flowrt.backends.cpu.rewrites import fusions
 from flowrt.passes import bypass, pipeline, rule
+from flowrt.passes.rules import epilogues
 from flowrt_kernels.registry import Operator
 from tests.observe.models import layers
 from tests.support import normal, parse
@@ -63,12 +64,12 @@ def plant_wrong_fusion(monkeypatch):
 
     @rule("Add")
     def lose_bias(graph, add):
-        proposal = fusions.fuse_bias.start(graph)(add)
+        proposal = epilogues.fuse_bias.start(graph)(add)
         if proposal is None:
             return None
         return replace(proposal, new=[replace(n, inputs=n.inputs[:2]) for n in proposal.new])
 
-    stages = [(lose_bias, *s) if fusions.fuse_bias in s else s for s in fusions.STAGES]
+    stages = [(lose_bias, *s) if epilogues.fuse_bias in s else s for s in fusions.STAGES]
     monkeypatch.setattr(fusions, "STAGES", stages)
 
 
@@ -85,14 +86,14 @@ def test_two_wrong_rewrites_are_both_named(verify, monkeypatch, wrong_rewrite):
 
 
 def test_a_wrong_vector_kernel_is_not_blamed_on_the_rewrite_that_leads_to_it(verify, monkeypatch):
-    lower = registry._lowerings[fusions.LINEAR]
+    lower = registry._lowerings[epilogues.LINEAR]
 
     def forget_activation(site):
         if "layer.1" in site.node.name:
             site = replace(site, node=replace(site.node, attributes={"transposed": 0}))
         return lower(site)
 
-    monkeypatch.setitem(registry._lowerings, fusions.LINEAR, forget_activation)
+    monkeypatch.setitem(registry._lowerings, epilogues.LINEAR, forget_activation)
     found = verify()
     assert (found["cause"], found["rewrites"]) == ("kernel", [])
     assert found["first"]["tensor"] == "/net/layer.1/Relu_output_0"

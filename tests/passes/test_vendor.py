@@ -34,11 +34,11 @@ CONV = "com.microsoft.FusedConv"
             f'{GEMM}<transB=1, activation="LeakyRelu", activation_alpha=0.3>(f, u)',
             "Flatten Gemm LeakyRelu",
         ),
-        (f'{GEMM}<transB=1, activation="Softsign">(f, u)', "Flatten com.microsoft.FusedGemm"),
+        (f'{GEMM}<transB=1, activation="Softsign">(f, u)', "Flatten Gemm Softsign"),
         (f'y = {CONV}<activation="Relu">(x, w, b, s)', "Conv Add Relu"),
         (f'y = {CONV}<activation="Clip", activation_params=[0.0, 1.0]>(x, w)', "Conv Clip"),
         (f'y = {CONV}<activation="LeakyRelu", activation_params=[0.3]>(x, w)', "Conv LeakyRelu"),
-        (f'y = {CONV}<activation="Softsign">(x, w)', CONV),
+        (f'y = {CONV}<activation="Softsign">(x, w)', "Conv Softsign"),
     ],
 )
 def test_what_is_left(node, left):

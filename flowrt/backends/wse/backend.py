@@ -60,7 +60,7 @@ class WaferBackend:
 
     def _too_large(self, graph: Graph, node: Node) -> str | None:
         """Judged at the least sizes. A node that outgrows the wafer later fails when placed."""
-        if node.op in lowering.MOVES:
+        if lowering.is_routed(node):
             return None
         dims = [dim for value in node.reads for dim in graph.spec(value).shape or ()]
         least = {symbol.text: 1 for dim in dims for symbol in sizes.symbols(dim)}

@@ -18,13 +18,7 @@ from flowrt_kernels.dtypes import BOOL
 from flowrt_kernels.ops.spatial.windows import Window
 from flowrt_kernels.specs import Spec
 
-# These take no cores: they change which cell a route delivers where.
-MOVES = frozenset(
-    {
-        *("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Expand", "Tile"),
-        *("Slice", "Split", "Concat", "Gather", "Pad", "DepthToSpace", "SpaceToDepth", "Resize"),
-    }
-)
+# The elementwise operators that cores have kernels for, by what an element costs them.
 SIMPLE = frozenset(
     {
         *("Add", "Sub", "Mul", "Neg", "Abs", "Min", "Max", "Sum", "Mean", "Sign", "Cast"),
@@ -50,14 +44,19 @@ _REDUCTIONS: dict[str, rows.Reduction] = {
 }
 
 
+def is_routed(node: Node) -> bool:
+    """Whether it takes no cores, and only changes which cell a route delivers where."""
+    return node.operator.moves_data or node.op == "Resize"
+
+
 def has_operator(node: Node) -> bool:
-    known = node.op in _KERNELS or node.op in MOVES or node.op in ELEMENTWISE
+    known = node.op in _KERNELS or is_routed(node) or node.op in ELEMENTWISE
     return known and not node.operator.custom
 
 
 def operands(graph: Graph, node: Node) -> list[str]:
     """The inputs that travel to cores. The others are settings, such as a Reshape's target."""
-    if node.op in ("Clip", *_REDUCTIONS) or (node.op in MOVES and node.op != "Concat"):
+    if node.op in ("Clip", *_REDUCTIONS) or (is_routed(node) and node.op != "Concat"):
         return [node.inputs[0]]
     if node.op == "Pow" and node.inputs[1] in graph.constants and not _shape(graph, node.inputs[1]):
         return [node.inputs[0]]

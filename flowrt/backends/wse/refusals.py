@@ -27,7 +27,7 @@ def refusal(graph: Graph, node: Node) -> str | None:
             return f"the rank of {value!r} is not known before the run"
     if not all(value in moved or _is_known(graph, value) for value in node.reads):
         return f"routes are fixed before the run, and this {node.op} depends on data"
-    if node.op not in lowering.MOVES and node.writes != node.outputs[:1]:
+    if not lowering.is_routed(node) and node.writes != node.outputs[:1]:
         return f"its {node.op} has only the first output"
     shapes = [graph.spec(value).shape or () for value in moved]
     needed = _FORMS[node.op](node, shapes) if node.op in _FORMS else None

@@ -92,7 +92,7 @@ def _group(graph: Graph, unfused: Collection[Node]) -> Pipeline:
         operands = lowering.operands(graph, node)
         last = max(map(pipeline.last_stage, operands))
         # Where a tensor is empty there is no arithmetic to place.
-        if node.op in lowering.MOVES or any(
+        if lowering.is_routed(node) or any(
             0 in pipeline.shape(v) for v in (*operands, *node.writes)
         ):
             pipeline.moves.setdefault(last, []).append(node)

@@ -3,10 +3,14 @@
 Operands are `x`, or `a` and `b`. Other names are the operator's attributes.
 """
 
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from flowrt.cgen.elements import Unsupported
 from flowrt.cgen.lowering import Op
+from flowrt_kernels.ops.common.epilogues import parameter_names
+from flowrt_kernels.ops.common.operands import require_choice
 
 _IN_LIBM = "Acos Acosh Asin Asinh Atan Atanh Ceil Cos Cosh Erf Exp Expm1 Floor Log Log1p Sin Sinh"
 
@@ -94,28 +98,28 @@ ON_TWO_UNSIGNED = {
     "RIGHT": "shift_right(a, b)",
 }
 
-# What the CPU's fusions put after a product: the function, and the names of its parameters.
-_EPILOGUES = {
-    "": ("{}", ()),
-    "Clip": ("clip({}, low, high)", ("low", "high")),
-    "FastGelu": ("fast_gelu({})", ()),
-    "Gelu": ("gelu({})", ()),
-    "HardSigmoid": ("hard_sigmoid({}, alpha, beta)", ("alpha", "beta")),
-    "HardSwish": ("hard_swish({})", ()),
-    "LeakyRelu": ("leaky_relu({}, alpha)", ("alpha",)),
-    "Relu": ("relu({})", ()),
-    "Sigmoid": ("sigmoid({})", ()),
-    "Swish": ("swish({}, 1)", ()),
-    "Tanh": ("tanh({})", ()),
-}
+_GELUS = {"none": "gelu(x)", "tanh": "fast_gelu(x)"}
+
+
+def on_floats(name: str, attributes: Mapping[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The formula of a unary operator, and the attributes that are its operands."""
+    if name == "Gelu":
+        require_choice("approximate", attributes["approximate"], _GELUS)
+        return _GELUS[attributes["approximate"]], {}
+    formula = "clip(x, min, max)" if name == "Clip" else ON_FLOATS.get(name)
+    if formula is None:
+        raise Unsupported(f"C export lacks the activation {name}")
+    return formula, {key: v for key, v in attributes.items() if isinstance(v, int | float)}
 
 
 def epilogue(op: Op, **addends: Any) -> tuple[str, dict[str, Any]]:
     """The formula that finishes a product's `total`, and its operands. An addend may be None."""
     given = {name: addend for name, addend in addends.items() if addend is not None}
-    activation = op.attributes.get("activation", "")
-    if activation not in _EPILOGUES:
-        raise Unsupported(f"C export lacks the activation {activation}")
-    formula, names = _EPILOGUES[activation]
-    parameters = zip(names, map(float, op.attributes.get("activation_params", ())), strict=True)
-    return formula.format(" + ".join(["total", *given])), {**given, **dict(parameters)}
+    total = " + ".join(["total", *given])
+    if not (activation := op.attributes.get("activation")):
+        return total, given
+    parameters = zip(parameter_names(activation) or (), op["activation_params"], strict=True)
+    formula, numbers = on_floats(activation, dict(parameters))
+    # Only a function's whole argument needs no parentheses.
+    formula = re.sub(r"(?<=\()x(?=[,)])", total, formula)
+    return re.sub(r"\bx\b", f"({total})", formula), given | numbers

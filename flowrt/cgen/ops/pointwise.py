@@ -12,11 +12,9 @@ from flowrt.cgen.ops import formulas
 from flowrt.cgen.step import RESULT, Step
 from flowrt.cgen.tensor import Tensor, constant
 from flowrt_kernels.dtypes import BOOL, DType
-from flowrt_kernels.ops.common.operands import require_choice
 from flowrt_kernels.ops.common.precision import is_float
 
 _VARIANTS = ("fmod", "LEFT", "RIGHT")
-_GELUS = {"none": "gelu", "tanh": "fast_gelu"}
 
 
 def _wrapping(formula: str, dtype: DType) -> str:
@@ -37,22 +35,17 @@ def unary(emit: Emitter, op: Op, x: Tensor) -> Tensor:
     on_integers = formulas.ON_UNSIGNED if x.dtype.kind == "u" else formulas.ON_INTEGERS
     if not is_float(x.dtype) and op.name in on_integers:
         return emit.map(_wrapping(on_integers[op.name], x.dtype), op.dtype, x=x)
-    formula = f"{_gelu(op)}(x)" if op.name == "Gelu" else formulas.ON_FLOATS[op.name]
-    numbers = {name: v for name, v in op.attributes.items() if isinstance(v, int | float)}
+    formula, numbers = formulas.on_floats(op.name, op.attributes)
     if is_float(x.dtype):
         return emit.map(formula, op.dtype, x=x, **numbers)
     return emit.cast(emit.map(formula, FLOAT64, x=x, **numbers), op.dtype)
 
 
-def _gelu(op: Op) -> str:
-    require_choice("approximate", op["approximate"], _GELUS)
-    return _GELUS[op["approximate"]]
-
-
 @lowers("GeGLU", "SwiGLU")
 def gated(emit: Emitter, op: Op, a: Tensor, b: Tensor) -> Tensor:
     if op.name == "GeGLU":
-        return emit.map(f"{_gelu(op)}(a) * b", op.dtype, a=a, b=b)
+        gelu, _ = formulas.on_floats("Gelu", op.attributes)
+        return emit.map(f"{gelu} * b", op.dtype, x=a, b=b)
     return emit.map("swish(a, alpha) * b", op.dtype, a=a, b=b, alpha=op["alpha"])
 
 

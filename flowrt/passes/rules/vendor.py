@@ -7,16 +7,7 @@ from flowrt.graph import Graph, Node
 from flowrt.passes.matching import is_float32
 from flowrt.passes.proposal import Builder, Proposal, Replace, rule
 from flowrt_kernels.dtypes import FLOAT32
-
-# The attributes that `activation_params` fills, in order. Clip's are inputs.
-_ACTIVATIONS = {
-    "Clip": ("min", "max"),
-    "HardSigmoid": ("alpha", "beta"),
-    "LeakyRelu": ("alpha",),
-    "Relu": (),
-    "Sigmoid": (),
-    "Tanh": (),
-}
+from flowrt_kernels.ops.common.epilogues import parameter_names
 
 
 def _microsoft(*names: str) -> list[str]:
@@ -80,7 +71,7 @@ def standardize_gemm(graph: Graph, node: Node) -> Proposal:
     given = {
         name: attributes.pop(f"activation_{name}", None) for name in ("alpha", "beta", "gamma")
     }
-    names = _ACTIVATIONS.get(activation)
+    names = parameter_names(activation)
     if names is None or any(given.get(name) is None for name in names):
         return None
     if not is_float32(graph, node.inputs[0]):
@@ -95,7 +86,7 @@ def standardize_gemm(graph: Graph, node: Node) -> Proposal:
 def standardize_conv(graph: Graph, node: Node) -> Proposal:
     attributes = dict(node.attributes)
     activation, numbers = attributes.pop("activation", ""), attributes.pop("activation_params", ())
-    names = _ACTIVATIONS.get(activation) if activation else ()
+    names = parameter_names(activation) if activation else ()
     if names is None or len(numbers) < len(names) or not is_float32(graph, node.inputs[0]):
         return None
     new = Builder(graph, node)

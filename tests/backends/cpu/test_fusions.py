@@ -38,6 +38,7 @@ def steps(body, outputs="y", shape=(20, 20), **fields):
     [
         *(f"{op}(s)" for op in ("Relu", "Sigmoid", "Tanh", "HardSwish", "Gelu")),
         *('Gelu<approximate="tanh">(s)', "LeakyRelu<alpha=0.3>(s)", "HardSigmoid<beta=0.1>(s)"),
+        *("Elu<alpha=0.7>(s)", "com.microsoft.QuickGelu(s)"),
         *("Clip(s, low, two)", "Clip(s, two, low)", 'Clip(s, "", two)'),
     ],
 )
@@ -55,6 +56,7 @@ def test_bias_residual_and_activation_join_the_product(activation):
         ("y = Gemm(x, w, column)", "y", "Gemm"),
         ("p = MatMul(x, w)\n y = Add(p, column)", "y", "Add Linear"),
         ("p = MatMul(x, w)\n y = Add(p, deep)", "y", "Add Linear"),
+        ("p = MatMul(x, w)\n y = Selu(p)", "y", "Linear Selu"),
         ("p = MatMul(x, w)\n y = Add(p, p)", "y", "Add Linear"),
         ("p = MatMul(x, w)\n y = Relu(p)", "y p", "Linear Relu"),
         ("p = MatMul(x, w)\n r = Relu(p)\n y = Add(r, row)", "y", "Add Linear"),

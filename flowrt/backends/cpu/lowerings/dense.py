@@ -4,7 +4,8 @@ import math
 from functools import partial
 
 from flowrt.backends.cpu.lowerings.formulas import fused_activation
-from flowrt.backends.cpu.lowerings.registry import MOST_PACKED_BYTES, Lowered, Site, lowering
+from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
+from flowrt.passes.rules.epilogues import MOST_PACKED_BYTES
 from flowrt_kernels.simd.kernels.movement.copy import reshape
 from flowrt_kernels.simd.kernels.products import gemm
 from flowrt_kernels.simd.kernels.products.attention import attention

@@ -1,25 +1,19 @@
 """Read elementwise nodes as the activations and formulas that vector kernels take."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from flowrt.backends.cpu.lowerings.registry import all_float32
 from flowrt.graph import Graph, Node
+from flowrt.passes.matching import all_float32
+from flowrt.passes.rules.epilogues import as_activation
 from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.ops.internal.fused import Term
 from flowrt_kernels.simd.kernels.pointwise import formula
-from flowrt_kernels.simd.kernels.pointwise.activation import Activation
+from flowrt_kernels.simd.kernels.pointwise.activation import BY_OPERATOR, NONE, Activation
 
-_WITH_PARAMS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta")}
-_WITHOUT_PARAMS = ("Relu", "HardSwish", "Sigmoid", "Tanh")
-_GELUS = {"none": "Gelu", "tanh": "FastGelu"}
 _CODE_TERMS = {np.dtype(np.uint8): "ToUint8", np.dtype(np.int8): "ToInt8"}
-_FLOAT32_MAX = float(np.finfo(FLOAT32).max)
-
-ACTIVATION_OPS = (*_WITH_PARAMS, *_WITHOUT_PARAMS, "Clip", "Gelu", "Swish")
 
 
 class Formula(NamedTuple):
@@ -27,39 +21,23 @@ class Formula(NamedTuple):
     terms: tuple[Term, ...]
 
 
-def as_activation(graph: Graph, node: Node) -> Term | None:
-    """The node as an activation of its first input."""
-    if node.op not in ACTIVATION_OPS or not all_float32(graph, node.inputs):
-        return None
-    if node.op == "Clip":
-        bounds = _clip_bounds(graph, node)
-        return bounds and Term("Clip", (0,), bounds)
-    if node.op == "Gelu":
-        name = _GELUS.get(node.attribute("approximate"))
-        return Term(name, (0,)) if name else None
-    if node.op == "Swish" and node.attribute("alpha") != 1:
-        return None
-    return Term(node.op, (0,), tuple(map(node.attribute, _WITH_PARAMS.get(node.op, ()))))
-
-
 def fused_activation(node: Node) -> Activation:
     """What a Linear or a FusedConv applies to its result."""
-    attributes = node.attributes
-    params = attributes.get("activation_params", ())
-    return formula.named_activation(attributes.get("activation", ""), params)
+    name, params = node.attributes.get("activation"), node.attributes.get("activation_params", ())
+    return BY_OPERATOR[name](*params) if name else NONE
 
 
 def as_formula(graph: Graph, node: Node) -> Formula | None:
     if node.op == "flowrt.Elementwise":
         return Formula(node.inputs, node.attributes["terms"])
-    if activation := as_activation(graph, node):
+    if node.op in BY_OPERATOR and (activation := as_activation(graph, node)):
         return Formula(node.inputs[:1], (activation,))
     reader = _READERS.get(node.op)
     return reader(graph, node) if reader else None
 
 
-def _one_term(name: str, node: Node, *params: float) -> Formula:
-    return Formula(node.inputs, (Term(name, tuple(range(len(node.inputs))), params),))
+def _one_term(name: str, node: Node) -> Formula:
+    return Formula(node.inputs, (Term(name, tuple(range(len(node.inputs)))),))
 
 
 def _arithmetic(graph: Graph, node: Node) -> Formula | None:
@@ -78,13 +56,6 @@ def _logic(graph: Graph, node: Node) -> Formula | None:
 def _where(graph: Graph, node: Node) -> Formula | None:
     typed = graph.spec(node.inputs[0]).dtype == np.bool and all_float32(graph, node.inputs[1:])
     return _one_term("Where", node) if typed else None
-
-
-def _with_alpha(graph: Graph, node: Node) -> Formula | None:
-    name = "QuickGelu" if node.op == "Swish" else node.op
-    return (
-        _one_term(name, node, node.attribute("alpha")) if all_float32(graph, node.inputs) else None
-    )
 
 
 def _cast(graph: Graph, node: Node) -> Formula | None:
@@ -154,29 +125,14 @@ def _power(graph: Graph, node: Node) -> Formula | None:
     return Formula(node.inputs[:1], terms) if terms else None
 
 
-def _clip_bounds(graph: Graph, node: Node) -> tuple[float, float] | None:
-    if node.operator.since < 11:
-        return None
-    bounds = [-_FLOAT32_MAX, _FLOAT32_MAX]
-    for index, value in enumerate(node.inputs[1:]):
-        if value:
-            bound = graph.spec(value).constant
-            if bound is None or bound.size != 1 or math.isnan(bound.item()):
-                return None
-            bounds[index] = bound.item()
-    return bounds[0], bounds[1]
-
-
 _READERS: dict[str, Callable[[Graph, Node], Formula | None]] = {
     **dict.fromkeys([*formula.ON_FLOATS, "Sum"], _arithmetic),
     **dict.fromkeys(formula.ON_TRUTHS, _logic),
     "Cast": _cast,
     "DequantizeLinear": _dequantize,
-    "Elu": _with_alpha,
     "Pow": _power,
     "PRelu": _prelu,
     "QuantizeLinear": _quantize,
-    "Swish": _with_alpha,
     "Where": _where,
 }
-FORMULA_OPS = tuple(dict.fromkeys([*ACTIVATION_OPS, *_READERS, "flowrt.Elementwise"]))
+FORMULA_OPS = (*BY_OPERATOR, *_READERS, "flowrt.Elementwise")

@@ -11,9 +11,6 @@ from flowrt_kernels.dtypes import FLOAT32, Array, DType
 from flowrt_kernels.simd.kernels.products.subnormals import without_subnormals
 from flowrt_kernels.specs import Spec
 
-# Packing holds a matrix twice for a moment. A larger one is used as it is.
-MOST_PACKED_BYTES = 256 * 2**20
-
 
 class Refusal(Exception):
     """Why a node has no vector kernel, in a user's words: "its weights are not constant"."""
@@ -97,10 +94,6 @@ class Site:
         if (rank := self.spec(index).rank) is None:
             raise Refusal("the rank of an input is not known at load")
         return rank
-
-
-def all_float32(graph: Graph, values: Sequence[str]) -> bool:
-    return all(graph.spec(value).dtype == FLOAT32 for value in values if value)
 
 
 Lowering = Callable[[Site], Lowered]

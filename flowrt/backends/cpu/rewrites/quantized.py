@@ -1,12 +1,10 @@
 """Rewrites that gather an integer product and the scaling after it into one node."""
 
-from flowrt.backends.cpu.lowerings.registry import all_float32
 from flowrt.graph import Graph, Node
 from flowrt.passes import Builder, Proposal, rule
-from flowrt.passes.matching import producer
+from flowrt.passes.matching import all_float32, producer
+from flowrt.passes.rules.epilogues import QUANTIZED_LINEAR
 from flowrt_kernels.simd.kernels.products.integer_gemm import BYTE_TYPES
-
-QUANTIZED_LINEAR = "flowrt.QuantizedLinear"
 
 
 def has_constant_codes(graph: Graph, x: str, w: str, x_zero: str, w_zero: str) -> bool:

@@ -1,8 +1,8 @@
 """A dead channel's subnormal bias would make every result of that channel slow to work on."""
 
-from flowrt.backends.cpu.lowerings.registry import all_float32
 from flowrt.graph import Graph, Node
 from flowrt.passes import Builder, Proposal, rule
+from flowrt.passes.matching import all_float32
 from flowrt_kernels.simd.kernels.products.subnormals import without_subnormals
 
 

@@ -1,4 +1,4 @@
-"""The CPU's fused operators. They run as vector kernels, and this is their meaning."""
+"""Fused operators, which the CPU runs as vector kernels. This is their meaning."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,12 +8,12 @@ import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array, DType
 from flowrt_kernels.ops.common import flop_rules, row_rules
+from flowrt_kernels.ops.common.epilogues import activate, parameter_names
 from flowrt_kernels.ops.common.row_rules import aligned, leading
 from flowrt_kernels.ops.common.shape_rules import broadcasting
 from flowrt_kernels.ops.common.summation import long_product
 from flowrt_kernels.ops.internal.portable import DOMAIN, attention
 from flowrt_kernels.ops.linalg.matrices import matmul_shape
-from flowrt_kernels.ops.pointwise import activations
 from flowrt_kernels.ops.quantization.products import exact_product, matrix_weights
 from flowrt_kernels.ops.quantization.quantize import encode
 from flowrt_kernels.ops.spatial.convolution import conv, infer_conv
@@ -21,23 +21,12 @@ from flowrt_kernels.ops.spatial.windows import Ints
 from flowrt_kernels.registry import Call, Shapes, op, require_operator
 from flowrt_kernels.specs import Spec
 
-ACTIVATIONS: dict[str, Callable[..., Array]] = {
-    "": lambda x: x,
-    "Relu": activations.relu,
-    "Clip": lambda x, low, high: np.minimum(np.maximum(x, np.float32(low)), np.float32(high)),
-    "LeakyRelu": lambda x, alpha: activations.leaky_relu(x, alpha=alpha),
-    "HardSigmoid": lambda x, alpha, beta: activations.hard_sigmoid(x, alpha=alpha, beta=beta),
-    "HardSwish": activations.hard_swish,
-    "Sigmoid": activations.sigmoid,
-    "Tanh": np.tanh,
-    "Swish": activations.swish,
-    "Gelu": activations.gelu,
-    "FastGelu": lambda x: activations.gelu(x, approximate="tanh"),
-}
+Params = Sequence[float | str]
+"""The values of an activation's parameters, in the order of its `epilogue`."""
 
 
-def _finish(y: Array, residual: Array | None, activation: str, params: Sequence[float]) -> Array:
-    return ACTIVATIONS[activation](y if residual is None else y + residual, *params)
+def _finish(y: Array, residual: Array | None, activation: str, params: Params) -> Array:
+    return activate(y if residual is None else y + residual, activation, params)
 
 
 def _infer_linear(call: Call) -> Spec:
@@ -63,7 +52,7 @@ def linear(
     *,
     transposed: int = 0,
     activation: str = "",
-    activation_params: Sequence[float] = (),
+    activation_params: Params = (),
 ) -> Array:
     """activation(x @ w + bias + residual), where w is a matrix and the bias one row."""
     y = long_product(x, w.T if transposed else w)
@@ -79,7 +68,7 @@ def fused_conv(
     /,
     *,
     activation: str = "",
-    activation_params: Sequence[float] = (),
+    activation_params: Params = (),
     auto_pad: str = "NOTSET",
     dilations: Ints | None = None,
     group: int = 1,
@@ -115,7 +104,7 @@ def quantized_linear(
     /,
     *,
     activation: str = "",
-    activation_params: Sequence[float] = (),
+    activation_params: Params = (),
 ) -> Array:
     """As Linear, with `MatMulInteger(x, w, x_zero, w_zero) * scale` for the product."""
     y = exact_product(x, x_zero, matrix_weights(w, w_zero)).astype(FLOAT32)
@@ -144,12 +133,10 @@ class Term(NamedTuple):
 
     op: str
     operands: tuple[int, ...]
-    params: tuple[float, ...] = ()
+    params: Params = ()
 
 
 _OTHER_TERMS: dict[str, Callable[..., Array]] = {
-    "Elu": lambda x, alpha: activations.elu(x, alpha=alpha),
-    "QuickGelu": lambda x, alpha: activations.swish(x, alpha=alpha),
     "ToFloat": lambda x: x.astype(FLOAT32),
     "ToBool": lambda x: x.astype(bool),
     # These two take whole numbers, and saturate.
@@ -188,6 +175,11 @@ def elementwise(*inputs: Array, terms: Sequence[Term]) -> Array:
     """The last of the terms. Every input is an operand of some term."""
     values = list(inputs)
     for name, operands, params in terms:
-        function = ACTIVATIONS.get(name) or _OTHER_TERMS.get(name) or require_operator(name).kernel
-        values.append(np.asarray(function(*(values[i] for i in operands), *params)))
+        arrays = [values[i] for i in operands]
+        if parameter_names(name) is None:
+            values.append(
+                np.asarray((_OTHER_TERMS.get(name) or require_operator(name).kernel)(*arrays))
+            )
+        else:
+            values.append(activate(arrays[0], name, params))
     return values[-1]

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
-
-import numpy as np
 
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.elementwise import like_float_input
-from flowrt_kernels.ops.common.operands import require_choice, require_shape
+from flowrt_kernels.ops.common.epilogues import activate, parameter_names
+from flowrt_kernels.ops.common.operands import require_shape
 from flowrt_kernels.ops.common.precision import widened
 from flowrt_kernels.ops.common.row_rules import (
     aligned,
@@ -115,28 +114,6 @@ def fused_matmul(
     return y
 
 
-# Each function, and the names under which it takes its parameters.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[str, ...]]] = {
-    "Clip": (np.clip, ("min", "max")),
-    "Elu": (activations.elu, ("alpha",)),
-    "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
-    "HardSwish": (activations.hard_swish, ()),
-    "LeakyRelu": (activations.leaky_relu, ("alpha",)),
-    "Relu": (activations.relu, ()),
-    "Selu": (activations.selu, ("alpha", "gamma")),
-    "Sigmoid": (activations.sigmoid, ()),
-    "Softplus": (activations.softplus, ()),
-    "Softsign": (activations.softsign, ()),
-    "Tanh": (np.tanh, ()),
-    "ThresholdedRelu": (activations.thresholded_relu, ("alpha",)),
-}
-
-
-def _activation(name: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
-    require_choice("activation", name, _ACTIVATIONS)
-    return _ACTIVATIONS[name]
-
-
 def _infer_fused_gemm(call: Call) -> Spec:
     return infer_as("Gemm", call.inputs, **call.attributes)
 
@@ -159,13 +136,8 @@ def fused_gemm(
     transB: int = 0,
 ) -> Any:
     y = matrix_gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    if not activation:
-        return y
-    function, names = _activation(activation)
     given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
-    if missing := [name for name in names if given.get(name) is None]:
-        raise ValueError(f"the activation {activation} needs its {' and '.join(missing)}")
-    return function(y, **{name: given[name] for name in names})
+    return activate(y, activation, [given.get(name) for name in parameter_names(activation) or ()])
 
 
 @microsoft_op("FusedConv", infer=infer_conv, rows=leading(0, 3), flops=flop_rules.conv)
@@ -200,9 +172,4 @@ def fused_conv(
     if addend is not None:
         require_shape(addend, "Z", y.shape)
         y += addend
-    if not activation:
-        return y
-    function, names = _activation(activation)
-    if len(activation_params) < len(names):
-        raise ValueError(f"activation_params must hold {activation}'s {' and '.join(names)}")
-    return function(y, **dict(zip(names, activation_params, strict=False)))
+    return activate(y, activation, activation_params)

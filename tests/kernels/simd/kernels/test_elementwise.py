@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from flowrt_kernels.ops.internal.fused import ACTIVATIONS, Term
+from flowrt_kernels.ops.internal.fused import Term
 from flowrt_kernels.ops.internal.fused import elementwise as twin
+from flowrt_kernels.simd.kernels.pointwise.activation import BY_OPERATOR
 from flowrt_kernels.simd.kernels.pointwise.elementwise import evaluate
 from flowrt_kernels.simd.kernels.pointwise.formula import (
     ON_FLOATS,
@@ -12,8 +13,8 @@ from flowrt_kernels.simd.kernels.pointwise.formula import (
 )
 
 PARAMS = {"Clip": (-0.5, 2.0), "LeakyRelu": (0.1,), "HardSigmoid": (0.2, 0.4)}
-PARAMS |= {"Elu": (1.5,), "QuickGelu": (1.702,)}
-ARITY = ON_FLOATS | {name: 1 for name in [*ACTIVATIONS, *PARAMS, "ToBool"] if name} | {"PRelu": 2}
+PARAMS |= {"Elu": (1.5,), "Swish": (1.702,), "Gelu": ("none",)}
+ARITY = ON_FLOATS | dict.fromkeys([*BY_OPERATOR, "ToBool"], 1) | {"PRelu": 2}
 EDGES = np.float32([0, -0.0, 1e-30, -1e-6, 1, -1, 50, -50, 100, -200, np.inf, -np.inf, np.nan])
 
 

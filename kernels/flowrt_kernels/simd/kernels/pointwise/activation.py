@@ -1,6 +1,7 @@
 """The function that a kernel applies to its results while they are still in cache."""
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from flowrt_kernels.simd.compiler.kernel import inline, noinline
@@ -13,6 +14,7 @@ from flowrt_kernels.simd.compiler.language import (
     select,
 )
 from flowrt_kernels.simd.kernels.pointwise.functions import (
+    expm1_of_negative,
     gated,
     gelu,
     gelu_tanh,
@@ -23,7 +25,7 @@ from flowrt_kernels.simd.kernels.pointwise.functions import (
 )
 
 _NONE, _CLIP, _LEAKY, _HARD_SIGMOID, _HARD_SWISH = range(5)
-_GELU, _GELU_TANH, _SIGMOID, _TANH, _SILU = range(5, 10)
+_GELU, _GELU_TANH, _SIGMOID, _TANH, _SILU, _SWISH, _ELU = range(5, 12)
 _PAIR = 2 * LANES
 
 
@@ -56,6 +58,20 @@ SIGMOID = Activation(_SIGMOID)
 TANH = Activation(_TANH)
 SILU = Activation(_SILU)
 
+BY_OPERATOR: dict[str, Callable[..., Activation]] = {
+    "Clip": clip,
+    "Elu": lambda alpha: Activation(_ELU, alpha),
+    "Gelu": lambda approximate: GELU_TANH if approximate == "tanh" else GELU,
+    "HardSigmoid": hard_sigmoid,
+    "HardSwish": lambda: HARD_SWISH,
+    "LeakyRelu": leaky_relu,
+    "Relu": lambda: RELU,
+    "Sigmoid": lambda: SIGMOID,
+    "Swish": lambda alpha: SILU if alpha == 1 else Activation(_SWISH, alpha),
+    "Tanh": lambda: TANH,
+}
+"""The operators that have a vector kernel here. Each takes the parameters of its `epilogue`."""
+
 
 @inline
 def activate(x: Vector, activation: Activation) -> Vector:
@@ -74,7 +90,9 @@ def activate(x: Vector, activation: Activation) -> Vector:
         return gelu_tanh(x)
     if kind == _TANH:
         return tanh(x)
-    return sigmoid(x) if kind == _SIGMOID else gated(x, x)
+    if kind == _ELU:
+        return select(x < 0.0, alpha * expm1_of_negative(x), x)
+    return sigmoid(x) if kind == _SIGMOID else gated(x, x if kind == _SILU else alpha * x)
 
 
 @inline

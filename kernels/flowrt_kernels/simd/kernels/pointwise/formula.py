@@ -3,7 +3,7 @@
 Every value is a float32 while it is worked on. A truth value is 0 or 1.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,20 +31,12 @@ from flowrt_kernels.simd.compiler.language import (
 )
 from flowrt_kernels.simd.kernels.pointwise import activation as activations
 from flowrt_kernels.simd.kernels.pointwise.activation import Activation, activate
-from flowrt_kernels.simd.kernels.pointwise.functions import (
-    erf,
-    exp,
-    expm1_of_negative,
-    gated,
-    log,
-    mish,
-    softplus,
-)
+from flowrt_kernels.simd.kernels.pointwise.functions import erf, exp, log, mish, softplus
 
 ADD, SUB, MUL, DIV, _MAX, _MIN, _PRELU, _LESS, _LESS_OR_EQUAL, _EQUAL = range(10)
 _NEG, _ABS, _SQRT, _RECIPROCAL, _ROUND, _FLOOR, _CEIL, _NOT, _TO_BOOL, _IS_NAN = range(10, 20)
-_COPY, _SATURATE, _EXP, _LOG, _ERF, _SOFTPLUS, _MISH, _ELU, _QUICK_GELU = range(20, 29)
-ACTIVATE, WHERE, WIDEN, NARROW = range(29, 33)
+_COPY, _SATURATE, _EXP, _LOG, _ERF, _SOFTPLUS, _MISH = range(20, 27)
+ACTIVATE, WHERE, WIDEN, NARROW = range(27, 31)
 
 _BINARY = {"Add": ADD, "Sub": SUB, "Mul": MUL, "Div": DIV, "Max": _MAX, "Min": _MIN}
 _UNARY = {"Neg": _NEG, "Abs": _ABS, "Sqrt": _SQRT, "Reciprocal": _RECIPROCAL, "Round": _ROUND}
@@ -53,7 +45,7 @@ _UNARY |= {"Softplus": _SOFTPLUS, "Mish": _MISH, "IsNaN": _IS_NAN}
 _COMPARISONS = {"Less": _LESS, "LessOrEqual": _LESS_OR_EQUAL, "Equal": _EQUAL}
 _SWAPPED = {"Greater": _LESS, "GreaterOrEqual": _LESS_OR_EQUAL}
 _LOGIC = {"And": MUL, "Or": _MAX, "Not": _NOT}
-_OTHERS = {"PRelu": _PRELU, "Elu": _ELU, "QuickGelu": _QUICK_GELU, "Where": WHERE}
+_OTHERS = {"PRelu": _PRELU, "Where": WHERE}
 _OTHERS |= {"ToFloat": _COPY, "ToBool": _TO_BOOL, "ToUint8": _SATURATE, "ToInt8": _SATURATE}
 _CODES = _BINARY | _UNARY | _COMPARISONS | _SWAPPED | _LOGIC | _OTHERS
 _BOUNDS = {"ToUint8": (0, 255), "ToInt8": (-128, 127)}
@@ -67,20 +59,6 @@ _BOOL, _UINT8, _INT8, _INT32, _INT64 = range(5)
 OTHER_TYPES: list[DType] = [*map(np.dtype, ("bool", "uint8", "int8", "int32", "int64"))]
 """What a formula's input may be besides float32."""
 
-_ACTIVATIONS: dict[str, Callable[..., Activation]] = {
-    "": lambda: activations.NONE,
-    "Relu": lambda: activations.RELU,
-    "Clip": activations.clip,
-    "LeakyRelu": activations.leaky_relu,
-    "HardSigmoid": activations.hard_sigmoid,
-    "HardSwish": lambda: activations.HARD_SWISH,
-    "Sigmoid": lambda: activations.SIGMOID,
-    "Tanh": lambda: activations.TANH,
-    "Swish": lambda: activations.SILU,
-    "Gelu": lambda: activations.GELU,
-    "FastGelu": lambda: activations.GELU_TANH,
-}
-
 INSTRUCTION_FLOATS = 7
 """A code, three operands, and the kind, alpha and beta that an Activation has."""
 
@@ -89,11 +67,6 @@ class Bytecode(NamedTuple):
     instructions: Array
     input_types: tuple[DType, ...]
     result_type: DType
-
-
-def named_activation(name: str, params: Sequence[float]) -> Activation:
-    """The twin of an entry in `ops.fused.ACTIVATIONS`."""
-    return _ACTIVATIONS[name](*params)
 
 
 def assemble(terms: Sequence[Term], input_types: Sequence[DType]) -> Bytecode:
@@ -110,10 +83,10 @@ def assemble(terms: Sequence[Term], input_types: Sequence[DType]) -> Bytecode:
     ]
     for name, operands, params in terms:
         sources = [places[operand] for operand in operands][:: -1 if name in _SWAPPED else 1]
-        if name in _ACTIVATIONS:
-            places.append(emit(ACTIVATE, sources, named_activation(name, params)))
+        if name in activations.BY_OPERATOR:
+            places.append(emit(ACTIVATE, sources, activations.BY_OPERATOR[name](*params)))
         else:
-            places.append(emit(_CODES[name], sources, Activation(0, *_BOUNDS.get(name, params))))
+            places.append(emit(_CODES[name], sources, Activation(0, *_BOUNDS.get(name, ()))))
     if result_type(terms) != FLOAT32:
         emit(NARROW, places[-1:], activations.NONE)
     return Bytecode(np.array(rows, FLOAT32), tuple(input_types), result_type(terms))
@@ -125,7 +98,7 @@ def operate(code: int, parameters: Activation, x: Vector, y: Vector) -> Vector:
     if code == ACTIVATE:
         return activate(x, parameters)
     if code >= _EXP:
-        return _transcendental(code, parameters.alpha, x)
+        return _transcendental(code, x)
     if code == _SATURATE:  # NaN gives the lower bound.
         return at_most(select(x > parameters.alpha, x, parameters.alpha), parameters.beta)
     return _unary(code, x) if code >= _NEG else _binary(code, x, y)
@@ -167,16 +140,12 @@ def _unary(code: int, x: Vector) -> Vector:
 
 
 @inline
-def _transcendental(code: int, alpha: float, x: Vector) -> Vector:
+def _transcendental(code: int, x: Vector) -> Vector:
     if code <= _LOG:
         return exp(x) if code == _EXP else log(x)
     if code == _ERF:
         return erf(x)
-    if code <= _MISH:
-        return softplus(x) if code == _SOFTPLUS else mish(x)
-    if code == _ELU:
-        return select(x < 0.0, alpha * expm1_of_negative(x), x)
-    return gated(x, alpha * x)
+    return softplus(x) if code == _SOFTPLUS else mish(x)
 
 
 @inline
