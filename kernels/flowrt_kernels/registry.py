@@ -22,6 +22,8 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 # A kernel with this keyword is told how many outputs its node has.
 OUTPUT_COUNT = "output_count"
+# A kernel with this keyword is told which of its inputs it may write to: see `Operator.in_place`.
+OVERWRITE = "overwrite"
 
 
 class Body(Protocol):
@@ -126,6 +128,12 @@ class Operator:
     """Its arithmetic. Without a rule, it is one operation for each element, or none for a move."""
     epilogue: tuple[str, ...] | None = None
     """For an activation that a product can apply to its result: its parameters' names, in order."""
+    in_place: Mapping[int, int] | None = None
+    """For each input that an output can be written over, that output. Both are indices.
+
+    Where the caller allows it, the node's `overwrite` attribute lists the input, and the kernel may
+    update and return it. Doing that twice must give the same, so that a failed run can be repeated.
+    """
 
     @property
     def moves_data(self) -> bool:
@@ -149,7 +157,7 @@ class Operator:
 
     def check(self, given_inputs: Sequence[bool], attributes: Sequence[str]) -> None:
         """Raise ValueError unless the kernel can take these inputs and attributes."""
-        known = [name for name in self._keywords if name != OUTPUT_COUNT]
+        known = [name for name in self._keywords if name not in (OUTPUT_COUNT, OVERWRITE)]
         for name in attributes:
             if name not in known:
                 raise ValueError(f"unknown attribute {name!r}; it has {', '.join(known) or 'none'}")
@@ -216,6 +224,7 @@ def op(
     kind: Kind | None = None,
     flops: FlopRule | None = None,
     epilogue: tuple[str, ...] | None = None,
+    in_place: Mapping[int, int] | None = None,
 ) -> Callable[[Kernel], Kernel]:
     """Declare an operator from opset `since` until its next declaration.
 
@@ -225,7 +234,7 @@ def op(
     def declare(kernel: Kernel) -> Kernel:
         operator = Operator(name, domain, since, kernel, infer, pure, prepared, rows=rows)
         work = kind or ("product" if flops else "other")
-        register(replace(operator, kind=work, flops=flops, epilogue=epilogue))
+        register(replace(operator, kind=work, flops=flops, epilogue=epilogue, in_place=in_place))
         return kernel
 
     return declare

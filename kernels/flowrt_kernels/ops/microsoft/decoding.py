@@ -93,7 +93,7 @@ def _cached_counts(totals: Array, valid: Array | None, length: int, bound: int) 
     return counts
 
 
-def _appended(past: Array | None, new: Array, cached: Array, bound: int) -> Array:
+def _appended(past: Array | None, new: Array, cached: Array, bound: int, overwrite: bool) -> Array:
     """Each row's cached tokens and then its new ones, in a buffer no shorter than the past one."""
     batch, heads, length, width = new.shape
     past = new[:, :, :0] if past is None else past
@@ -103,9 +103,14 @@ def _appended(past: Array | None, new: Array, cached: Array, bound: int) -> Arra
         raise ValueError(f"the cache must be {new.dtype} like the query, got {past.dtype}")
     if cached.max(initial=0) > held:
         raise ValueError(f"seqlens_k implies {cached.max()} past tokens, but {held} are given")
-    present = np.zeros((batch, heads, max(held, bound), width), new.dtype)
+    in_place = overwrite and held >= bound
+    present = past if in_place else np.zeros((batch, heads, max(held, bound), width), new.dtype)
     for row, start in enumerate(cached.tolist()):
-        present[row, :, :start] = past[row, :, :start]
+        if in_place:
+            # Attention reads up to `bound`, and a stale NaN would survive its weight of zero.
+            present[row, :, start + length : bound] = 0
+        else:
+            present[row, :, :start] = past[row, :, :start]
         present[row, :, start : start + length] = new[row, :, : present.shape[2] - start]
     return present
 
@@ -138,7 +143,10 @@ def _attend(q: Array, k: Array, v: Array, scoring: core.Scoring, qk_output: int)
 
 
 @microsoft_op(
-    "GroupQueryAttention", infer=_infer_group_query, flops=flop_rules.group_query_attention
+    "GroupQueryAttention",
+    infer=_infer_group_query,
+    flops=flop_rules.group_query_attention,
+    in_place={3: 1, 4: 2},
 )
 def group_query_attention(
     query: Array,
@@ -175,6 +183,7 @@ def group_query_attention(
     smooth_softmax: int = -1,
     softcap: float = 0.0,
     v_quant_type: str = "NONE",
+    overwrite: tuple[int, ...] = (),
 ) -> tuple[Array, ...]:
     refuse(
         k_quant_type=k_quant_type != "NONE",
@@ -199,7 +208,8 @@ def group_query_attention(
         cos, sin = _angles(cos_cache, sin_cache, positions)
         width = 2 * cos.shape[-1]
         q, k = (rotate(x, cos, sin, interleaved=rotary_interleaved, width=width) for x in (q, k))
-    keys, values = _appended(past_key, k, cached, bound), _appended(past_value, v, cached, bound)
+    keys = _appended(past_key, k, cached, bound, 3 in overwrite)
+    values = _appended(past_value, v, cached, bound, 4 in overwrite)
     # The window's size counts the query's own token.
     left = local_window_size - 1 if local_window_size > 0 else -1
     window = core.outside_window(cached, length, bound, left=left, right=0 if causal else -1)

@@ -76,7 +76,9 @@ def _scattered_mean(x: Array, index: tuple[Array, ...], updates: Array) -> Array
     return narrow(totals / counts if floating else totals // counts, x.dtype)
 
 
-@op("TensorScatter", since=24, infer=like_input, rows=leading(0, 1, 2), kind="move")
+@op(
+    "TensorScatter", since=24, infer=like_input, rows=leading(0, 1, 2), kind="move", in_place={0: 0}
+)
 def tensor_scatter(
     cache: Array,
     update: Array,
@@ -85,6 +87,7 @@ def tensor_scatter(
     *,
     axis: int = -2,
     mode: str = "linear",
+    overwrite: tuple[int, ...] = (),
 ) -> Array:
     require_choice("mode", mode, ("linear", "circular"))
     axis = normalize_axis(axis, cache.ndim)
@@ -99,6 +102,6 @@ def tensor_scatter(
     if mode == "linear" and not all(0 <= start <= capacity - length for start in starts):
         raise IndexError(f"{length} steps written at {starts} do not fit a cache of {capacity}")
     places = (np.array(starts, INT64)[:, None] % capacity + np.arange(length)) % capacity
-    result = cache.copy()
+    result = cache if overwrite else cache.copy()
     np.moveaxis(result, axis, 1)[np.arange(batch)[:, None], places] = np.moveaxis(update, axis, 1)
     return result
