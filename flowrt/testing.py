@@ -15,10 +15,13 @@ import pytest
 
 from flowrt.api.options import GraphOptimizationLevel, RunOptions, SessionOptions
 from flowrt.api.session import InferenceSession
-from flowrt.device.backend import device_kind
+from flowrt.device.backend import Backends, device_kind
+from flowrt.device.settings import Settings
+from flowrt.device.tensors import Device
 from flowrt.errors import FlowrtError
 from flowrt.observe.compare import MATCH_TOLERANCE, largest_error
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.specs import read_only
 
 __all__ = ["BackendSuite"]
 
@@ -117,6 +120,27 @@ class BackendSuite:
     def test_a_run_can_be_stopped(self, case: _Case) -> None:
         with pytest.raises(FlowrtError, match="stopped"):
             case.session.run(None, {"x": _normal(1, *_SHAPE)}, RunOptions(terminate=True))
+
+    def test_only_arrays_reach_the_caller(self, case: _Case) -> None:
+        feeds = {"x": _normal(2, *_SHAPE)}
+        delayed = case.session.delayed(feeds)["y"].compute(scheduler="synchronous")
+        for outputs in (case.run(feeds["x"]), [delayed], *case.session.map([feeds])):
+            assert [type(output) for output in outputs] == [np.ndarray]
+            case.check(feeds["x"], outputs)
+
+    def test_a_value_survives_the_trip_to_the_device(self) -> None:
+        device = Device(Backends(Settings()), self.device)
+        values = [np.array(2, np.float32), _normal(0, 3), _normal(3, 4).T[::-1]]
+        returned = device.to_host(device.send(device.from_host(read_only(values)), device))
+        for got, sent in zip(returned, values, strict=True):
+            np.testing.assert_array_equal(got, sent, strict=True)
+
+    def test_closing_leaves_outputs_and_other_sessions_alone(self, case: _Case) -> None:
+        x, other = _normal(2, *_SHAPE), pickle.loads(pickle.dumps(case.session))
+        outputs, _ = case.run(x), other.run(None, {"x": x})
+        case.session.close()
+        case.check(x, outputs)
+        case.check(x, other.run(None, {"x": x}))
 
     def test_its_steps_are_recorded(self, case: _Case) -> None:
         steps = case.session.profile({"x": _normal(1, *_SHAPE)}, runs=1).node_times()

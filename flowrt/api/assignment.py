@@ -3,7 +3,8 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from flowrt.api.providers import CPU_PROVIDER, provider_of
+from flowrt.backends import CPU_PROVIDER
+from flowrt.device.backend import provider_of
 from flowrt.formats.load import ParsedOnnx
 from flowrt.formats.onnx.protos import all_graphs
 from flowrt.graph import Graph, Node

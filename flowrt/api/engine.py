@@ -10,12 +10,14 @@ from typing import Any
 from flowrt.api.feeds import USUAL, FeedChecker
 from flowrt.device.backend import Backends
 from flowrt.device.settings import Settings
+from flowrt.device.state import detached, find_state, same_elements
 from flowrt.errors import Fail, FlowrtError, InvalidArgument
 from flowrt.graph.model import Model
 from flowrt.graph.weights import WeightStore
 from flowrt.partition.plan import make_plan
 from flowrt.partition.variant import Variant
 from flowrt.schedule.executable import Executable
+from flowrt.schedule.local.runner import LocalRunner
 from flowrt.schedule.results import owned
 from flowrt.schedule.runner import Runner
 from flowrt.schedule.sharding import shapes_of
@@ -34,6 +36,7 @@ class Engine:
         self.model = model
         self.settings = settings
         self.backends = backends or Backends(settings)
+        self.backends.close_with(self)
         self.feeds = FeedChecker(model)
         self._weights = WeightStore()
         self._output_index = {name: index for index, name in enumerate(model.outputs)}
@@ -55,17 +58,32 @@ class Engine:
         run: Run,
         runner: Runner,
         pruned: bool = False,
+        targets: Mapping[str, Value] | None = None,
     ) -> list[Value]:
-        """`pruned` leaves out the nodes that the named outputs do not need."""
+        """`pruned` leaves out the nodes that the named outputs do not need.
+
+        `targets` are the caller's arrays for some of those outputs. An output that was written in
+        place is returned as its target.
+        """
         values, variant = self.feeds.check(feeds)
         picks = None
         if names is not None:
             variant, picks = self.select(names, variant, pruned)
+        buffers: Values = {}
+        # A cluster's workers get copies of the feeds, and may have to run a task again.
+        if targets and isinstance(runner, LocalRunner):
+            pairs = self.executable(variant).in_place_pairs
+            if pairs and (state := find_state(pairs, values, targets)):
+                variant = replace(variant, state=frozenset(state))
+                values |= {source: targets[output] for source, output in state.items()}
+                buffers = {output: targets[output] for output in state.values()}
         try:
             results = runner.run(self.executable(variant), values, run)
         except FlowrtError as error:
             self._blame_sizes(variant, values, error)
             raise
+        if buffers:
+            return self._owned_beside(buffers, variant, results, picks)
         return self._owned(variant, results, picks)
 
     def run_each(
@@ -107,6 +125,23 @@ class Engine:
             name = (variant.outputs or [*self.model.outputs])[index]
             source = self.model.graph.producer(name) or "the model"
             raise Fail(f"output {name!r} of {source} does not fit in memory: {error}") from error
+
+    def _owned_beside(
+        self, buffers: Values, variant: Variant, results: list[Value], picks: list[int] | None
+    ) -> list[Value]:
+        """As `_owned`, but an output that is in its buffer already is not copied."""
+        names, picks = variant.outputs or [*self.model.outputs], picks or [*range(len(results))]
+        written = {
+            index: buffers[names[index]]
+            for index in picks
+            if names[index] in buffers and same_elements(results[index], buffers[names[index]])
+        }
+        for index in picks:
+            results[index] = (
+                None if index in written else detached(results[index], buffers.values())
+            )
+        others = self._owned(variant, results, picks)
+        return [written.get(index, value) for index, value in zip(picks, others, strict=True)]
 
     def _blame_sizes(self, variant: Variant, values: Values, error: FlowrtError) -> None:
         if variant.untied:

@@ -22,7 +22,10 @@ if TYPE_CHECKING:
 
 
 class IOBinding:
-    """Bound inputs are read at each run, so changes to their memory show."""
+    """Bound inputs are read at each run, so changes to their memory show.
+
+    An input and an output that are bound to one buffer are updated in place where that is safe.
+    """
 
     def __init__(self, session: InferenceSession) -> None:
         self._inputs: dict[str, Any] = {}
@@ -96,7 +99,8 @@ class IOBinding:
         if not self._targets:
             raise InvalidArgument("no output is bound; call bind_output first")
         names = list(self._targets)
-        results = session.run(names, self._inputs, run_options)
+        buffers = {n: t._value for n, t in self._targets.items() if t and t.is_tensor()}
+        results = session._run(names, self._inputs, run_options, buffers)
         self._results = dict(
             zip(names, deliver(names, results, [*self._targets.values()]), strict=True)
         )

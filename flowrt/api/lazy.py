@@ -54,9 +54,10 @@ def _checked(handle: Handle, feeds: Mapping[str, Any]) -> Values:
 
 def _run_task(handle: Handle, variant: Variant, index: int, *sources: Values) -> Values:
     """Another process makes the same plan, and compiles only the tasks that it is given."""
-    task = handle.engine.executable(variant).tasks[index]
+    engine = handle.engine  # Holding it keeps the back ends open.
+    task = engine.executable(variant).tasks[index]
     try:
-        return task(Run(RunContext(borrow_threads(handle.threads))), *sources)
+        return task.on_host(Run(RunContext(borrow_threads(handle.threads))), *sources)
     finally:
         try:
             return_threads()

@@ -57,6 +57,8 @@ class SessionOptions(PyFlameSessionNames):
     """Split a batch whose rows are separate into this many parts. 0 splits where it pays."""
     stages: int = 1
     placement: Mapping[str, str] = field(default_factory=dict)
+    backend_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Each back end's own options, as in ``{"wse": {"wafer_dtype": "float16"}}``."""
     fabric: str | os.PathLike[str] | None = None
     """A wafer profile to use in the place of the device's own."""
     wafer_dtype: str = "float32"
@@ -151,6 +153,7 @@ class SessionOptions(PyFlameSessionNames):
         for item in fields(self):
             if isinstance(value := getattr(self, item.name), dict | set | list):
                 setattr(twin, item.name, value.copy())
+        twin.backend_options = copy.deepcopy(self.backend_options)
         return twin
 
 
@@ -202,7 +205,16 @@ def settings_from(options: SessionOptions, rewrites: Collection[str]) -> Setting
         )
     if not isinstance(options.kernels, str) or options.kernels not in ("vector", "numpy"):
         raise InvalidArgument(f"kernels must be 'vector' or 'numpy', got {options.kernels!r}")
+    given = options.backend_options
+    if not isinstance(given, Mapping) or not all(
+        isinstance(name, str) and ":" not in name and isinstance(own, Mapping)
+        for name, own in given.items()
+    ):
+        raise InvalidArgument(
+            f"backend_options must map each back end's name, without ':', to a dict; got {given!r}"
+        )
     return Settings(
+        backend_options={name: dict(own) for name, own in given.items()},
         device=options.device,
         stages=whole_number("stages", options.stages, least=1),
         placement=tuple(options.placement.items()),

@@ -162,7 +162,8 @@ def deliver(
     delivered = []
     for result, target in zip(results, targets, strict=True):
         if target is not None and target.is_tensor():
-            target.update_inplace(result)
+            if result is not target._value:  # State has been written in place.
+                target.update_inplace(result)
             delivered.append(target)
         else:
             delivered.append(OrtValue(result))

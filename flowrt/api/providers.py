@@ -2,20 +2,20 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any
 
-CPU_PROVIDER = "CPUExecutionProvider"
-
-# The CPU comes first: many programs take the first provider, or pass all of them in this order.
-PROVIDER_DEVICES = {CPU_PROVIDER: "cpu", "WSEExecutionProvider": "wse"}
+from flowrt.backends import CPU_PROVIDER
+from flowrt.device.backend import provider_kinds, provider_of
+from flowrt.device.settings import Settings
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 ProviderOptions = Sequence[Mapping[str, Any] | None] | Mapping[str, Any]
 
 
 def get_available_providers() -> list[str]:
-    return list(PROVIDER_DEVICES)
+    return list(provider_kinds())
 
 
 def get_all_providers() -> list[str]:
@@ -27,30 +27,30 @@ def get_device() -> str:
 
 
 def choose_providers(
-    providers: Providers | None, options: ProviderOptions | None, device: str
-) -> tuple[dict[str, dict[str, str]], str]:
-    """The usable providers with their options, in order of preference, and the device to use.
+    providers: Providers | None, options: ProviderOptions | None, settings: Settings
+) -> tuple[dict[str, dict[str, str]], Settings]:
+    """The usable providers with their options, in order of preference, and the settings to use.
 
-    A first provider other than the CPU's decides the device. Otherwise `device` stands.
+    A first provider other than the CPU's decides the device. Otherwise `settings.device` stands.
     """
+    kinds, device, own = provider_kinds(), settings.device, dict(settings.backend_options)
     chosen: dict[str, dict[str, str]] = {}
     for name, given in _pairs(providers or (), options if providers else None):
-        if isinstance(name, str) and name in PROVIDER_DEVICES:
+        if isinstance(name, str) and name in kinds:
             chosen.setdefault(name, {str(key): str(value) for key, value in given.items()})
         else:
-            available = ", ".join(PROVIDER_DEVICES)
             warnings.warn(
-                f"provider {name!r} is not available; flowrt has {available}", stacklevel=4
+                f"provider {name!r} is not available; flowrt has {', '.join(kinds)}", stacklevel=4
             )
-    preferred = PROVIDER_DEVICES[next(iter(chosen), CPU_PROVIDER)]
-    if preferred != "cpu" and not device.startswith(preferred):
-        device = preferred
+    for name, given in chosen.items():
+        if given and name != CPU_PROVIDER:  # ONNX Runtime lets any option pass for the CPU.
+            own |= {kind: {**own.get(kind, {}), **given} for kind in kinds[name]}
+    preferred = next(iter(chosen), CPU_PROVIDER)
+    if preferred not in (CPU_PROVIDER, provider_of(device)):
+        device = kinds[preferred][0]
     names = [provider_of(device) or CPU_PROVIDER, *chosen, CPU_PROVIDER]
-    return {name: chosen.get(name, {}) for name in names}, device
-
-
-def provider_of(device: str) -> str | None:
-    return next((name for name, kind in PROVIDER_DEVICES.items() if device.startswith(kind)), None)
+    settings = replace(settings, device=device, backend_options=own)
+    return {name: chosen.get(name, {}) for name in names}, settings
 
 
 def _pairs(

@@ -105,8 +105,8 @@ class InferenceSession:
     def _open(
         self, model: Model, providers: Providers | None, provider_options: ProviderOptions | None
     ) -> None:
-        chosen, device = choose_providers(providers, provider_options, self._sess_options.device)
-        settings = replace(settings_from(self._sess_options, rewrite_names()), device=device)
+        settings = settings_from(self._sess_options, rewrite_names())
+        chosen, settings = choose_providers(providers, provider_options, settings)
         engine = Engine(model, settings)
         self._runner.prepare(engine.usual)
         self._serialized: SerializedModel | None = SerializedModel(engine)
@@ -151,13 +151,22 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Value]:
         """The named tensors, or all outputs for None. The caller owns the arrays."""
+        return self._run(output_names, input_feed, run_options, None)
+
+    def _run(
+        self,
+        names: Sequence[str] | None,
+        feeds: Feeds,
+        run_options: RunOptions | None,
+        targets: Feeds | None,
+    ) -> list[Value]:
         run, pruned, profiler = self._plain_run, False, self._profiler
         if run_options is not None:
             run = Run(replace(run.context, stopped=lambda: run_options.terminate))
             pruned = run_options.only_execute_path_to_fetches
         if profiler is None:
-            return self._engine.run(output_names, input_feed, run, self._runner, pruned)
-        results, timeline = self._timed_run(output_names, input_feed, run, pruned=pruned)
+            return self._engine.run(names, feeds, run, self._runner, pruned, targets)
+        results, timeline = self._timed_run(names, feeds, run, pruned, targets)
         profiler.add(timeline)
         return results
 
@@ -277,10 +286,16 @@ class InferenceSession:
         return 0 if self._profiler is None else self._profiler.wall_start_ns
 
     def _timed_run(
-        self, names: Sequence[str] | None, feeds: Feeds, run: Run, *, pruned: bool = False
+        self,
+        names: Sequence[str] | None,
+        feeds: Feeds,
+        run: Run,
+        pruned: bool = False,
+        targets: Feeds | None = None,
     ) -> tuple[list[Value], Timeline]:
         timeline = Timeline(perf_counter_ns())
-        results = self._engine.run(names, feeds, Run(run.context, timeline), self._runner, pruned)
+        run = Run(run.context, timeline)
+        results = self._engine.run(names, feeds, run, self._runner, pruned, targets)
         timeline.end_ns = perf_counter_ns()
         return results, timeline
 
@@ -351,7 +366,7 @@ class InferenceSession:
         """Accepted for ONNX Runtime's programs. A failure is always raised."""
 
     def close(self) -> None:
-        """Free the weights, on workers too. Runs under way finish, and later ones fail."""
+        """Free the weights and close the back ends. Runs under way finish, and later ones fail."""
         if (serialized := self._serialized) is None:
             return
         try:

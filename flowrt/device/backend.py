@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import os
+import weakref
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
 from flowrt.device.settings import Settings
@@ -47,12 +50,21 @@ class Program(Protocol):
     def run(self, inputs: Sequence[Value], context: RunContext) -> list[Value]:
         """The partition's outputs, for its inputs in order.
 
-        Several threads may call this at once. It never writes to an input, nor to an output
-        once it has returned it. An output may be a view of an input or a read-only weight.
+        Several threads may call this at once. It never writes to an output once it has returned
+        it, nor to an input, unless a node's `overwrite` attribute lists that as the caller's state.
+        An output may be a view of an input or a read-only weight.
         """
 
 
 class Backend(Protocol):
+    """A back end may also have these methods, where `device` is a full name such as ``cuda:1``.
+
+    - `to_device(array, device)` and `to_host(tensor)`, if its programs use its own tensor type.
+    - `copy_to(tensor, device)`, to move a tensor between its devices without the host.
+    - `synchronize(device)`, to wait for work that its programs have only queued.
+    - `close()`, which is called once, when none of its programs will run again.
+    """
+
     def refuses(self, graph: Graph, node: Node) -> str | None:
         """Why this device cannot run the node, or None if it can."""
 
@@ -77,17 +89,31 @@ class RemoteBackend(Backend, Protocol):
 
 BackendFactory = Callable[[Settings], Backend]
 
+
 _factories: dict[str, BackendFactory] = {}
+_providers: dict[str, str] = {}
 
 
-def register_backend(name: str, factory: BackendFactory) -> None:
+def register_backend(name: str, factory: BackendFactory, *, provider: str | None = None) -> None:
     """Make `name` a device for `options.device` and `options.placement`.
 
-    `factory` gets a session's settings and returns its back end.
+    `factory` gets a session's settings and returns its back end. If it takes options, it lists
+    them in an attribute `option_names`. `provider` is its name in a session's `providers`.
     """
     if not name or ":" in name:
         raise InvalidArgument(f"a back end's name cannot be empty or hold ':', got {name!r}")
     _factories[name] = factory
+    if provider:
+        _providers[name] = provider
+
+
+def provider_kinds() -> dict[str, list[str]]:
+    """Each provider's back ends. Both are in the order in which they were registered."""
+    return {p: [kind for kind in _providers if _providers[kind] == p] for p in _providers.values()}
+
+
+def provider_of(device: str) -> str | None:
+    return _providers.get(device_kind(device))
 
 
 def device_kind(device: str) -> str:
@@ -99,15 +125,38 @@ class Backends:
     """One session's back ends, each made when first needed."""
 
     def __init__(self, settings: Settings) -> None:
+        for kind, options in settings.backend_options.items():
+            known: Collection[str] = getattr(_factory(kind), "option_names", ())
+            if unknown := [name for name in options if name not in known]:
+                raise InvalidArgument(
+                    f"the back end {kind!r} has no option {unknown[0]!r}; "
+                    f"it has {', '.join(known) or 'none'}"
+                )
         self._settings = settings
         self._made: dict[str, Backend] = {}
 
     def __getitem__(self, device: str) -> Backend:
         kind = device_kind(device)
         if kind not in self._made:
-            factory = _factories.get(kind) or uninterrupted(_installed_factory, device)
-            self._made[kind] = factory(self._settings)
+            options = self._settings.backend_options.get(kind, {})
+            self._made[kind] = _factory(device)(replace(self._settings, options=options))
         return self._made[kind]
+
+    def close_with(self, owner: object) -> None:
+        """Close the back ends when `owner` is freed. Every run must hold a reference to it."""
+        # Not at exit, when other threads and exit handlers may still run the session.
+        weakref.finalize(owner, self._close, os.getpid()).atexit = False
+
+    def _close(self, process: int) -> None:
+        if process == os.getpid():  # A forked child leaves its parent's devices alone.
+            with ExitStack() as stack:
+                for backend in self._made.values():
+                    if hasattr(backend, "close"):
+                        stack.callback(backend.close)
+
+
+def _factory(device: str) -> BackendFactory:
+    return _factories.get(device_kind(device)) or uninterrupted(_installed_factory, device)
 
 
 def _installed_factory(device: str) -> BackendFactory:

@@ -1,6 +1,8 @@
 """The choices that decide a plan, frozen when a session is made."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -14,7 +16,11 @@ class Settings:
     disabled_rewrites: frozenset[str] = frozenset()
     strict_math: bool = False
     fabric: str | None = None
-    """The path of a wafer profile."""
+    """This and `wafer_dtype` are the defaults for the wafer's options of the same names."""
     wafer_dtype: str = "float32"
     kernels: str = "vector"
     """Or "numpy", for the plain operators on the CPU."""
+    backend_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
+    """The options that were given for each back end, by its name."""
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """In the settings that a back end's factory gets: its own entry of `backend_options`."""

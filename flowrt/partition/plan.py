@@ -10,6 +10,7 @@ from flowrt.graph import Graph, Node
 from flowrt.graph.infer import infer_graph
 from flowrt.graph.model import Model
 from flowrt.partition.assign import Patterns, Placement, assign
+from flowrt.partition.in_place import allow_overwriting
 from flowrt.partition.split import split
 from flowrt.partition.transfer import Transfer, insert_transfers
 from flowrt.partition.variant import Variant, specialize
@@ -28,6 +29,8 @@ class TaskPlan:
     tasks: Sequence[Partition | Transfer]
     """Each after all those that it reads from."""
     rewrites: Sequence[Rewrite]
+    state: frozenset[str] = frozenset()
+    """The inputs that it may overwrite."""
 
     @property
     def partitions(self) -> list[Partition]:
@@ -48,5 +51,6 @@ def make_plan(model: Model, variant: Variant, settings: Settings, backends: Back
     rewrites = simplify(graph, settings.disabled_rewrites) if settings.optimize else []
     placements = assign(graph, patterns, settings, backends)
     insert_transfers(graph, placements)
+    allow_overwriting(graph, placements, variant.state)
     names = list(variant.outputs or model.outputs)
-    return TaskPlan(graph, names, placements, split(graph, placements), rewrites)
+    return TaskPlan(graph, names, placements, split(graph, placements), rewrites, variant.state)

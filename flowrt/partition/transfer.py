@@ -6,16 +6,10 @@ from flowrt.device.backend import device_kind
 from flowrt.graph import Graph, Node
 from flowrt.partition.assign import HOST, Placement
 from flowrt_kernels.registry import Operator
-from flowrt_kernels.specs import Value, read_only
+from flowrt_kernels.specs import read_only
 
-
-def _hand_over(value: Value, /, *, source: str, target: str) -> Value:
-    # Programs never write to what they have returned, so a read-only view is as safe as a copy.
-    return read_only(value)
-
-
-# Not registered, so that no model can name it.
-TRANSFER = Operator("Transfer", "", 1, _hand_over, lambda call: call[0], custom=True, kind="view")
+# Not registered, so that no model can name it. `schedule.tasks` makes the move between devices.
+TRANSFER = Operator("Transfer", "", 1, read_only, lambda call: call[0], custom=True)
 
 
 @dataclass(frozen=True, eq=False)

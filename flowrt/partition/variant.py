@@ -23,6 +23,8 @@ class Variant:
     """Sizes that share a name may differ. Exporters reuse names, and ONNX Runtime lets them."""
     unshaped: frozenset[str] = frozenset()
     """Inputs declared as scalars and fed with a shape, as ONNX Runtime allows."""
+    state: frozenset[str] = frozenset()
+    """Inputs that may be overwritten, because the caller has bound an output to the same buffer."""
 
 
 def specialize(model: Model, variant: Variant) -> Graph:

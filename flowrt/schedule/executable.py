@@ -14,6 +14,7 @@ from flowrt.graph import Node
 from flowrt.graph.weights import WeightStore
 from flowrt.partition.batching.proof import Interaction, SeparateRows, separate_rows
 from flowrt.partition.branches import split_branches
+from flowrt.partition.in_place import overwritable
 from flowrt.partition.plan import TaskPlan
 from flowrt.schedule.costs import TASK_SECONDS, Costs, Estimate
 from flowrt.schedule.local.schedulers import TaskGroup
@@ -110,7 +111,16 @@ class Executable:
         return list(dict.fromkeys(self._writers.get(name, FEEDS) for name in values))
 
     @cached_property
+    def in_place_pairs(self) -> set[tuple[str, str]]:
+        """The inputs that can be updated in place, each with an output that gives the new value."""
+        inputs = {new: node.inputs[index] for node, index, new in overwritable(self.plan.graph)}
+        outputs = zip(self.plan.output_names, self.plan.graph.outputs, strict=True)
+        return {(inputs[value], name) for name, value in outputs if value in inputs}
+
+    @cached_property
     def rows(self) -> SeparateRows | Interaction:
+        if self.plan.state:
+            return Interaction("joining shards would copy the state that is written in place")
         return separate_rows(self.plan.graph)
 
     @cached_property

@@ -7,9 +7,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from time import perf_counter_ns
 
+import numpy as np
+
 from flowrt.device.backend import Backends, Partition, Program, RunContext
+from flowrt.device.tensors import Device
 from flowrt.graph import Node
-from flowrt.graph.evaluate import bind_node
 from flowrt.graph.weights import WeightStore
 from flowrt.partition.transfer import Transfer
 from flowrt.schedule.timeline import TaskEvent, Timeline
@@ -53,6 +55,7 @@ class CompiledTask:
         self.device = task.device
         self.inputs, self.outputs = boundary(task)
         self._compile = partial(_compile, task, backends, weights)
+        self._backends = backends
         self._program: Program | None = None
         self._compiling = ForkSafeLock()
 
@@ -73,12 +76,26 @@ class CompiledTask:
         results = self.run([known[name] for name in self.inputs], run)
         return dict(zip(self.outputs, results, strict=True))
 
-    def run(self, inputs: Sequence[Value], run: Run) -> list[Value]:
-        program = self._program or self.program
+    def on_host(self, run: Run, *sources: Values) -> Values:
+        """As calling it, but with inputs and outputs in host memory, so that Dask can move them."""
+        known, device = ChainMap(*sources), Device(self._backends, self.device)
+        inputs = [known[name] for name in self.inputs]
+        if isinstance(program := self.program, _TransferProgram):
+            outputs = self.run(inputs, run, replace(program, move=program.source.checked))
+        else:
+            outputs = self.run([*map(device.from_host, inputs)], run)
+            device.synchronize()
+            if device.has_tensors:
+                outputs = [*map(device.to_host, outputs)]
+        return dict(zip(self.outputs, outputs, strict=True))
+
+    def run(self, inputs: Sequence[Value], run: Run, program: Program | None = None) -> list[Value]:
+        program = program or self._program or self.program
         if run.timeline is None:
             return copy_context().run(program.run, inputs, run.context)
         event = TaskEvent(self.name, self.device, perf_counter_ns(), shard=run.shard)
         results = copy_context().run(program.run, inputs, replace(run.context, recorder=event))
+        Device(self._backends, self.device).synchronize()
         event.end_ns = perf_counter_ns()
         run.timeline.tasks.append(event)
         return results
@@ -90,21 +107,24 @@ def boundary(task: Partition | Transfer) -> tuple[Sequence[str], Sequence[str]]:
     return inside.inputs, inside.outputs
 
 
+@dataclass
 class _TransferProgram:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._move: Callable[[Sequence[Value]], list[Value]] = bind_node(node, list)
+    node: Node
+    source: Device
+    move: Callable[[Value], Value]
 
     def run(self, inputs: Sequence[Value], context: RunContext) -> list[Value]:
         start = perf_counter_ns()
-        outputs = self._move(inputs)
+        moved = self.move(inputs[0])
         if context.recorder is not None:
-            specs = [spec_of(inputs[0])]
-            context.recorder.step(self._node, start, perf_counter_ns(), specs, specs)
-        return outputs
+            # Only the side that is in host memory has a type and shape that flowrt can read.
+            specs = [spec_of(moved if isinstance(moved, np.ndarray) else inputs[0])]
+            context.recorder.step(self.node, start, perf_counter_ns(), specs, specs)
+        return [moved]
 
 
 def _compile(task: Partition | Transfer, backends: Backends, weights: WeightStore) -> Program:
     if isinstance(task, Transfer):
-        return _TransferProgram(task.node)
+        source, target = Device(backends, task.source), Device(backends, task.device)
+        return _TransferProgram(task.node, source, partial(source.send, target=target))
     return backends[task.device].compile(task, weights)

@@ -3,7 +3,7 @@
 A session that names `WSEExecutionProvider` still gets it.
 """
 
-from flowrt.api.providers import CPU_PROVIDER
+from flowrt.backends import CPU_PROVIDER
 
 __all__ = ["get_all_providers", "get_available_providers"]
 

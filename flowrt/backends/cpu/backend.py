@@ -1,6 +1,5 @@
 """Turn a partition into a flat list of steps."""
 
-import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from functools import partial
@@ -42,8 +41,9 @@ class CpuBackend:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._recordings = RecordingCache(_RECORDING_BYTES)
-        # Segments hold the cache, so it is collected once the session and its last run have ended.
-        weakref.finalize(self._recordings, release_arenas)
+
+    def close(self) -> None:
+        release_arenas()
 
     def __reduce__(self) -> tuple[object, ...]:
         """Recordings hold this process's addresses, so they are not pickled."""

@@ -1,5 +1,6 @@
 """The wafer as a flowrt device."""
 
+import os
 from collections.abc import Mapping
 
 from flowrt.backends.wse import lowering
@@ -23,14 +24,13 @@ from flowrt_kernels import sizes
 
 class WaferBackend:
     def __init__(self, device: str, settings: Settings) -> None:
-        if not isinstance(settings.wafer_dtype, str) or settings.wafer_dtype not in DTYPES:
-            raise InvalidArgument(
-                f"wafer_dtype must be one of {', '.join(DTYPES)}, got {settings.wafer_dtype!r}"
-            )
+        dtype = settings.options.get("wafer_dtype", settings.wafer_dtype)
+        if not isinstance(dtype, str) or dtype not in DTYPES:
+            raise InvalidArgument(f"wafer_dtype must be one of {', '.join(DTYPES)}, got {dtype!r}")
         profile = built_in(device)
-        if settings.fabric is not None:
-            profile = read_profile(settings.fabric, profile)
-        self._machine = Machine(profile, DTYPES[settings.wafer_dtype])
+        if (fabric := settings.options.get("fabric", settings.fabric)) is not None:
+            profile = read_profile(os.fspath(fabric), profile)
+        self._machine = Machine(profile, DTYPES[dtype])
 
     def refuses(self, graph: Graph, node: Node) -> str | None:
         return refusal(graph, node) or self._too_large(graph, node)

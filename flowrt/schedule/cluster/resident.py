@@ -123,6 +123,7 @@ def install(
 
     leg, backends = serialization.loads(b"".join(parts), weight)
     tasks = [CompiledTask(task, backends, resident.weights) for task in leg.tasks]
+    backends.close_with(tasks[0])
     for task in tasks:
         _ = task.program
     older = {name: value for name, value in resident.programs.items() if name in kept}
@@ -144,7 +145,7 @@ def run_leg(order: Order, *given: bytes | Outcome) -> Outcome:
         for sources in zip(feeds, *(outcome.values for outcome in earlier), strict=True):
             known = {name: read_only(value) for name, value in ChainMap(*sources).items()}
             for task in tasks:
-                known.update(task(run, known))
+                known.update(task.on_host(run, known))
             results.append({name: known[name] for name in outputs})
     finally:
         return_threads()

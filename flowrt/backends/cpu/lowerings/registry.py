@@ -8,6 +8,7 @@ from flowrt.device.settings import Settings
 from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.weights import Form, WeightStore
 from flowrt_kernels.dtypes import FLOAT32, Array, DType
+from flowrt_kernels.registry import OVERWRITE
 from flowrt_kernels.simd.kernels.products.subnormals import without_subnormals
 from flowrt_kernels.specs import Spec
 
@@ -58,6 +59,10 @@ class Site:
     def weight(self, index: int) -> Weight | None:
         """The input, if it is a constant."""
         return self.graph.constants.get(self.node.input(index))
+
+    def may_overwrite(self, index: int) -> bool:
+        """Whether the launch may write into this input's view, and give that view as its output."""
+        return index in self.node.attributes.get(OVERWRITE, ())
 
     def packed(self, weight: Weight, name: Hashable, pack: Callable[[Array], Form]) -> Form:
         """A form of a product's float32 weights, made once for the session."""

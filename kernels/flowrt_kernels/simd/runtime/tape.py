@@ -80,7 +80,7 @@ class Tape:
         """The names of the launches that this tape is to get, where the caller knows them."""
 
     def input(self, shape: Shape, dtype: DType = FLOAT32) -> View:
-        """The next of the arrays that each run is given. Kernels must not write to it."""
+        """The next of the arrays that each run is given. Kernels may write only to state."""
         buffer = Buffer(_size_in_bytes(shape, dtype), ARENA + 1 + len(self._inputs))
         self._inputs.append((shape, dtype))
         return View(buffer, 0, shape, dense_strides(shape), dtype)
