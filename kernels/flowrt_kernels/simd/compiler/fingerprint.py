@@ -33,7 +33,8 @@ def _toolchain() -> bytes:
     # Importing Numba, or the package metadata, would cost more than loading every kernel.
     files = [Path(numba.origin).with_name("_version.py")]
     files += sorted(Path(__file__).parent.rglob("*.py"))
-    machine = (host.TRIPLE, host.CPU, sorted(host.FEATURES.items()), host.LANES)
+    features = sorted(host.FEATURES.items()), host.DISABLED_FEATURES
+    machine = (host.TRIPLE, host.CPU, features, host.LANES)
     versions = (sys.version, llvmlite.__version__)
     return repr((machine, versions)).encode() + b"".join(file.read_bytes() for file in files)
 

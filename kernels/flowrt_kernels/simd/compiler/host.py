@@ -29,6 +29,14 @@ def _lanes() -> int:
 
 LANES = _lanes()
 
+DISABLED_FEATURES = os.environ.get("FLOWRT_DISABLED_FEATURES", "").split(",")
+"""Tests set this, to run the code that other processors would get."""
+
+
+def has(feature: str) -> bool:
+    """Whether kernels may ask for the instructions of this LLVM feature."""
+    return bool(FEATURES.get(feature)) and feature not in DISABLED_FEATURES
+
 
 def require_llvm() -> None:
     """Raise if LLVM is missing, or if the system forbids making memory executable."""

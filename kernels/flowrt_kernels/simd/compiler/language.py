@@ -1,14 +1,14 @@
 """What a kernel is written in: pointers, float32 vectors, and the operations on them.
 
 These are declarations, for readers and for mypy. They mean something only inside a compiled
-function, and `native/lowering.py` gives each its instructions.
+function, and the modules in `llvm` give each its instructions. `integers` has the integer vectors.
 """
 
 # mypy: disable-error-code="empty-body"
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeAlias, TypeVar
 
 from flowrt_kernels.simd.compiler import host
 
@@ -69,6 +69,22 @@ class Floats(Pointer[float]):
     item = "float32"
 
 
+class Float16s(Pointer[float]):
+    """Items are widened to float32 as they are read, and rounded as they are written."""
+
+    item = "float16"
+
+
+class BFloat16s(Pointer[float]):
+    """As `Float16s`."""
+
+    item = "bfloat16"
+
+
+AnyFloats: TypeAlias = Floats | Float16s | BFloat16s
+"""A helper with a parameter of this type is compiled for each type that it is given."""
+
+
 class Doubles(Pointer[float]):
     item = "float64"
 
@@ -99,10 +115,13 @@ class Vectors(Pointer[Vector]):
     item = "vector"
 
 
+_Pointer = TypeVar("_Pointer", bound=Pointer[Any])
+
+
 # Memory
 
 
-def load(source: Floats, count: int = LANES, fill: float = 0.0) -> Vector:
+def load(source: AnyFloats, count: int = LANES, fill: float = 0.0) -> Vector:
     """Read the first `count` lanes, and set the others to `fill`. Any count is allowed."""
 
 
@@ -110,8 +129,8 @@ def load_strided(source: Floats, stride: int, count: int = LANES) -> Vector:
     """Read `count` values that lie `stride` apart. The other lanes are zero."""
 
 
-def store(target: Floats, value: Vector, count: int = LANES) -> None:
-    """Write the first `count` lanes. Any count is allowed."""
+def store(target: AnyFloats, value: Vector, count: int = LANES) -> None:
+    """Write the first `count` lanes, rounded to the nearest item. Any count is allowed."""
 
 
 def transpose_square(source: Floats, source_stride: int, target: Floats, stride: int) -> None:
@@ -137,7 +156,7 @@ def stack(vectors: int) -> Vectors:
     """
 
 
-def pinned(pointer: Floats) -> Floats:
+def pinned(pointer: _Pointer) -> _Pointer:
     """The same pointer, in a register, where the optimizer cannot see how it was worked out.
 
     It keeps a hot loop's addressing and order as they are written.
@@ -211,27 +230,8 @@ def scale_down(x: Vector, exponent: Vector) -> Vector:
     """`x * 2 ** floor(exponent)`, for an exponent up to 0. It is zero if that is below -126."""
 
 
-# Integers. These read or leave a vector's bits as 32-bit integers, which `load`, `store` and
-# `splat` carry unchanged.
-
-
 def bit_field(bits: Vector, shift: int, count: int) -> Vector:
-    """`count < 32` bits of each lane, from bit `shift` up, as a float."""
-
-
-def to_floats(integers: Vector) -> Vector: ...
-
-
-def integer_fma(a: Vector, b: Vector, c: Vector) -> Vector:
-    """`a * b + c`, wrapping at 32 bits."""
-
-
-def add_byte_products(sums: Vector, unsigned: Vector, signed: Vector) -> Vector:
-    """Add to each lane the products of the four bytes in that lane of the other two."""
-
-
-def add_small_byte_products(sums: Vector, unsigned: Vector, signed: Vector) -> Vector:
-    """Quicker on most processors, but the sum of each pair of products must fit in 16 bits."""
+    """`count < 32` bits of each lane, from bit `shift` up, as a float. It also takes pairs."""
 
 
 # Across lanes

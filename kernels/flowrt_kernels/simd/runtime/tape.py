@@ -39,7 +39,9 @@ MAX_BYTES = 2**48
 
 ABSOLUTE = -1  # The base of a constant, whose address is known already.
 _DTYPES: dict[type, DType] = {
-    kind: np.dtype(kind.item) for kind in Pointer.__subclasses__() if kind.item != "vector"
+    kind: np.dtype(kind.item)
+    for kind in Pointer.__subclasses__()
+    if not kind.item.lower().endswith("vector")
 }
 _DOUBLE, _WORD = struct.Struct("d"), struct.Struct("q")
 

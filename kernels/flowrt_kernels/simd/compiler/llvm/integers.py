@@ -1,17 +1,39 @@
-"""The LLVM instructions behind the integer declarations in `language.py`."""
+"""The LLVM instructions behind the declarations in `compiler/integers.py`."""
 
 from __future__ import annotations
 
+import operator
+from typing import Any
+
 from llvmlite import ir
+from numba.core import types
 
-from flowrt_kernels.simd.compiler import host, language
+from flowrt_kernels.simd.compiler import host, integers, language
 from flowrt_kernels.simd.compiler.language import LANES
-from flowrt_kernels.simd.compiler.llvm.floats import Builder, Value, intrinsic, primitive, shuffle
-from flowrt_kernels.simd.compiler.llvm.types import FLOATS, I8, I32
-
-_WORDS = ir.VectorType(I32, LANES)
-_HALVES = ir.VectorType(ir.IntType(16), 2 * LANES)
-_BYTES = ir.VectorType(I8, 4 * LANES)
+from flowrt_kernels.simd.compiler.llvm.floats import reduction
+from flowrt_kernels.simd.compiler.llvm.memory import load_lanes, store_lanes
+from flowrt_kernels.simd.compiler.llvm.primitives import (
+    Builder,
+    Value,
+    intrinsic,
+    lanewise,
+    like,
+    overload,
+    primitive,
+    shuffle,
+    splat,
+)
+from flowrt_kernels.simd.compiler.llvm.types import (
+    BYTES,
+    FLOATS,
+    I32,
+    I64,
+    INT16S,
+    INT32S,
+    INTEGER_VECTORS,
+    VECTOR,
+    Raw,
+)
 
 # x86's feature at this width, and its names for multiplying pairs of bytes and of 16-bit halves.
 _FEATURE, _BYTE_PAIRS, _HALF_PAIRS = {
@@ -19,71 +41,170 @@ _FEATURE, _BYTE_PAIRS, _HALF_PAIRS = {
     8: ("avx2", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
     16: ("avx512bw", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
 }[LANES]
+_BITS = 32 * LANES
 
 
-def _has_vnni() -> bool:
-    return bool(host.FEATURES.get("avx512vnni") or (LANES < 16 and host.FEATURES.get("avxvnni")))
+class _BFloatType(ir.HalfType):  # type: ignore[misc]
+    """llvmlite lacks this type, which only the operands of one intrinsic need."""
+
+    _instance_cache = None
+
+    def __new__(cls) -> _BFloatType:
+        return object.__new__(cls)
+
+    def __str__(self) -> str:
+        return "bfloat"
 
 
 def _repeated(kind: ir.VectorType, number: int) -> Value:
     return kind([number] * kind.count)
 
 
+def _define_vector(declaration: type, vector: Raw) -> None:
+    def converted(builder: Builder, value: Value) -> Value:
+        kind = vector.register
+        if isinstance(value.type, ir.VectorType):
+            return builder.bitcast(value, kind)
+        return splat(builder, builder.trunc(value, kind.element), kind.count)
+
+    def operand(kind: types.Type) -> types.Type | None:
+        return types.int64 if isinstance(kind, types.Integer) else kind if kind == vector else None
+
+    def from_bits(kind: types.Type) -> Any:
+        source = kind if kind == VECTOR or kind in INTEGER_VECTORS.values() else operand(kind)
+        return source and vector(source)
+
+    overload(declaration, from_bits, types.Any)(lambda _, b, __, values: converted(b, *values))
+
+    def define(function: object, instruction: str) -> None:
+        def resolve(*kinds: types.Type) -> Any:
+            return vector(vector, b) if kinds[0] == vector and (b := operand(kinds[1])) else None
+
+        @overload(function, resolve, vector, types.Any)
+        def emit(context: Any, builder: Builder, _: Any, values: list[Value]) -> Value:
+            return getattr(builder, instruction)(values[0], converted(builder, values[1]))
+
+    shift = "lshr" if vector.register == BYTES else "ashr"
+    same = {name: name for name in ("add", "sub", "mul", "and_", "or_", "xor")}
+    for name, instruction in (same | {"lshift": "shl", "rshift": shift}).items():
+        define(getattr(operator, name), instruction)
+        define(getattr(operator, f"i{name.rstrip('_')}"), instruction)
+
+
+for _declaration, _vector in INTEGER_VECTORS.items():
+    _define_vector(_declaration, _vector)
+
+
+# Memory
+
+
+def _stored_as(pointer: Raw) -> ir.VectorType:
+    if pointer.stored not in ("int32", "int16", "int8", "uint8"):
+        raise TypeError(f"an Int32Vector cannot be read or written through {pointer}")
+    return ir.VectorType(ir.IntType(int(pointer.stored.lstrip("uint"))), LANES)
+
+
+@primitive(integers.load_integers, typed=True)
+def _load_integers(builder: Builder, pointer: Raw, source: Value, count: Value) -> Value:
+    stored = load_lanes(builder, source, count, _stored_as(pointer)(None))
+    return (builder.zext if pointer.stored == "uint8" else builder.sext)(stored, INT32S)
+
+
+@primitive(integers.store_integers, typed=True)
+def _store_integers(builder: Builder, pointer: Raw, target: Value, x: Value, count: Value) -> None:
+    store_lanes(builder, target, builder.trunc(x, _stored_as(pointer)), count)
+
+
+@primitive(integers.splat_word)
+def _splat_word(builder: Builder, source: Value) -> Value:
+    word = builder.load(builder.bitcast(source, I32.as_pointer()), align=1)
+    return builder.bitcast(splat(builder, word), BYTES)
+
+
+primitive(integers.load_bytes)(lambda b, source, count: load_lanes(b, source, count, BYTES(None)))
+primitive(integers.store_bytes)(store_lanes)
+
+
+# Lane by lane
+
+
 @primitive(language.bit_field)
 def _bit_field(builder: Builder, bits: Value, shift: Value, count: Value) -> Value:
-    kind = ir.VectorType(I32, bits.type.count)
-
-    def spread(number: Value) -> Value:
-        first = builder.insert_element(kind(None), builder.trunc(number, I32), I32(0))
-        return shuffle(builder, first, first, [0] * kind.count)
-
-    one = _repeated(kind, 1)
-    mask = builder.sub(builder.shl(one, spread(count)), one)
-    field = builder.and_(builder.lshr(builder.bitcast(bits, kind), spread(shift)), mask)
+    kind = like(bits, I32)
+    shifts, counts = (splat(builder, builder.trunc(n, I32), kind.count) for n in (shift, count))
+    mask = builder.sub(builder.shl(_repeated(kind, 1), counts), _repeated(kind, 1))
+    field = builder.and_(builder.lshr(builder.bitcast(bits, kind), shifts), mask)
     return builder.sitofp(field, bits.type)
 
 
-@primitive(language.to_floats)
-def _to_floats(builder: Builder, integers: Value) -> Value:
-    return builder.sitofp(builder.bitcast(integers, _WORDS), FLOATS)
+@primitive(integers.to_integers)
+def _to_integers(builder: Builder, x: Value) -> Value:
+    if LANES == 16 and host.has("avx512f"):
+        operands = x, INT32S(None), ir.IntType(16)(-1), I32(4)  # All lanes, in the usual rounding.
+        return intrinsic(builder, "llvm.x86.avx512.mask.cvtps2dq.512", INT32S, *operands)
+    if LANES == 8 and host.has("avx"):
+        return intrinsic(builder, "llvm.x86.avx.cvt.ps2dq.256", INT32S, x)
+    name = f"llvm.fptosi.sat.v{LANES}i32.v{LANES}f32"
+    return intrinsic(builder, name, INT32S, lanewise("rint")(builder, x))
 
 
-@primitive(language.integer_fma)
-def _integer_fma(builder: Builder, *operands: Value) -> Value:
-    a, b, c = (builder.bitcast(operand, _WORDS) for operand in operands)
-    return builder.bitcast(builder.add(builder.mul(a, b), c), FLOATS)
+def _extreme(name: str) -> Any:
+    return lambda b, x, y: lanewise(("u" if x.type == BYTES else "s") + name)(b, x, y)
 
 
-def _add_half_products(builder: Builder, sums: Value, a: Value, b: Value) -> Value:
-    """Add to each lane the products of its two signed 16-bit halves in `a` and `b`."""
-    if host.FEATURES.get(_FEATURE):
-        pairs = intrinsic(builder, f"llvm.x86.{_HALF_PAIRS}", _WORDS, a, b)
-    else:
-        wide = ir.VectorType(I32, 2 * LANES)
-        each = builder.mul(builder.sext(a, wide), builder.sext(b, wide))
-        even, odd = (shuffle(builder, each, each, range(at, 2 * LANES, 2)) for at in (0, 1))
-        pairs = builder.add(even, odd)
-    return builder.bitcast(builder.add(builder.bitcast(sums, _WORDS), pairs), FLOATS)
+primitive(integers.to_floats)(lambda builder, x: builder.sitofp(x, FLOATS))
+primitive(integers.as_floats)(lambda builder, x: builder.bitcast(x, FLOATS))
+primitive(integers.larger)(_extreme("max"))
+primitive(integers.smaller)(_extreme("min"))
+primitive(integers.less)(lambda builder, a, b: builder.icmp_signed("<", a, b))
+primitive(integers.select_integers)(Builder.select)
+primitive(integers.integer_total)(lambda b, x: b.sext(reduction(Builder.add)(b, x), I64))
 
 
-@primitive(language.add_byte_products)
+# Products
+
+
+@primitive(integers.add_int16_products)
+def _add_int16_products(builder: Builder, sums: Value, a: Value, b: Value) -> Value:
+    if integers.HAS_BYTE_PRODUCTS:
+        return intrinsic(builder, f"llvm.x86.avx512.vpdpwssd.{_BITS}", INT32S, sums, a, b)
+    if host.has(_FEATURE):
+        return builder.add(sums, intrinsic(builder, f"llvm.x86.{_HALF_PAIRS}", INT32S, a, b))
+    each = builder.mul(builder.sext(a, like(a, I32)), builder.sext(b, like(b, I32)))
+    even, odd = (shuffle(builder, each, each, range(at, 2 * LANES, 2)) for at in (0, 1))
+    return builder.add(sums, builder.add(even, odd))
+
+
+@primitive(integers.add_byte_products)
 def _add_byte_products(builder: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:
-    if _has_vnni():
-        name = f"llvm.x86.avx512.vpdpbusd.{32 * LANES}"
-        a, b = builder.bitcast(unsigned, _BYTES), builder.bitcast(signed, _BYTES)
-        total = intrinsic(builder, name, _WORDS, builder.bitcast(sums, _WORDS), a, b)
-        return builder.bitcast(total, FLOATS)
-    a, b = builder.bitcast(unsigned, _HALVES), builder.bitcast(signed, _HALVES)
-    eight = _repeated(_HALVES, 8)
-    low = builder.and_(a, _repeated(_HALVES, 255)), builder.ashr(builder.shl(b, eight), eight)
+    if integers.HAS_BYTE_PRODUCTS:
+        name = f"llvm.x86.avx512.vpdpbusd.{_BITS}"
+        return intrinsic(builder, name, INT32S, sums, unsigned, signed)
+    a, b = builder.bitcast(unsigned, INT16S), builder.bitcast(signed, INT16S)
+    eight = _repeated(INT16S, 8)
+    low = builder.and_(a, _repeated(INT16S, 255)), builder.ashr(builder.shl(b, eight), eight)
     high = builder.lshr(a, eight), builder.ashr(b, eight)
-    return _add_half_products(builder, _add_half_products(builder, sums, *low), *high)
+    return _add_int16_products(builder, _add_int16_products(builder, sums, *low), *high)
 
 
-@primitive(language.add_small_byte_products)
-def _add_small(builder: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:
-    if _has_vnni() or not host.FEATURES.get(_FEATURE):
+@primitive(integers.add_small_byte_products)
+def _add_small_byte_products(
+    builder: Builder, sums: Value, unsigned: Value, signed: Value
+) -> Value:
+    if integers.HAS_BYTE_PRODUCTS or not host.has(_FEATURE):
         return _add_byte_products(builder, sums, unsigned, signed)
-    a, b = builder.bitcast(unsigned, _BYTES), builder.bitcast(signed, _BYTES)
-    pairs = intrinsic(builder, f"llvm.x86.{_BYTE_PAIRS}", _HALVES, a, b)
-    return _add_half_products(builder, sums, pairs, _repeated(_HALVES, 1))
+    pairs = intrinsic(builder, f"llvm.x86.{_BYTE_PAIRS}", INT16S, unsigned, signed)
+    return _add_int16_products(builder, sums, pairs, _repeated(INT16S, 1))
+
+
+@primitive(integers.add_bfloat16_products)
+def _add_bfloat16_products(builder: Builder, sums: Value, a: Value, b: Value) -> Value:
+    if integers.HAS_BFLOAT16_PRODUCTS:
+        pairs = [builder.bitcast(x, ir.VectorType(_BFloatType(), 2 * LANES)) for x in (a, b)]
+        return intrinsic(builder, f"llvm.x86.avx512bf16.dpbf16ps.{_BITS}", FLOATS, sums, *pairs)
+    words = [builder.bitcast(x, INT32S) for x in (a, b)]
+    high = [builder.and_(x, _repeated(INT32S, -(2**16))) for x in words]
+    low = [builder.shl(x, _repeated(INT32S, 16)) for x in words]
+    for halves in (high, low):
+        sums = lanewise("fmuladd")(builder, *[builder.bitcast(x, FLOATS) for x in halves], sums)
+    return sums

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 from flowrt_kernels.simd.compiler import host, language
 from flowrt_kernels.simd.compiler.language import LANES
-from flowrt_kernels.simd.compiler.llvm.floats import (
+from flowrt_kernels.simd.compiler.llvm.primitives import (
     Builder,
     Value,
     intrinsic,
@@ -18,7 +18,7 @@ from flowrt_kernels.simd.compiler.llvm.floats import (
 )
 from flowrt_kernels.simd.compiler.llvm.types import FLOATS, I32
 
-_HAS_AVX512 = LANES == 16 and bool(host.FEATURES.get("avx512dq"))
+_HAS_AVX512 = LANES == 16 and host.has("avx512dq")
 _ALL_LANES, _USUAL_ROUNDING, _DOWNWARDS = ir.IntType(16)(-1), I32(4), I32(1)
 
 _floor = lanewise("floor")

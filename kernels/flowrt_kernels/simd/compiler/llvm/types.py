@@ -15,19 +15,25 @@ from numba.core.types.misc import VarArg, unliteral
 from numba.core.typing import templates
 from numba.extending import lower_builtin, models, register_model
 
-from flowrt_kernels.simd.compiler import language
+from flowrt_kernels.simd.compiler import integers, language
 from flowrt_kernels.simd.compiler.kernel import fields
 
-I8, I32, I64, ADDRESS = ir.IntType(8), ir.IntType(32), ir.IntType(64), ir.IntType(8).as_pointer()
+I8, I16, I32, I64 = map(ir.IntType, (8, 16, 32, 64))
+ADDRESS = I8.as_pointer()
 FLOATS = ir.VectorType(ir.FloatType(), language.LANES)
 
 
 class Raw(types.Type):
-    """A value that is one LLVM register. Pointers say what they point to in `item`."""
+    """A value that is one LLVM register.
 
-    def __init__(self, name: str, register: ir.Type, item: types.Type | None = None) -> None:
+    A pointer gives an `item` when it is read, and `stored` names the type that memory holds.
+    """
+
+    def __init__(
+        self, name: str, register: ir.Type, item: types.Type | None = None, stored: str = ""
+    ) -> None:
         super().__init__(name)
-        self.register, self.item = register, item
+        self.register, self.item, self.stored = register, item, stored
 
 
 register_model(Raw)(lambda manager, raw: models.PrimitiveModel(manager, raw, raw.register))
@@ -38,17 +44,32 @@ PAIRED = {
     one: Raw(f"{one.name}Pair", ir.VectorType(one.register.element, 2 * language.LANES))
     for one in (VECTOR, MASK)
 }
+INT32S, INT16S, BYTES = (
+    ir.VectorType(item, 32 * language.LANES // item.width) for item in (I32, I16, I8)
+)
+INTEGER_VECTORS: dict[type, Raw] = {
+    integers.Int32Vector: Raw("Int32Vector", INT32S),
+    integers.Int16Vector: Raw("Int16Vector", INT16S),
+    integers.ByteVector: Raw("ByteVector", BYTES),
+}
+_ITEMS = {
+    "vector": VECTOR,
+    "Int32Vector": INTEGER_VECTORS[integers.Int32Vector],
+    "float16": types.float32,
+    "bfloat16": types.float32,
+}
 POINTERS: dict[type, Raw] = {
-    kind: Raw(kind.__name__, ADDRESS, getattr(types, kind.item, VECTOR))
+    kind: Raw(kind.__name__, ADDRESS, _ITEMS.get(kind.item) or getattr(types, kind.item), kind.item)
     for kind in language.Pointer.__subclasses__()
 }
-_SIMPLE: dict[object, types.Type] = {
+_SIMPLE: dict[Any, types.Type] = {
     int: types.int64,
     float: types.float32,
     bool: types.boolean,
     type(None): types.none,
     language.Vector: VECTOR,
     language.Mask: MASK,
+    **INTEGER_VECTORS,
 }
 
 
@@ -61,8 +82,9 @@ def numba_type(hint: Any) -> types.Type | None:
 
 
 def result_type(function: Callable[..., Any], arguments: Sequence[types.Type]) -> types.Type | None:
-    """A function that is given pairs returns a pair."""
-    return _like(arguments, numba_type(typing.get_type_hints(function).get("return")))
+    """Given pairs, a function returns a pair. A generic one returns its first argument's type."""
+    hint = typing.get_type_hints(function).get("return")
+    return arguments[0] if isinstance(hint, typing.TypeVar) else _like(arguments, numba_type(hint))
 
 
 def _like(arguments: Sequence[types.Type | None], kind: types.Type | None) -> types.Type | None:

@@ -11,6 +11,18 @@ import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array, DType
 from flowrt_kernels.ops.quantization.products import INT32
+from flowrt_kernels.simd.compiler.integers import (
+    ByteVector,
+    Int32Vector,
+    Int32Vectors,
+    add_byte_products,
+    add_small_byte_products,
+    as_floats,
+    load_bytes,
+    load_integers,
+    splat_word,
+    to_floats,
+)
 from flowrt_kernels.simd.compiler.kernel import inline, kernel
 from flowrt_kernels.simd.compiler.language import (
     LANES,
@@ -18,17 +30,11 @@ from flowrt_kernels.simd.compiler.language import (
     Bytes,
     Floats,
     Int32s,
-    Vector,
-    add_byte_products,
-    add_small_byte_products,
-    integer_fma,
     load,
     pinned,
     prefetch,
     splat,
     stack,
-    store,
-    to_floats,
 )
 from flowrt_kernels.simd.kernels.movement.copy import as_rows
 from flowrt_kernels.simd.kernels.pointwise.activation import NONE, Activation, activate_late
@@ -208,42 +214,44 @@ def _tile(
     sums = stack(_SUMS)
     ahead = (words + 2) * PANEL if is_first else 0
     if height == 1:
-        _sum_tile(1, False, operands, ahead, Floats(sums))
+        _sum_tile(1, False, operands, ahead, Int32Vectors(sums))
     elif small:
-        _sum_tile(_ROWS, True, operands, ahead, Floats(sums))
+        _sum_tile(_ROWS, True, operands, ahead, Int32Vectors(sums))
     else:
-        _sum_tile(_ROWS, False, operands, ahead, Floats(sums))
+        _sum_tile(_ROWS, False, operands, ahead, Int32Vectors(sums))
     for half in range(2):
-        last = Floats(panel) + words * PANEL + half * LANES
+        last = Int32s(panel) + words * PANEL + half * LANES
         factor = load(scale + half * LANES, width - half * LANES) if scale else splat(0.0)
         for row in range(height):
-            zero, total = splat(a[row * pitch + words]), splat(a[row * pitch + words + 1])
-            exact = integer_fma(zero, load(last), sums[2 * row + half])
-            exact = integer_fma(total, load(last + PANEL), exact)
-            sums[2 * row + half] = to_floats(exact) * factor if scale else exact
+            zero, total = Int32s(a)[row * pitch + words], Int32s(a)[row * pitch + words + 1]
+            exact = Int32Vectors(sums)[2 * row + half] + load_integers(last) * zero
+            exact += load_integers(last + PANEL) * total
+            sums[2 * row + half] = to_floats(exact) * factor if scale else as_floats(exact)
     finish_tile(sums, c, stride, height, width, epilogue)
 
 
 @inline
-def _sum_tile(height: int, small: bool, operands: _Operands, ahead: int, result: Floats) -> None:
+def _sum_tile(
+    height: int, small: bool, operands: _Operands, ahead: int, result: Int32Vectors
+) -> None:
     a, pitch, b = operands.a, operands.pitch, Floats(operands.panel)
-    sums = stack(_SUMS)
+    sums = Int32Vectors(stack(_SUMS))
     for i in range(2 * height):
-        sums[i] = splat(0.0)
+        sums[i] = Int32Vector(0)
     top, bottom = a, a + 4 * pitch
     for _ in range(operands.words):
         for line in range(0, PANEL, LINE):
             prefetch(b + ahead + line)
-        left, right = load(b), load(b + LANES)
+        left, right = load_bytes(b), load_bytes(b + LANES)
         for row in range(height):
-            codes = splat(top[row * pitch] if row < 4 else bottom[(row - 4) * pitch])
+            codes = splat_word(top + row * pitch if row < 4 else bottom + (row - 4) * pitch)
             sums[2 * row] = _add(small, sums[2 * row], codes, left)
             sums[2 * row + 1] = _add(small, sums[2 * row + 1], codes, right)
         top, bottom, b = pinned(top + 1), pinned(bottom + 1), b + PANEL
     for i in range(2 * height):
-        store(result + i * LANES, sums[i])
+        result[i] = sums[i]
 
 
 @inline
-def _add(small: bool, sums: Vector, a: Vector, b: Vector) -> Vector:
+def _add(small: bool, sums: Int32Vector, a: ByteVector, b: ByteVector) -> Int32Vector:
     return add_small_byte_products(sums, a, b) if small else add_byte_products(sums, a, b)

@@ -1,0 +1,144 @@
+"""The integer vectors of the kernel language, and the products that processors have for them.
+
+As in `language`, these are declarations. Every type fills one register. `Int32Vector(x)` and the
+like read the bits of any other vector, or repeat an integer in every lane.
+"""
+
+# mypy: disable-error-code="empty-body"
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, Self, TypeAlias, TypeVar
+
+from flowrt_kernels.simd.compiler import host
+from flowrt_kernels.simd.compiler.language import (
+    LANES,
+    Bytes,
+    Int8s,
+    Int16s,
+    Int32s,
+    Mask,
+    Pointer,
+    Vector,
+)
+
+HAS_BYTE_PRODUCTS = host.has("avx512vnni") or (LANES < 16 and host.has("avxvnni"))
+"""Whether `add_byte_products` is one instruction. Otherwise it takes about seven."""
+
+HAS_BFLOAT16_PRODUCTS = host.has("avx512bf16")
+"""Whether `add_bfloat16_products` is one instruction. Otherwise float32 products are faster."""
+
+
+class IntegerVector:
+    """Arithmetic wraps round, and an integer operand is repeated."""
+
+    item: ClassVar[str]
+
+    def __init__(self, bits: IntegerVector | Vector | int) -> None: ...
+    def __add__(self, other: Self | int) -> Self: ...
+    def __sub__(self, other: Self | int) -> Self: ...
+    def __mul__(self, other: Self | int) -> Self: ...
+    def __and__(self, other: Self | int) -> Self: ...
+    def __or__(self, other: Self | int) -> Self: ...
+    def __xor__(self, other: Self | int) -> Self: ...
+    def __lshift__(self, bits: Self | int) -> Self: ...
+    def __rshift__(self, bits: Self | int) -> Self: ...
+
+
+class Int32Vector(IntegerVector):
+    """`LANES` signed values."""
+
+    item = "int32"
+
+
+class Int16Vector(IntegerVector):
+    """`2 * LANES` signed values."""
+
+    item = "int16"
+
+
+class ByteVector(IntegerVector):
+    """`4 * LANES` unsigned values."""
+
+    item = "uint8"
+
+
+class Int32Vectors(Pointer[Int32Vector]):
+    """`Int32Vectors(stack(n))` is room for sums, which stays in registers as `stack` does."""
+
+    item = "Int32Vector"
+
+
+_Integers = TypeVar("_Integers", bound=IntegerVector)
+_AnyIntegers: TypeAlias = Int32s | Int16s | Int8s | Bytes
+
+
+# Memory. Any count is allowed, and lanes that are not read are zero.
+
+
+def load_integers(source: _AnyIntegers, count: int = LANES) -> Int32Vector:
+    """Read `count` items, and widen them."""
+
+
+def store_integers(target: _AnyIntegers, value: Int32Vector, count: int = LANES) -> None:
+    """Write the low bits of `count` lanes."""
+
+
+def load_bytes(source: Pointer[Any], count: int = 4 * LANES) -> ByteVector: ...
+
+
+def store_bytes(target: Pointer[Any], value: ByteVector, count: int = 4 * LANES) -> None: ...
+
+
+def splat_word(source: Pointer[Any]) -> ByteVector:
+    """Read four bytes, and repeat them."""
+
+
+# Lane by lane
+
+
+def to_floats(integers: Int32Vector) -> Vector: ...
+
+
+def to_integers(x: Vector) -> Int32Vector:
+    """The nearest whole numbers, with ties to even. Any value results if one does not fit."""
+
+
+def as_floats(bits: IntegerVector) -> Vector:
+    """The same bits."""
+
+
+def larger(a: _Integers, b: _Integers) -> _Integers: ...
+
+
+def smaller(a: _Integers, b: _Integers) -> _Integers: ...
+
+
+def less(a: Int32Vector, b: Int32Vector) -> Mask: ...
+
+
+def select_integers(mask: Mask, if_true: Int32Vector, if_false: Int32Vector) -> Int32Vector: ...
+
+
+def integer_total(x: Int32Vector) -> int:
+    """The sum of the lanes, which wraps at 32 bits."""
+
+
+# Products. Each adds to a lane of `sums` the products of the items in that lane's 32 bits.
+
+
+def add_byte_products(sums: Int32Vector, unsigned: ByteVector, signed: ByteVector) -> Int32Vector:
+    """Exact on every processor."""
+
+
+def add_small_byte_products(
+    sums: Int32Vector, unsigned: ByteVector, signed: ByteVector
+) -> Int32Vector:
+    """Faster without `HAS_BYTE_PRODUCTS`, but each pair's products must sum within 16 bits."""
+
+
+def add_int16_products(sums: Int32Vector, a: Int16Vector, b: Int16Vector) -> Int32Vector: ...
+
+
+def add_bfloat16_products(sums: Vector, a: ByteVector, b: ByteVector) -> Vector:
+    """`a` and `b` hold the bits of bfloat16 values. Subnormal ones may count as zero."""
