@@ -24,11 +24,11 @@ class StepDescription:
 
 @runtime_checkable
 class DescribedProgram(Protocol):
-    def describe(self) -> Sequence[StepDescription]:
+    def describe_steps(self) -> Sequence[StepDescription]:
         """Its steps, in the order in which they run."""
 
 
 @runtime_checkable
-class DescribingBackend(Protocol):
-    def describe(self, partition: Partition) -> Sequence[StepDescription]:
+class PredictingBackend(Protocol):
+    def predict_steps(self, partition: Partition) -> Sequence[StepDescription]:
         """The steps that `compile` would give. A cluster's client asks this, and never compiles."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from flowrt.device.backend import Backends, Partition, device_kind
-from flowrt.device.description import NUMPY, DescribedProgram, DescribingBackend, StepDescription
+from flowrt.device.description import NUMPY, DescribedProgram, PredictingBackend, StepDescription
 from flowrt.device.work import assume_sizes, sizes_in, with_sizes
 from flowrt.graph import Node
 from flowrt.graph.weights import WeightStore
@@ -63,10 +63,11 @@ class Executable:
         steps: list[StepDescription] = []
         for part, task in zip(self.plan.tasks, self.tasks, strict=True):
             if task.is_compiled and isinstance(task.program, DescribedProgram):
-                steps += task.program.describe()
+                steps += task.program.describe_steps()
             elif isinstance(part, Partition) and not task.is_compiled:
                 backend = self.backends[part.device]
-                steps += backend.describe(part) if isinstance(backend, DescribingBackend) else ()
+                if isinstance(backend, PredictingBackend):
+                    steps += backend.predict_steps(part)
         return steps
 
     def run(self, feeds: Values, run: Run, scheduler: str) -> list[Value]:

@@ -60,7 +60,7 @@ class CpuBackend:
     def compile(self, partition: Partition, weights: WeightStore) -> CpuProgram:
         return self._program(partition.graph, self._segment(partition.graph, weights), weights)
 
-    def describe(self, partition: Partition) -> list[StepDescription]:
+    def predict_steps(self, partition: Partition) -> list[StepDescription]:
         return describe_steps(partition.graph, self._segment(partition.graph, _NoWeights()))
 
     def _segment(self, source: Graph, weights: WeightStore) -> Segmentation:
@@ -80,7 +80,7 @@ class CpuBackend:
             return lower(Site(graph, node, weights, self._settings))
         except NativeCodeError as error:  # Weights are packed by kernels.
             raise Refusal(warn_no_native_code(error)) from error
-        except _WouldPack:  # The lowering has accepted the node, and `describe` launches nothing.
+        except _WouldPack:  # The lowering took the node, and a prediction needs no launch.
             return Lowered(tuple, node.inputs)
 
     def _program(self, source: Graph, divided: Segmentation, weights: WeightStore) -> CpuProgram:

@@ -88,6 +88,7 @@ def test_a_matrix_is_packed_once_without_rewrites(monkeypatch):
     [
         ("y = Conv(x, x)", "Conv", "its weights are not constant"),
         ("d = Cast<to=11>(x)\n y = Softmax(d)", "Softmax", "an input is float64, where"),
+        ("y = Pow(x, x)", "Pow", "a constant exponent of 2 or 3"),
         ("y = Hardmax(x)", "Hardmax", "Hardmax has no vector kernel"),
         ("y = Transpose(x)", "Transpose", "not worth a native call"),
         ("y, i = MaxPool<kernel_shape=[2]>(x)\n", "MaxPool", "it also gives indices"),
@@ -105,7 +106,7 @@ FUSED = small("p = MatMul(x, w)\n s = Add(p, c)\n r = Relu(s)\n y = Hardmax(r)")
 def test_fused_nodes_have_the_kernel_of_their_step():
     assert [row[1] for row in kernels_of(FUSED)] == ["vector", "vector", "vector", "numpy"]
     (task,) = flowrt.InferenceSession(FUSED)._engine.usual.tasks
-    steps = [[node.op for node in step.stands_for] for step in task.program.describe()]
+    steps = [[node.op for node in step.stands_for] for step in task.program.describe_steps()]
     assert steps == [["MatMul", "Add", "Relu"], ["Hardmax"]]
     chosen = {row[1:] for row in kernels_of(FUSED, kernels="numpy")}
     assert chosen == {("numpy", "options.kernels is 'numpy'")}
@@ -122,7 +123,7 @@ def test_control_flow_counts_the_numpy_nodes_of_its_subgraphs():
 def test_the_back_end_describes_a_partition_without_packing(monkeypatch):
     usual = flowrt.InferenceSession(FUSED)._engine.usual
     monkeypatch.setattr(gemm, "pack", None)
-    predicted = usual.backends["cpu"].describe(usual.plan.partitions[0])
+    predicted = usual.backends["cpu"].predict_steps(usual.plan.partitions[0])
     assert [(s.node.outputs, s.stands_for, s.kernel, s.reason) for s in predicted] == [
         (s.node.outputs, s.stands_for, s.kernel, s.reason) for s in usual.describe()
     ]

@@ -20,7 +20,7 @@ plain = run(kernels="numpy", graph_optimization_level=flowrt.GraphOptimizationLe
 """
 CHECK = "for rows in (5, 3): np.testing.assert_allclose(run(rows), plain[:rows], 1e-4, 1e-5)"
 REFUSE = """
-from flowrt_kernels.simd.native import host
+from flowrt_kernels.simd.compiler import host
 link, allowed = host.link, iter(range({}))
 def refuse(*arguments):
     if next(allowed, None) is None:

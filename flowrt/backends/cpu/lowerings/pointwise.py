@@ -7,13 +7,26 @@ from flowrt_kernels.simd.kernels.pointwise import elementwise
 from flowrt_kernels.simd.kernels.pointwise.formula import assemble
 from flowrt_kernels.specs import MAX_CONTENT
 
+# What `as_formula` asks of the operators that need more than float32 inputs.
+_LIMITS = {
+    "Cast": "a cast to float32 or bool, from one of the usual types",
+    "Clip": "float32 and constant bounds, from opset 11 on",
+    "DequantizeLinear": "8-bit codes and one float32 scale",
+    "Pow": "float32 and a constant exponent of 2 or 3",
+    "PRelu": "float32 and a slope that is known to broadcast to the input",
+    "QuantizeLinear": "8-bit codes and one float32 scale",
+    "Where": "float32 values",
+}
+
 
 @lowering(*FORMULA_OPS)
 def formula(site: Site) -> Lowered:
     found = as_formula(site.graph, site.node)
     if found is None:
-        site.require_float32(*range(site.node.op == "Where", len(site.node.inputs)))
-        raise Refusal("the vector kernel does not take its attributes or operands")
+        if site.node.op not in _LIMITS:
+            site.require_float32()
+        limit = _LIMITS.get(site.node.op, "other attributes, or fewer inputs")
+        raise Refusal(f"the vector kernel needs {limit}")
     types = [site.graph.spec(value).dtype or FLOAT32 for value in found.inputs]
     program = assemble(found.terms, types)
     size = site.graph.spec(site.node.outputs[0]).size

@@ -55,7 +55,7 @@ class CpuProgram:
             )
             for index, step in enumerate(steps)
         ]
-        self.describe = describe
+        self.describe_steps = describe
         self.output_specs = [graph.spec(name) for name in graph.outputs]
         self.uses_thread_pool = any(step.native for step in steps)
         self._uses_numpy = not all(step.native for step in steps)
