@@ -21,6 +21,9 @@ class Work:
     flops: int
     bytes: int
 
+    def __add__(self, other: "Work") -> "Work":
+        return Work(self.flops + other.flops, self.bytes + other.bytes)
+
 
 def sizes_in(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
     """The value that these shapes of inputs give to each free size."""
@@ -66,9 +69,13 @@ def node_work(graph: Graph, node: Node, given: Mapping[str, int]) -> Work:
     def specs(values: Sequence[str]) -> list[Spec]:
         return [with_sizes(graph.spec(value), given) for value in values]
 
-    own = work(node, specs(node.inputs), specs(node.writes))
-    inner = [node_work(body, n, given) for body in node.subgraphs.values() for n in body]
-    return Work(own.flops + sum(w.flops for w in inner), own.bytes + sum(w.bytes for w in inner))
+    return work(node, specs(node.inputs), specs(node.writes)) + subgraph_work(node, given)
+
+
+def subgraph_work(node: Node, given: Mapping[str, int]) -> Work:
+    """One pass through the node's subgraphs. Shapes do not say which run, or how often."""
+    inner = (node_work(body, each, given) for body in node.subgraphs.values() for each in body)
+    return sum(inner, Work(0, 0))
 
 
 def work(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Work:

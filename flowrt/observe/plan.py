@@ -15,7 +15,7 @@ import networkx as nx
 from flowrt.device.backend import device_kind
 from flowrt.device.description import StepDescription
 from flowrt.device.simulated import Floorplan, SimulatedBackend
-from flowrt.device.work import assume_sizes, byte_count, node_work, sizes_in, with_sizes, work
+from flowrt.device.work import assume_sizes, byte_count, sizes_in, subgraph_work, with_sizes, work
 from flowrt.display.names import counted
 from flowrt.display.units import format_seconds
 from flowrt.graph import Node
@@ -150,16 +150,13 @@ class Plan:
 
     def _facts(self, node: Node) -> dict[str, Any]:
         placement = self._tasks.placements[node]
-        if node.subgraphs:
-            done = node_work(self._tasks.graph, node, self.sizes)
-        else:
-            done = work(node, [*map(self._spec, node.inputs)], [*map(self._spec, node.writes)])
+        done = work(node, [*map(self._spec, node.inputs)], [*map(self._spec, node.writes)])
         return {
             "op": node.op,
             "device": placement.device,
             "reason": placement.reason,
             "origins": node.origins,
-            "flops": done.flops,
+            "flops": done.flops + subgraph_work(node, self.sizes).flops,
             **_kernel(node, placement.device, self._node_steps.get(node)),
         }
 

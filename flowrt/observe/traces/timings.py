@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from flowrt.device.work import work
+from flowrt.device.work import subgraph_work, work
 from flowrt.display.names import split_scopes
 from flowrt.observe.plan import Plan
 from flowrt.schedule.timeline import StepEvent, TaskEvent, Timeline
@@ -93,14 +93,15 @@ class Timings:
     def _node_time(self, key: StepKey, events: Sequence[tuple[TaskEvent, StepEvent]]) -> NodeTime:
         task, step = events[0]
         works = [work(each.node, each.inputs, each.outputs) for _, each in events]
+        done = sum(works, subgraph_work(step.node, self._plan.sizes))
         seconds = statistics.median(self._samples[key]) / 1e9
         return NodeTime(
             name=step.node.name,
             seconds=seconds,
             share=self._share(seconds),
             spread=_spread(self._samples[key]),
-            flops=sum(each.flops for each in works),
-            bytes=sum(each.bytes for each in works),
+            flops=done.flops,
+            bytes=done.bytes,
             op=step.node.operator.name,
             device=task.device,
             partition=task.name,
