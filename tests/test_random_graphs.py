@@ -40,6 +40,7 @@ def test_answers_agree(seed):
     peer = plain_onnxruntime(model)
     with (
         flowrt.InferenceSession(model, options(optimize=False)) as plain,
+        flowrt.InferenceSession(model, options(optimize=False, kernels="vector")) as as_written,
         flowrt.InferenceSession(model) as optimized,
     ):
         for sizes in SIZES:
@@ -47,6 +48,7 @@ def test_answers_agree(seed):
             wanted = plain.run(None, feeds)
             assert_close(wanted, peer.run(None, feeds))
             assert_close(evaluate(graph, list(feeds.values())), wanted)
+            assert_close(as_written.run(None, feeds), wanted)
             assert_close(optimized.run(None, feeds), wanted)
 
 

@@ -139,6 +139,15 @@ def test_a_trace_has_workers_and_shards_on_the_callers_clock(cluster):
     assert {"mm0", "mm3"} <= {name for step in steps for name in step.node.origins}
 
 
+@pytest.mark.parametrize(("kernels", "op"), [("vector", "Linear"), ("numpy", "MatMul")])
+def test_workers_use_the_kernels_that_the_client_predicts(cluster, kernels, op):
+    with session_on(cluster, kernels=kernels) as session:
+        trace = session.profile({"v0": normal(4, WIDTH)}, runs=1)
+        assert not any(task.is_compiled for task in session._engine.usual.tasks)
+    assert (op, kernels) in {(row.op, row.kernel) for row in trace.node_times()}
+    assert {node["kernel"] for node in trace.plan.graph.nodes.values()} == {kernels}
+
+
 def triple(x):
     """The workers cannot import this module."""
     return scaled(x, 3)
