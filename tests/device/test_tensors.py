@@ -1,6 +1,7 @@
 """A back end's own tensors stay on its device, and it is synchronized, closed and given options."""
 
 import copy
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -160,6 +161,21 @@ def test_closing_and_changing_providers_close_the_back_end_once():
     session.close()
     assert (first.log.count(CLOSED), second.log.count(CLOSED)) == (1, 1)
     assert plan.graph.nodes["first"]["device"] == "opaque"
+
+
+@pytest.mark.parametrize("scheduler", ["threads", "synchronous"])
+def test_a_failed_run_does_not_delay_closing(scheduler):
+    model = parse("g (float[3] x, int64[1] i) => (y) { y = Gather(x, i) }")
+    session = flowrt.InferenceSession(model, options(device="opaque", scheduler=scheduler))
+    log = backend_of(session).log
+    gc.disable()
+    try:
+        with pytest.raises(InvalidArgument):
+            session.run(None, {"x": normal(3), "i": np.array([7])})
+        session.close()
+        assert log[-1] == CLOSED
+    finally:
+        gc.enable()
 
 
 def test_a_copy_of_a_session_keeps_the_back_end_open():

@@ -36,9 +36,8 @@ class TaskGroup:
         """At most `threads` tasks run at a time."""
         local = import_dask("dask.local")
         try:
-            if scheduler == "synchronous":
-                return list(local.get_sync(graph, keys))
-            return list(local.get_async(self._submit, threads, graph, keys, chunksize=1))
+            pool = (self._call, 1) if scheduler == "synchronous" else (self._submit, threads)
+            return list(local.get_async(*pool, graph, keys, chunksize=1, pack_exception=_reraise))
         except BaseException:
             self.stopped = True
             for lock in self._running:
@@ -46,6 +45,11 @@ class TaskGroup:
                     pass
             del self._outcomes  # The siblings' errors refer back to this group.
             raise
+
+    def _call(self, task: Callable[..., Any], *arguments: Any) -> "_Outcomes":
+        """Dask's `get_sync` would keep an error in a reference cycle: see `_reraise`."""
+        self._outcomes.add(task, arguments)
+        return self._outcomes
 
     def _submit(self, task: Callable[..., Any], *arguments: Any) -> "_Outcomes":
         running = threading.Lock()
@@ -58,6 +62,12 @@ class TaskGroup:
 
         _pool.submit(run)
         return self._outcomes
+
+
+def _reraise(error: BaseException, dumps: object) -> None:
+    """Dask's default keeps the error in a reference cycle, which delays closing the back ends."""
+    del error
+    raise
 
 
 class _Outcomes:
