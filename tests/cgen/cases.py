@@ -60,6 +60,25 @@ case(
     {"x": normal(2, 3, 9, 10), "r": normal(2, 21, 5, 7)},
     {"w": normal(21, 3, 3, 3), "b": normal(21)},
 )
+EPILOGUES = [
+    *(
+        f"{op}(_)"
+        for op in ("Relu", "Sigmoid", "Tanh", "HardSwish", "Softplus", "Softsign", "Gelu")
+    ),
+    *(f"{op}<alpha=0.7>(_)" for op in ("Elu", "Selu", "HardSigmoid", "Swish", "ThresholdedRelu")),
+    'Gelu<approximate="tanh">(_)',
+]
+case(
+    "each activation after a product and its bias",
+    ", ".join(f"y{i}" for i in range(len(EPILOGUES))),
+    " ".join(
+        f"p{i} = Gemm(x, w{i}, b)  y{i} = {activation.replace('_', f'p{i}')}"
+        for i, activation in enumerate(EPILOGUES)
+    ),
+    {"x": normal(3, 5)},
+    {"b": normal(4)} | {f"w{i}": normal(5, 4, seed=i) for i in range(len(EPILOGUES))},
+    opset=24,
+)
 case(
     "depthwise, grouped and pointwise convs in a row",
     "y",

@@ -6,6 +6,7 @@ portable pipeline: the CPU back end and C export, which have such kernels, each 
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -80,6 +81,7 @@ def as_activation(graph: Graph, node: Node) -> Term | None:
     names = node.operator.epilogue
     if names is None or not all_float32(graph, node.inputs):
         return None
+    params: list[Any]
     if node.op == "Clip" and node.operator.since >= 11:
         params = [_bound(graph, node.input(i), limit) for i, limit in ((1, -_MAX), (2, _MAX))]
     else:

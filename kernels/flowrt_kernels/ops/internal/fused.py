@@ -12,13 +12,13 @@ from flowrt_kernels.ops.common.epilogues import activate, parameter_names
 from flowrt_kernels.ops.common.row_rules import aligned, leading
 from flowrt_kernels.ops.common.shape_rules import broadcasting
 from flowrt_kernels.ops.common.summation import long_product
-from flowrt_kernels.ops.internal.portable import DOMAIN, attention
+from flowrt_kernels.ops.internal.portable import DOMAIN, attention, internal_op
 from flowrt_kernels.ops.linalg.matrices import matmul_shape
 from flowrt_kernels.ops.quantization.products import exact_product, matrix_weights
 from flowrt_kernels.ops.quantization.quantize import encode
 from flowrt_kernels.ops.spatial.convolution import conv, infer_conv
 from flowrt_kernels.ops.spatial.windows import Ints
-from flowrt_kernels.registry import Call, Shapes, op, require_operator
+from flowrt_kernels.registry import Call, Shapes, require_operator
 from flowrt_kernels.specs import Spec
 
 Params = Sequence[float | str]
@@ -36,13 +36,7 @@ def _infer_linear(call: Call) -> Spec:
     return Spec(x.dtype, (*x.shape[:-1], w.shape[0 if call.attributes["transposed"] else 1]))
 
 
-@op(
-    "Linear",
-    domain=DOMAIN,
-    infer=_infer_linear,
-    rows=aligned(0, 3, core=1),
-    flops=flop_rules.matmul,
-)
+@internal_op("Linear", infer=_infer_linear, rows=aligned(0, 3, core=1), flops=flop_rules.matmul)
 def linear(
     x: Array,
     w: Array,
@@ -59,7 +53,7 @@ def linear(
     return _finish(y if bias is None else y + bias, residual, activation, activation_params)
 
 
-@op("FusedConv", domain=DOMAIN, infer=infer_conv, rows=leading(0, 3), flops=flop_rules.conv)
+@internal_op("FusedConv", infer=infer_conv, rows=leading(0, 3), flops=flop_rules.conv)
 def fused_conv(
     x: Array,
     w: Array,
@@ -86,9 +80,8 @@ def _infer_quantized_linear(call: Call) -> Spec:
     return Spec(FLOAT32, matmul_shape(call[0].shape, call[1].shape))
 
 
-@op(
+@internal_op(
     "QuantizedLinear",
-    domain=DOMAIN,
     infer=_infer_quantized_linear,
     rows=aligned(0, 3, core=1),
     flops=flop_rules.matmul,
@@ -116,7 +109,7 @@ def _infer_attention(call: Call) -> Spec | Sequence[Spec]:
     return require_operator("Attention", DOMAIN).infer(call)
 
 
-@op("GuardedAttention", domain=DOMAIN, infer=_infer_attention, flops=flop_rules.attention)
+@internal_op("GuardedAttention", infer=_infer_attention, flops=flop_rules.attention)
 def guarded_attention(
     q: Array, k: Array, v: Array, bias: Array | None = None, /, *, scale: float
 ) -> Array:
@@ -163,9 +156,8 @@ def _formula_flops(node: Shapes) -> int:
     return len(node.attributes["terms"]) * math.prod(node.output)
 
 
-@op(
+@internal_op(
     "Elementwise",
-    domain=DOMAIN,
     infer=_infer_formula,
     rows=row_rules.elementwise,
     kind="elementwise",

@@ -1,6 +1,7 @@
 """Operators that no model holds: rewrites make them, and every device may rely on their meaning."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from flowrt_kernels.sizes import Dim, Formula, Shape, Size
 from flowrt_kernels.specs import Spec
 
 DOMAIN = "flowrt"
+internal_op = partial(op, domain=DOMAIN)
 
 
 def _evaluate(formulas: Sequence[Formula], shapes: Sequence[Shape | None]) -> list[Dim]:
@@ -34,7 +36,7 @@ def _sizes_spec(call: Call) -> Spec:
     return Spec(dtype, shape, content.reshape(shape))
 
 
-@op("Sizes", domain=DOMAIN, infer=_sizes_spec, kind="shape")
+@internal_op("Sizes", infer=_sizes_spec, kind="shape")
 def compute_sizes(
     *sources: Array, formulas: Sequence[Formula], shape: tuple[int, ...], to: int
 ) -> Array:
@@ -51,12 +53,8 @@ def _attention_spec(call: Call) -> Spec:
     return Spec(call[0].dtype, None if leading is None else (*leading, q[-2], v[-1]))
 
 
-@op(
-    "Attention",
-    domain=DOMAIN,
-    infer=_attention_spec,
-    rows=aligned(0, 1, 2, 3, core=2),
-    flops=flop_rules.attention,
+@internal_op(
+    "Attention", infer=_attention_spec, rows=aligned(0, 1, 2, 3, core=2), flops=flop_rules.attention
 )
 def attention(q: Array, k: Array, v: Array, bias: Array | None = None, /, *, scale: float) -> Array:
     """softmax(scale * q @ k^T + bias) @ v, on float32.
