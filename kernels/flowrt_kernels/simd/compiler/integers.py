@@ -120,6 +120,10 @@ def less(a: Int32Vector, b: Int32Vector) -> Mask: ...
 def select_integers(mask: Mask, if_true: Int32Vector, if_false: Int32Vector) -> Int32Vector: ...
 
 
+def look_up(table: Bytes, codes: ByteVector) -> ByteVector:
+    """`table[code]` for each of the codes. The table has 256 entries."""
+
+
 def integer_total(x: Int32Vector) -> int:
     """The sum of the lanes, which wraps at 32 bits."""
 

@@ -122,3 +122,19 @@ def test_bfloat16_products_are_summed_in_float32(run, rng):
 
     a, b = rng.standard_normal((2, LANES, 2)).astype(ml_dtypes.bfloat16)
     assert_allclose(run(launch, a, b), 1 + (a.astype("f8") * b.astype("f8")).sum(1), atol=1e-6)
+
+
+@kernel
+def _look_up(lo: int, hi: int, thread: int, table: Bytes, x: Bytes, y: Bytes) -> None:
+    for at in range(0, 256, 4 * LANES):
+        i.store_bytes(y + at, i.look_up(table, i.load_bytes(x + at)))
+
+
+def test_every_code_finds_its_entry(run, rng):
+    def launch(tape, table, x):
+        y = tape.empty(x.shape, x.dtype)
+        tape.call(_look_up, 1, table, x, y, work=0)
+        return y
+
+    table, x = (rng.permutation(256).astype(np.uint8) for _ in range(2))
+    assert_array_equal(run(launch, table, x), table[x])

@@ -41,6 +41,7 @@ _FEATURE, _BYTE_PAIRS, _HALF_PAIRS = {
     8: ("avx2", "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
     16: ("avx512bw", "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
 }[LANES]
+_BYTE_SHUFFLE = {4: "ssse3.pshuf.b.128", 8: "avx2.pshuf.b", 16: "avx512.pshuf.b.512"}[LANES]
 _BITS = 32 * LANES
 
 
@@ -159,6 +160,34 @@ primitive(integers.smaller)(_extreme("min"))
 primitive(integers.less)(lambda builder, a, b: builder.icmp_signed("<", a, b))
 primitive(integers.select_integers)(Builder.select)
 primitive(integers.integer_total)(lambda b, x: b.sext(reduction(Builder.add)(b, x), I64))
+
+
+@primitive(integers.look_up)
+def _look_up(builder: Builder, table: Value, codes: Value) -> Value:
+    def entries(start: int, count: int) -> Value:
+        kind = ir.VectorType(BYTES.element, count)
+        address = builder.bitcast(builder.gep(table, [I64(start)]), kind.as_pointer())
+        row = builder.load(address, align=1)
+        return shuffle(builder, row, row, [lane % count for lane in range(BYTES.count)])
+
+    # One instruction looks up the low bits in part of the table. The high bits choose the part.
+    if LANES == 16 and host.has("avx512vbmi"):
+        name = "llvm.x86.avx512.vpermi2var.qi.512"
+        halves = [(entries(at, 64), codes, entries(at + 64, 64)) for at in (0, 128)]
+        parts = [intrinsic(builder, name, BYTES, *half) for half in halves]
+    elif host.has(_FEATURE):
+        name, low = f"llvm.x86.{_BYTE_SHUFFLE}", builder.and_(codes, _repeated(BYTES, 15))
+        parts = [intrinsic(builder, name, BYTES, entries(at, 16), low) for at in range(0, 256, 16)]
+    else:
+        for lane in map(I32, range(BYTES.count)):
+            code = builder.zext(builder.extract_element(codes, lane), I64)
+            codes = builder.insert_element(codes, builder.load(builder.gep(table, [code])), lane)
+        return codes
+    while len(parts) > 1:
+        bit = builder.shl(codes, _repeated(BYTES, len(parts).bit_length() - 2))
+        odd = builder.icmp_signed("<", bit, BYTES(None))
+        parts = [builder.select(odd, parts[i + 1], parts[i]) for i in range(0, len(parts), 2)]
+    return parts[0]
 
 
 # Products
