@@ -18,6 +18,7 @@ from flowrt.errors import InvalidArgument
 from flowrt.schedule.runner import Runner, make_runner
 
 WORKER_WAIT = 30.0
+_PRECISIONS = ("float32", "int8", "bfloat16")
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -66,6 +67,8 @@ class SessionOptions(PyFlameSessionNames):
     strict_math: bool = False
     kernels: str = "vector"
     """Or "numpy", for the plain operators that the vector kernels are tested against."""
+    precision: str = "float32"
+    """Or "int8" or "bfloat16": large float32 products on the CPU trade accuracy for speed."""
 
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     enable_profiling: bool = False
@@ -205,6 +208,10 @@ def settings_from(options: SessionOptions, rewrites: Collection[str]) -> Setting
         )
     if not isinstance(options.kernels, str) or options.kernels not in ("vector", "numpy"):
         raise InvalidArgument(f"kernels must be 'vector' or 'numpy', got {options.kernels!r}")
+    if not isinstance(options.precision, str) or options.precision not in _PRECISIONS:
+        raise InvalidArgument(
+            f"precision must be 'float32', 'int8' or 'bfloat16', got {options.precision!r}"
+        )
     given = options.backend_options
     if not isinstance(given, Mapping) or not all(
         isinstance(name, str) and ":" not in name and isinstance(own, Mapping)
@@ -222,6 +229,7 @@ def settings_from(options: SessionOptions, rewrites: Collection[str]) -> Setting
         disabled_rewrites=frozenset(options.disabled_rewrites),
         strict_math=bool(options.strict_math),
         kernels=options.kernels,
+        precision=options.precision,
         fabric=None if options.fabric is None else os.fspath(options.fabric),
         wafer_dtype=options.wafer_dtype,
     )

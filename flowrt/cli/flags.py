@@ -51,6 +51,9 @@ class SessionFlags:
         float, Option(min=0, help="Seconds to wait for a cluster to have workers.")
     ] = WORKER_WAIT
     kernels: Annotated[str, Option(help="vector, or numpy for the plain operators.")] = "vector"
+    precision: Annotated[
+        str, Option(help="float32, or int8 or bfloat16 for faster, less accurate products.")
+    ] = "float32"
 
     def open(self, model: str) -> InferenceSession:
         options = asdict(self)

@@ -79,8 +79,9 @@ class Job:
         parts = {name: source.selection for name, source in self._sources.items()}
         fabric = identity.file_digest(settings.fabric)
         placement = [*map(list, settings.placement)]
-        # The default is left out, so that state saved without this key still matches.
+        # Defaults are left out, so that state saved without these keys still matches.
         kernels = {} if settings.kernels == "vector" else {"choice of kernels": settings.kernels}
+        precision = {} if settings.precision == "float32" else {"precision": settings.precision}
         return {
             "model": [identity.model_digest(model), identity.attributes_digest(model)],
             "input": {n: [digests[p], parts.get(n, "")] for n, (p, _) in self._inputs.items()},
@@ -88,6 +89,7 @@ class Job:
             "batch size": self.batch_size,
             "device": [settings.device, placement, fabric, settings.wafer_dtype],
             **kernels,
+            **precision,
         }
 
     def run(self, on_progress: Callable[[int], None], *, overwrite: bool = False) -> None:

@@ -20,6 +20,8 @@ class Settings:
     wafer_dtype: str = "float32"
     kernels: str = "vector"
     """Or "numpy", for the plain operators on the CPU."""
+    precision: str = "float32"
+    """Or "int8" or "bfloat16", for the CPU's large products of float32 weights."""
     backend_options: Mapping[str, Mapping[str, Any]] = field(default_factory=dict, hash=False)
     """The options that were given for each back end, by its name."""
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)

@@ -92,6 +92,7 @@ def test_a_wrong_call_names_its_cause(names, feeds, kind, message):
         ({"device": "gpu"}, "unknown device 'gpu'"),
         ({"disabled_rewrites": {"fuse_everything"}}, "no rewrite 'fuse_everything'"),
         ({"kernels": "simd"}, "kernels must be 'vector' or 'numpy', got 'simd'"),
+        ({"precision": "int4"}, "precision must be 'float32', 'int8' or 'bfloat16', got 'int4'"),
         ({"disabled_rewrites": "fuse_bias"}, "set of names"),
     ],
 )

@@ -276,3 +276,12 @@ def test_the_choice_of_kernels_counts(job, first, then):
     assert ("kernels" in STATE.read_text()) == (first == "numpy")
     assert_refused(job("x.npy", f"--kernels={then}"), "choice of kernels")
     assert_resumed(job("x.npy", f"--kernels={first}"))
+
+
+@pytest.mark.parametrize(("first", "then"), [("float32", "int8"), ("int8", "float32")])
+def test_the_precision_counts(job, first, then):
+    np.save("x.npy", X)
+    job("x.npy", f"--precision={first}", stop=True)
+    assert ("precision" in STATE.read_text()) == (first == "int8")
+    assert_refused(job("x.npy", f"--precision={then}"), "precision")
+    assert_resumed(job("x.npy", f"--precision={first}"))
