@@ -43,7 +43,7 @@ class FeedChecker:
             if name in self._declared
         }
         shapes = tuple([(name, getattr(value, "shape", None)) for name, value in values.items()])
-        variant = self._seen.get(shapes)
+        variant = self._seen.peek(shapes)
         if variant is None:
             variant = self.variant_for(values, {n: s for n, s in shapes if s is not None})
             self._seen.put(shapes, variant)

@@ -52,7 +52,9 @@ class Executable:
         """Why a run cannot be split among threads or workers, or None if it can."""
         self._writers = {name: task.name for task in self.tasks for name in task.outputs}
         self._dask_graphs: dict[int, dict[str, Any]] = {}
-        self._direct = len(self.tasks) == 1 and list(self.tasks[0].outputs) == graph.outputs
+        given = {v: i for i, v in enumerate(self.tasks[0].outputs)} if len(self.tasks) == 1 else {}
+        # If one task gives every output, it is called directly. These are their places in its list.
+        self._direct = [given[v] for v in graph.outputs] if {*graph.outputs} <= {*given} else []
 
     def compile(self) -> None:
         for task in self.tasks:
@@ -74,7 +76,8 @@ class Executable:
         """The plan's outputs. They may still share memory with feeds, weights or each other."""
         if self._direct:
             task = self.tasks[0]
-            return task.run([feeds[name] for name in task.inputs], run)
+            results = task.run([feeds[name] for name in task.inputs], run)
+            return [results[index] for index in self._direct]
         if len(self.tasks) < 2:
             return self.outputs(feeds, [task(run, feeds) for task in self.tasks])
         return self.run_shards([feeds], run, scheduler)[0]

@@ -1,7 +1,7 @@
 """A cache with a budget, for results whose number or size depends on what a model is fed."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 from flowrt_kernels.locks import ForkSafeLock
@@ -17,28 +17,29 @@ class BoundedCache(Generic[_Value]):
 
     def __init__(self, budget: int) -> None:
         self._budget = budget
-        self._entries: OrderedDict[Hashable, tuple[_Value, int]] = OrderedDict()
+        self._values: OrderedDict[Hashable, _Value] = OrderedDict()
+        self._sizes: dict[Hashable, int] = {}
         self._lock = ForkSafeLock()
         self.size = 0
+        self.peek: Callable[[Hashable], _Value | None] = self._values.get
+        """As `get`, but it does not count as a use. It is several times quicker."""
 
     def get(self, key: Hashable) -> _Value | None:
         try:
-            self._entries.move_to_end(key)
-            return self._entries[key][0]
+            self._values.move_to_end(key)
+            return self._values[key]
         except KeyError:
             return None
 
     def put(self, key: Hashable, value: _Value, size: int = 1) -> _Value:
         with self._lock:
-            self.size += size - self._entries.pop(key, (value, 0))[1]
-            while self.size > self._budget and self._entries:
-                self.size -= self._entries.popitem(last=False)[1][1]
-            self._entries[key] = value, size
+            self.discard(key)
+            while self.size + size > self._budget and self._values:
+                self.size -= self._sizes.pop(self._values.popitem(last=False)[0], 0)
+            self._sizes[key], self._values[key], self.size = size, value, self.size + size
         return value
 
     def discard(self, key: Hashable) -> None:
         with self._lock:
-            self.size -= self._entries.pop(key, (None, 0))[1]
-
-    def __len__(self) -> int:
-        return len(self._entries)
+            self._values.pop(key, None)
+            self.size -= self._sizes.pop(key, 0)

@@ -84,7 +84,7 @@ class LocalRunner:
             *feeds,
             *[getattr(value, "shape", None) for value in feeds.values()],
         )
-        choice = executable.choices.get(key)
+        choice = executable.choices.peek(key)
         if choice is None:
             choice, shapes = (False, 1), shapes_of(feeds)
             if self._shards > 1 or self._might_gain(executable, shapes, threads):

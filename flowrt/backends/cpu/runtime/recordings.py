@@ -52,7 +52,7 @@ class Recordings:
         self._owner = object()
 
     def get(self, shapes: Hashable) -> SegmentRecording | None:
-        return self._cache.get((self._owner, shapes))
+        return self._cache.peek((self._owner, shapes))
 
     def put(self, shapes: Hashable, recorded: SegmentRecording, size: int) -> None:
         self._keys.append((self._owner, shapes))
