@@ -30,6 +30,8 @@ class Weight:
     load: Callable[[], Array]
     steps: int = 0
     """How many `derived` computations one read runs."""
+    original: Weight | None = None
+    """The weight that this one is a reshape of."""
 
     @staticmethod
     def of(array: Array, key: str | None = None) -> Weight:
@@ -53,6 +55,14 @@ class Weight:
         steps = 1 + sum(source.steps for source in sources)
         weight = Weight(key, dtype, shape, lambda: compute(*(s.read() for s in sources)), steps)
         return weight if steps <= _MAX_STEPS else Weight.of(weight.read(), key)
+
+    def reshaped(self, shape: tuple[int, ...]) -> Weight:
+        """Any chain of reshapes that ends in one shape gives the same key."""
+        original = self.original or self
+        if shape == original.shape:
+            return original
+        key, load = digest("reshape", original.key, shape), original.read
+        return Weight(key, self.dtype, shape, lambda: load().reshape(shape), self.steps, original)
 
     def read(self) -> Array:
         """The elements, read-only. They may come from disk on every call: keep what you need."""

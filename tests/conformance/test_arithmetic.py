@@ -210,6 +210,7 @@ ONE_NODE = [
 
 # Operators that only rewrites make: nodes that become each one, an input, and the multiply-adds.
 WEIGHTS = {"b": B, "qb": QB, "filters": FILTERS, "zero": np.float32(0)}
+WEIGHTS |= {"blocks": codes(7, 1, 8), "scales": normal(7)}
 SOFTMAX = "t = Transpose<perm=[0,1,3,2]>(x)\n s = MatMul(x, t)\n p = Softmax(s)\n"
 FUSED = {
     "Linear": ("p = MatMul(x, b)\n y = Relu(p)", A, 105),
@@ -220,6 +221,7 @@ FUSED = {
         A,
         105,
     ),
+    "BlockLinear": (f"y = {MS}MatMulNBits<K=5, N=7, block_size=16>(x, blocks, scales)", A, 105),
     "Attention": (SOFTMAX + "y = MatMul(p, x)", Q4, 3 * PER_KEY),
     "GuardedAttention": (
         SOFTMAX + "n = IsNaN(p)\n g = Where(n, zero, p)\n y = MatMul(g, x)",

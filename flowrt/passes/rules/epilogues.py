@@ -18,8 +18,10 @@ from flowrt_kernels.ops.internal.fused import Term
 from flowrt_kernels.sizes import Dim
 
 LINEAR, QUANTIZED_LINEAR, FUSED_CONV = "flowrt.Linear", "flowrt.QuantizedLinear", "flowrt.FusedConv"
+BLOCK_LINEAR = "flowrt.BlockLinear"
 # Each product that takes an epilogue, and the operator that it then becomes.
-_FUSED_FORM = {"Conv": FUSED_CONV} | {op: op for op in (LINEAR, QUANTIZED_LINEAR, FUSED_CONV)}
+_ON_CODES = (QUANTIZED_LINEAR, BLOCK_LINEAR)
+_FUSED_FORM = {"Conv": FUSED_CONV} | {op: op for op in (LINEAR, FUSED_CONV, *_ON_CODES)}
 BIAS, RESIDUAL = 2, 3
 
 # Packing holds a matrix twice for a moment. A larger one is used as it is.
@@ -109,7 +111,7 @@ def _open_product(graph: Graph, value: str, reader: Node) -> Node | None:
     node = sole_source(graph, value, reader)
     if node is None or node.op not in _FUSED_FORM or node.attributes.get("activation"):
         return None
-    return node if node.op == QUANTIZED_LINEAR or all_float32(graph, node.inputs) else None
+    return node if node.op in _ON_CODES or all_float32(graph, node.inputs) else None
 
 
 def _products_added_to(graph: Graph, add: Node) -> Iterator[tuple[Node, str]]:
@@ -139,5 +141,10 @@ def is_row(graph: Graph, value: str, columns: Dim, most_axes: int) -> bool:
     return shape[-1] == columns and all(size == 1 for size in shape[:-1])
 
 
+def column_axis(linear: Node) -> int:
+    """The axis of a product's weights that becomes the last axis of its result."""
+    return 0 if linear.op == BLOCK_LINEAR or linear.attributes.get("transposed") else 1
+
+
 def column_count(graph: Graph, linear: Node) -> int:
-    return graph.constants[linear.inputs[1]].shape[0 if linear.attributes.get("transposed") else 1]
+    return graph.constants[linear.inputs[1]].shape[column_axis(linear)]

@@ -18,10 +18,11 @@ from flowrt_kernels.specs import Value
 # The driver's budget limits the sum of all results.
 MAX_GROWN_ELEMENTS = 2**20
 
+_RESHAPES = ("Flatten", "Reshape", "Squeeze", "Unsqueeze")
 # Once their shapes are inferred these cannot fail, so they can wait until a back end reads them.
 _CANNOT_FAIL = (
-    *("Add", "Cast", "Concat", "ConstantOfShape", "Expand", "Flatten", "Mul", "Neg", "Reshape"),
-    *("Slice", "Squeeze", "Sub", "Tile", "Transpose", "Unsqueeze"),
+    *("Add", "Cast", "Concat", "ConstantOfShape", "Expand", "Mul", "Neg"),
+    *("Slice", "Sub", "Tile", "Transpose", *_RESHAPES),
 )
 # Their sizes depend on the data, but are in proportion to their inputs'.
 _BOUNDED = ("Compress", "NonZero", "Unique")
@@ -50,6 +51,9 @@ def fold_constants(graph: Graph, node: Node) -> Proposal:
     sources = [graph.constants[value] for value in node.reads]
     if _can_wait(graph, node):
         spec = graph.spec(node.outputs[0])
+        if is_op(node, *_RESHAPES):
+            reshaped = sources[0].reshaped(spec.static_shape or ())
+            return Replace([node], constants={node.outputs[0]: reshaped})
         weight = Weight.derived(
             _recipe(node, 0),
             lambda *arrays: _evaluate(node, arrays)[0],

@@ -1,14 +1,9 @@
-"""Products of 8-bit codes, products with block-quantized weights, and dynamic quantization."""
-
-import numpy as np
+"""Products of 8-bit codes, and dynamic quantization."""
 
 from flowrt.backends.cpu.lowerings.formulas import fused_activation
-from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lowering
+from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
 from flowrt.backends.cpu.rewrites.quantized import has_constant_codes
-from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.quantization.packing import split_bytes
 from flowrt_kernels.simd.kernels.pointwise.quantize import dynamic_quantize
-from flowrt_kernels.simd.kernels.products.block_gemm import block_matmul, pack_blocks
 from flowrt_kernels.simd.kernels.products.integer_gemm import (
     PackedCodes,
     integer_matmul,
@@ -53,41 +48,3 @@ def quantized_linear(site: Site) -> Lowered:
 def dynamic_quantization(site: Site) -> Lowered:
     site.require_float32()
     return Lowered(dynamic_quantize, site.inputs(0))
-
-
-@lowering("com.microsoft.MatMulNBits")
-def block_product(site: Site) -> Lowered:
-    get, node = site.node.attribute, site.node
-    depth, columns, size, bits = get("K"), get("N"), get("block_size"), get("bits")
-    weight, scales = site.constant(1, "weights"), site.constant(2, "scales")
-    zero = site.constant(3, "zero points") if node.input(3) else None
-    site.require_float32(0, 2, 5)
-    site.require_type(np.dtype(np.uint8), 1)
-    site.require(not node.input(4), "it has group indices")
-    site.require(not get("weight_prepacked"), "its weights are packed for another runtime")
-    site.require(bits in (4, 8), f"its weights have {bits} bits, not 4 or 8")
-    site.require(size >= 16 and size.bit_count() == 1, "its block_size is not 16, 32, 64 or so on")
-    blocks = -(-depth // size)
-    sizes = columns * blocks * size * bits // 8, columns * blocks
-    fits = min(depth, columns) >= 1 and (weight.size, scales.size) == sizes
-    site.require(fits, "its weights or scales do not fit K and N")
-    site.require(not node.input(5) or site.spec(5).shape == (columns,), "its bias is not a row")
-    zeros = _zero_points(None if zero is None else zero.read(), columns, blocks, bits)
-    factors = scales.read().reshape(columns, blocks)
-    packed = site.weights.form(
-        weight,
-        ("blocks", depth, size, bits, scales.key, zero and zero.key),
-        lambda w: pack_blocks(w.reshape(columns, blocks, -1), factors, zeros, depth, bits),
-    )
-    return Lowered(lambda tape, x, b: block_matmul(tape, x, packed, bias=b), site.inputs(0, 5))
-
-
-def _zero_points(stored: Array | None, columns: int, blocks: int, bits: int) -> Array:
-    """One for each column and block."""
-    if stored is None:
-        return np.full((columns, blocks), 2 ** (bits - 1), np.uint8)
-    is_packed = stored.dtype == np.uint8
-    if stored.size != columns * (-(-blocks * bits // 8) if is_packed else blocks):
-        raise Refusal("its zero points have the wrong size")
-    rows = stored.reshape(columns, -1)
-    return split_bytes(rows, bits)[:, :blocks] if is_packed else rows

@@ -6,11 +6,12 @@ import numpy as np
 
 from flowrt.backends.cpu.lowerings.formulas import FORMULA_OPS, Formula, as_formula
 from flowrt.backends.cpu.lowerings.trees import split_tree_ensemble
-from flowrt.backends.cpu.rewrites import quantized
+from flowrt.backends.cpu.rewrites import blocks, quantized
 from flowrt.backends.cpu.rewrites.attention import fuse_nan_guard
+from flowrt.backends.cpu.rewrites.joining import join_block_linears, join_linears
 from flowrt.backends.cpu.rewrites.subnormals import flush_subnormal_bias
-from flowrt.graph import Graph, Node, Weight
-from flowrt.passes import Builder, Proposal, Replace, rule
+from flowrt.graph import Graph, Node
+from flowrt.passes import Builder, Proposal, rule
 from flowrt.passes.matching import all_float32, producer
 from flowrt.passes.rules import epilogues
 from flowrt.passes.rules.epilogues import BIAS, LINEAR, RESIDUAL, column_count, is_row, sole_source
@@ -18,8 +19,6 @@ from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.ops.internal.fused import Term
 from flowrt_kernels.simd.kernels.pointwise.activation import BY_OPERATOR
 
-# Joining pays by saving a wait between threads, which only matters for small products.
-_MOST_JOINED_BYTES = 16 * 2**20
 _MOST_TERMS = 24
 
 
@@ -63,43 +62,6 @@ def open_batch_norm(graph: Graph, node: Node) -> Proposal:
 fuse_activation = replace(epilogues.fuse_activation, roots=frozenset(BY_OPERATOR))
 
 
-@rule(LINEAR)
-def join_linears(graph: Graph, node: Node) -> Proposal:
-    """Products of one input, such as attention's query, key and value, become one wider product."""
-    x = node.inputs[0]
-
-    def is_twin(other: Node) -> bool:
-        return (
-            (other.op, other.inputs[0], len(other.inputs)) == (LINEAR, x, len(node.inputs))
-            and other.attributes == node.attributes
-            and len(other.inputs) <= RESIDUAL
-            and all(value in graph.constants for value in other.inputs[1:])
-            and _depth(graph, other) == _depth(graph, node)
-            and all(
-                graph.constants[b].size == column_count(graph, other) for b in other.inputs[BIAS:]
-            )
-        )
-
-    twins = sorted(filter(is_twin, graph.consumers(x)), key=lambda twin: twin.position)
-    matrices = [graph.constants[twin.inputs[1]] for twin in twins]
-    if len(twins) < 2 or node not in twins or sum(w.nbytes for w in matrices) > _MOST_JOINED_BYTES:
-        return None
-    widths = [column_count(graph, twin) for twin in twins]
-    axis = 0 if node.attribute("transposed") else 1
-    shape = (sum(widths), _depth(graph, node))[:: 1 - 2 * axis]
-    joined = [_concatenated(matrices, axis, shape)]
-    if node.input(BIAS):
-        biases = [graph.constants[twin.inputs[BIAS]] for twin in twins]
-        joined.append(_concatenated(biases, None, (sum(widths),)))
-    build = Builder(graph, twins[0])
-    wide = build.add(LINEAR, x, *map(build.constant, joined), **node.attributes)
-    build.add_many("Split", len(twins), wide, build.ints(widths), axis=-1)
-    product, split = build.nodes
-    outputs = tuple(twin.outputs[0] for twin in twins)
-    new = [replace(product, name=twins[0].name), replace(split, outputs=outputs)]
-    return Replace(twins, new, build.constants)
-
-
 @rule(*FORMULA_OPS)
 def fuse_elementwise(graph: Graph, node: Node) -> Proposal:
     """A chain of elementwise nodes becomes one pass, whose steps work on a block in cache."""
@@ -120,7 +82,8 @@ def fuse_elementwise(graph: Graph, node: Node) -> Proposal:
 # The CPU's rewrites, in order. The rules of a stage run together until none applies.
 STAGES = (
     (quantized.open_dynamic_product, quantized.open_integer_product, split_tree_ensemble),
-    (fuse_nan_guard,),
+    (fuse_nan_guard, blocks.make_block_linear, epilogues.fuse_bias),
+    (join_block_linears,),
     (quantized.make_quantized_linear, epilogues.make_linear, unflatten_linear, open_batch_norm),
     (epilogues.fuse_bias, epilogues.fuse_residual, fuse_activation),
     (join_linears, fuse_elementwise, flush_subnormal_bias),
@@ -131,16 +94,6 @@ NOT_STRICT = frozenset({flush_subnormal_bias.name})
 
 def _depth(graph: Graph, linear: Node) -> int:
     return graph.constants[linear.inputs[1]].shape[1 if linear.attribute("transposed") else 0]
-
-
-def _concatenated(parts: list[Weight], axis: int | None, shape: tuple[int, ...]) -> Weight:
-    return Weight.derived(
-        f"concatenate {axis}",
-        lambda *arrays: np.concatenate(arrays, axis),
-        *parts,
-        dtype=FLOAT32,
-        shape=shape,
-    )
 
 
 def _substituted(outer: Formula, value: str, inner: Formula) -> Formula:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.dtypes import FLOAT32, Array, DType
 from flowrt_kernels.ops.attention.rotary import rows_at
 from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.operands import replaced, require_shape
@@ -60,6 +60,23 @@ def _decode_rows(
     return values
 
 
+def has_int8_rows(accuracy_level: int, block_size: int, zero_type: DType | None) -> bool:
+    """Whether MatMulNBits rounds its input, which it does where a block's sum is then an int32."""
+    whole_zeros = zero_type is None or zero_type == np.uint8
+    return accuracy_level == 4 and whole_zeros and block_size <= 2**16
+
+
+def round_blocks(x: Array, size: int) -> Array:
+    """Round each block of a row to int8 codes times a scale, which makes its largest code 127.
+
+    A block with a NaN or an infinity becomes all NaN.
+    """
+    depth = x.shape[-1]
+    peaks = np.maximum.reduceat(np.abs(x), np.arange(0, depth, size), axis=-1)
+    peaks = np.where(np.isfinite(peaks), peaks, np.nan)[..., np.arange(depth) // size]
+    return np.rint(x / np.where(peaks > 0, peaks, 1) * 127) * (peaks / 127)
+
+
 def _infer_matmul_nbits(call: Call) -> Spec:
     weights = call.attributes["K"], call.attributes["N"]
     return Spec(call[0].dtype, matmul_shape(call[0].shape, weights))
@@ -86,7 +103,7 @@ def matmul_nbits(
     K: int,
     N: int,
     block_size: int,
-    accuracy_level: int = 0,  # the least precision allowed, which float32 always meets
+    accuracy_level: int = 0,  # the least precision allowed: 4 is int8, and the rest get float32
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Array:
@@ -99,8 +116,13 @@ def matmul_nbits(
         codes = split_bytes(_shaped(b, "B", N, blocks, block_size // _per_byte(bits)), bits)
         return _decode_rows(codes, scales, zero_points, g_idx, bits)[:, :K].T
 
-    # Empty weights stand for a projection that is left out.
-    y = matmul(widen(a), once(decode)) if b.size else np.zeros((*a.shape[:-1], N), FLOAT32)
+    if b.size:
+        x, w = widen(a), once(decode)
+        zero_type = None if zero_points is None else zero_points.dtype
+        rounds = g_idx is None and has_int8_rows(accuracy_level, block_size, zero_type)
+        y = matmul(round_blocks(x, block_size) if rounds and x.ndim else x, w)
+    else:  # Empty weights stand for a projection that is left out.
+        y = np.zeros((*a.shape[:-1], N), FLOAT32)
     return narrow(with_bias(y, None if bias is None else widen(bias)), a.dtype)
 
 

@@ -33,6 +33,16 @@ def test_matmul_nbits_variants():
     nbits(dtype=np.float16).matches(3e-3)
 
 
+def test_accuracy_level_4_rounds_each_block_of_a_row_to_int8():
+    x = np.zeros((2, 32), np.float32)
+    x[:, [0, 1, 16, 17]] = [[127, 1.4, 254, 3.2], [12.7, 0.14, 0, 0]]
+    ones = np.full((1, 2, 8), 0x99, u8), np.ones((1, 2), np.float32)
+    for level, sums in ((4, [[386], [12.8]]), (1, [[385.6], [12.84]])):
+        options = {"K": 32, "N": 1, "block_size": 16, "accuracy_level": level}
+        node = Node("com.microsoft.MatMulNBits", x, *ones, **options)
+        assert_match(node.run(), [np.float32(sums)], 1e-6)
+
+
 def test_groups_in_their_natural_order_change_nothing():
     zeros, groups = codes(u8, 6, 2), np.arange(80, dtype=np.int32) // 32
     assert_match(nbits(zeros, groups).run(), nbits(zeros).reference(), 1e-5)

@@ -2,11 +2,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from flowrt_kernels.ops.quantization.packing import split_bytes
 from flowrt_kernels.ops.quantization.quantize import dynamic_quantize_linear
 from flowrt_kernels.simd.kernels.pointwise import activation
 from flowrt_kernels.simd.kernels.pointwise.quantize import dynamic_quantize
-from flowrt_kernels.simd.kernels.products.block_gemm import block_matmul, pack_blocks
 from flowrt_kernels.simd.kernels.products.integer_gemm import integer_matmul, pack_codes
 
 SIZES = [(1, 1030, 70), (2, 515, 33), (130, 770, 100), (450, 65, 40)]
@@ -63,20 +61,3 @@ def test_dynamic_quantization_is_exact(run, rng, spoiler):
             expected = dynamic_quantize_linear(x)
         for got, wanted in zip(run(dynamic_quantize, x), expected, strict=True):
             assert_array_equal(got, wanted, strict=True)
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize("size", [16, 32, 512])
-def test_block_weights(run, rng, bits, size):
-    for m, k, n in every_size(rng):
-        blocks = -(-k // size)
-        stored = codes(rng, np.uint8, n, blocks, size * bits // 8)
-        scales = rng.standard_normal((n, blocks), np.float32) / 2**bits
-        zeros = rng.integers(0, 2**bits, (n, blocks))
-        w = ((split_bytes(stored, bits) - zeros[..., None]) * scales[..., None]).reshape(n, -1)
-        x, bias = rng.standard_normal((m, k), np.float32), rng.random(n, np.float32)
-        x[1:2, -1] = np.nan
-        packed = pack_blocks(stored, scales, zeros, k, bits)
-        got = run(block_matmul, x, packed, bias=bias, activation=activation.leaky_relu(0.5))
-        exact = x @ w[:, :k].T + bias
-        assert_allclose(got, np.maximum(exact, exact / 2), atol=1e-5 * k**0.5)
