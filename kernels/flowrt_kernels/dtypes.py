@@ -45,6 +45,8 @@ _CODES = {dtype: code for code, dtype in _BY_CODE.items()}
 _ONNX_NAMES: dict[DType, str] = {np.dtype(scalar): name for _, name, scalar in _TYPES}
 
 FLOAT32: DType = np.dtype(np.float32)
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 INT64: DType = np.dtype(np.int64)
 BOOL: DType = np.dtype(np.bool_)
 STRING: DType = np.dtype(object)

@@ -105,7 +105,7 @@ def test_a_wrong_numpy_operator_shows_against_onnxruntime(verify, monkeypatch):
     monkeypatch.setattr(
         Operator, "bind", lambda op, *rest: np.cos if op.name == "Sin" else bind(op, *rest)
     )
-    found = verify("--against", "onnxruntime")
+    found = verify("--against", "onnxruntime", "--kernels", "numpy")
     assert (found["cause"], found["first"]["node"]) == ("operator", "node '/net/layer.0/Sin' (Sin)")
 
 

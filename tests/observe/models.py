@@ -35,7 +35,7 @@ def model_of(nodes, outputs, width=8, **weights):
     return helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 18)])
 
 
-def chain(names, ops=("Sin",)):
+def chain(names, ops=("Asinh",)):
     values = ["x", *(f"v{index}" for index in range(len(names)))]
     nodes = [
         helper.make_node(ops[index % len(ops)], [values[index]], [values[index + 1]], name)

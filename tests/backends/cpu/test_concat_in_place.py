@@ -71,7 +71,7 @@ def test_results_match_and_belong_to_the_caller(case, monkeypatch):
 
 
 def test_a_joint_takes_no_room_in_an_earlier_segment(monkeypatch):
-    body = A + "s = Sin(a)\n b = Conv(s, point)\n y = Concat<axis=1>(a, b)"
+    body = A + "s = Asinh(a)\n b = Conv(s, point)\n y = Concat<axis=1>(a, b)"
     model, feeds = (
         parse(f"g (float[N,16,H,W] x) => (y) {{ {body} }}", **WEIGHTS),
         {"x": normal(1, 16, 5, 5)},

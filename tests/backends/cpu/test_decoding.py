@@ -75,7 +75,7 @@ def test_layers_that_fix_different_inputs_in_their_recordings_do_not_share():
     """
     text = f"""g (float[1,4] x1, float[p,4] past1, float[q,4] past2, float[1] d, float[r] e,
         int64[2] wanted) => (a1, b1, a2, b2, k1, k2, x3) {{
-        length = Shape(e)  size = Cast<to=1>(length)  data = Sin(d)
+        length = Shape(e)  size = Cast<to=1>(length)  data = Tan(d)
         {layer.format(i=1, next=2, a="size", b="data")}
         {layer.format(i=2, next=3, a="data", b="size")}
     }}"""

@@ -60,7 +60,7 @@ def test_bias_residual_and_activation_join_the_product(activation):
         ("p = MatMul(x, w)\n y = Add(p, p)", "y", "Add Linear"),
         ("p = MatMul(x, w)\n y = Relu(p)", "y p", "Linear Relu"),
         ("p = MatMul(x, w)\n r = Relu(p)\n y = Add(r, row)", "y", "Add Linear"),
-        ("p = MatMul(x, w)\n q = Sin(p)\n y = Add(p, q)", "y", "Add Linear Sin"),
+        ("p = MatMul(x, w)\n q = Tan(p)\n y = Add(p, q)", "y", "Add Linear Tan"),
         ("y = MatMul(x, w)\n z = MatMul(x, u)", "y z", "Linear Split"),
         ("y = Gemm(x, w, row)\n z = Gemm(x, u, short)", "y z", "Linear Split"),
         ("y = Gemm(x, w, row)\n z = MatMul(x, u)", "y z", "Linear Linear"),
@@ -158,8 +158,8 @@ def test_shapes_that_depend_on_data_are_recorded_again():
 
 
 def test_layouts_survive_a_numpy_step_between_native_ones():
-    body = "t = Transpose<perm=[0,2,1]>(x)\n a = Exp(t)\n b = Sin(a)\n y = MatMul(b, u)"
-    assert steps(body, shape=(3, 20, 9)) == ["Exp", "Linear", "Sin", "Transpose"]
+    body = "t = Transpose<perm=[0,2,1]>(x)\n a = Exp(t)\n b = Asinh(a)\n y = MatMul(b, u)"
+    assert steps(body, shape=(3, 20, 9)) == ["Asinh", "Exp", "Linear", "Transpose"]
 
 
 def test_more_shapes_than_the_cache_holds():

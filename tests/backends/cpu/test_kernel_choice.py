@@ -88,7 +88,7 @@ def test_a_matrix_is_packed_once_without_rewrites(monkeypatch):
     [
         ("y = Conv(x, x)", "Conv", "its weights are not constant"),
         ("d = Cast<to=11>(x)\n y = Softmax(d)", "Softmax", "an input is float64, where"),
-        ("y = Pow(x, x)", "Pow", "a constant exponent of 2 or 3"),
+        ("y = Pow(x, x)", "Pow", "a constant exponent of -1, 0.5, 2"),
         ("y = Hardmax(x)", "Hardmax", "Hardmax has no vector kernel"),
         ("y = Transpose(x)", "Transpose", "not worth a native call"),
         ("y, i = MaxPool<kernel_shape=[2]>(x)\n", "MaxPool", "it also gives indices"),

@@ -8,12 +8,23 @@ import numpy as np
 from flowrt.graph import Graph, Node
 from flowrt.passes.matching import all_float32
 from flowrt.passes.rules.epilogues import as_activation
-from flowrt_kernels.dtypes import FLOAT32
-from flowrt_kernels.ops.internal.fused import Term
+from flowrt_kernels.dtypes import BFLOAT16, FLOAT32
+from flowrt_kernels.ops.internal.fused import FLOAT_CASTS, Term
 from flowrt_kernels.simd.kernels.pointwise import formula
 from flowrt_kernels.simd.kernels.pointwise.activation import BY_OPERATOR, NONE, Activation
 
 _CODE_TERMS = {np.dtype(np.uint8): "ToUint8", np.dtype(np.int8): "ToInt8"}
+_CAST_TERMS = {dtype: name for name, dtype in FLOAT_CASTS.items()} | {np.dtype(bool): "ToBool"}
+
+# Other powers stay in NumPy: through a logarithm, one that should be whole would not be.
+_SQUARE, _ROOT = Term("Mul", (0, 0)), Term("Sqrt", (0,))
+_POWERS = {
+    -1: (Term("Reciprocal", (0,)),),
+    0.5: (_ROOT,),
+    2: (_SQUARE,),
+    3: (_SQUARE, Term("Mul", (1, 0))),
+    4: (_SQUARE, Term("Mul", (1, 1))),
+}
 
 
 class Formula(NamedTuple):
@@ -62,9 +73,10 @@ def _cast(graph: Graph, node: Node) -> Formula | None:
     source, target = graph.spec(node.inputs[0]).dtype, graph.spec(node.outputs[0]).dtype
     if source is None or (source != FLOAT32 and source not in formula.OTHER_TYPES):
         return None
-    if target == FLOAT32:
-        return _one_term("ToFloat", node)
-    return _one_term("ToBool", node) if target == np.bool else None
+    rounds_twice = target == BFLOAT16 and source.kind == "i" and source.itemsize > 1
+    if target is None or target not in _CAST_TERMS or rounds_twice:
+        return None
+    return _one_term(_CAST_TERMS[target], node)
 
 
 def _has_one_scale(graph: Graph, node: Node, codes: str) -> bool:
@@ -120,8 +132,7 @@ def _power(graph: Graph, node: Node) -> Formula | None:
     rank = graph.spec(node.inputs[0]).rank or 0
     if exponent is None or exponent.size != 1 or exponent.ndim > rank:
         return None
-    square = Term("Mul", (0, 0))
-    terms = {2: (square,), 3: (square, Term("Mul", (1, 0)))}.get(exponent.item())
+    terms = _POWERS.get(exponent.item())
     return Formula(node.inputs[:1], terms) if terms else None
 
 

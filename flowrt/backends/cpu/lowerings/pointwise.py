@@ -9,10 +9,10 @@ from flowrt_kernels.specs import MAX_CONTENT
 
 # What `as_formula` asks of the operators that need more than float32 inputs.
 _LIMITS = {
-    "Cast": "a cast to float32 or bool, from one of the usual types",
+    "Cast": "a cast to bool or a float of 16 or 32 bits, from one of the usual types",
     "Clip": "float32 and constant bounds, from opset 11 on",
     "DequantizeLinear": "8-bit codes and one float32 scale",
-    "Pow": "float32 and a constant exponent of 2 or 3",
+    "Pow": "float32 and a constant exponent of -1, 0.5, 2, 3 or 4",
     "PRelu": "float32 and a slope that is known to broadcast to the input",
     "QuantizeLinear": "8-bit codes and one float32 scale",
     "Where": "float32 values",

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import NamedTuple
 
 import numpy as np
 
-from flowrt_kernels.dtypes import FLOAT32, Array, DType
+from flowrt_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 from flowrt_kernels.ops.common import flop_rules, row_rules
 from flowrt_kernels.ops.common.epilogues import activate, parameter_names
 from flowrt_kernels.ops.common.row_rules import aligned, leading
@@ -129,8 +130,9 @@ class Term(NamedTuple):
     params: Params = ()
 
 
+FLOAT_CASTS = {"ToFloat": FLOAT32, "ToFloat16": FLOAT16, "ToBfloat16": BFLOAT16}
 _OTHER_TERMS: dict[str, Callable[..., Array]] = {
-    "ToFloat": lambda x: x.astype(FLOAT32),
+    **{name: methodcaller("astype", dtype) for name, dtype in FLOAT_CASTS.items()},
     "ToBool": lambda x: x.astype(bool),
     # These two take whole numbers, and saturate.
     "ToUint8": lambda x: encode(x, None, np.dtype(np.uint8)),
@@ -139,6 +141,7 @@ _OTHER_TERMS: dict[str, Callable[..., Array]] = {
 _TESTS = ("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "IsNaN", "ToBool")
 _RESULT_TYPES: dict[str, DType] = {
     **dict.fromkeys((*_TESTS, "And", "Or", "Not"), np.dtype(bool)),
+    **FLOAT_CASTS,
     "ToUint8": np.dtype(np.uint8),
     "ToInt8": np.dtype(np.int8),
 }

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from flowrt_kernels.ops.internal.fused import Term
+from flowrt_kernels.ops.internal.fused import FLOAT_CASTS, Term
 from flowrt_kernels.ops.internal.fused import elementwise as twin
 from flowrt_kernels.simd.kernels.pointwise.activation import BY_OPERATOR
 from flowrt_kernels.simd.kernels.pointwise.elementwise import evaluate
@@ -48,12 +48,48 @@ def test_small_results_keep_their_digits(run, op):
 @pytest.mark.parametrize("dtype", OTHER_TYPES)
 def test_other_types_are_read_exactly(run, rng, dtype):
     for shape in [*((size,) for size in range(34)), (3, 1100), (40, 1)]:
-        x = rng.integers(-(2**62), 2**62, shape).astype(dtype)
+        x = rng.integers(-(2**62), 2**62, shape)
+        x = (x / 2**50 if dtype in FLOAT_CASTS.values() else x).astype(dtype)
         x[rng.random(shape) < 0.3] = 0
         zeros = np.zeros((*shape[:-1], 5 if shape[-1] == 1 else 1), np.float32)
         got = check(run, [term("ToFloat", 0), term("Add", 1, 2)], [x, zeros])
         np.testing.assert_array_equal(got, x.astype(np.float32) + zeros)
         check(run, [term("ToBool", 0)], [x])
+
+
+@pytest.mark.parametrize("op", ["Sin", "Cos", "Atan"])
+def test_trigonometry_keeps_its_digits_at_any_angle(run, rng, op):
+    anywhere = rng.integers(0, 0x7F800000, 50_000, np.int32).view(np.float32)
+    near_zeros = np.float32(np.arange(40_000) * (np.pi / 2))
+    x = np.concatenate([anywhere, -anywhere, near_zeros, rng.random(9000, np.float32) * 9, [-0.0]])
+    x = x.astype(np.float32)
+    got = check(run, [term(op, 0)], [x])
+    exact = {"Sin": np.sin, "Cos": np.cos, "Atan": np.arctan}[op](x.astype(np.float64))
+    np.testing.assert_allclose(got, exact, rtol=5e-7)
+    np.testing.assert_array_equal(np.signbit(got), np.signbit(exact))
+
+
+@pytest.mark.parametrize("op", ["ToFloat16", "ToBfloat16"])
+def test_16_bit_floats_round_as_numpy_does(run, rng, op):
+    def assert_same(terms, x):
+        program = assemble(terms, [x.dtype])
+        got = run(lambda tape, x: evaluate(tape, program, [x]), x)
+        expected = twin(x, terms=terms)
+        assert got.dtype == expected.dtype
+        np.testing.assert_array_equal(np.float32(got), np.float32(expected), strict=True)
+
+    with np.errstate(all="ignore"):
+        every = np.arange(2**16, dtype=np.uint16).view(FLOAT_CASTS[op])
+        every = every[~np.isnan(every)]
+        assert_same([term("ToFloat", 0)], every)
+        ties = np.float32((np.float64(every[1:]) + np.float64(every[:-1])) / 2)
+        for x in (ties[~np.isnan(ties)], np.broadcast_to(np.float32(0.1), (3, 37))):
+            assert_same([term(op, 0)], x)
+            assert_same([term("ToFloat", 0)], x)
+            assert_same([term(op, 0), term("ToFloat", 1), term("Neg", 2)], x)
+        assert_same([term(op, 0), term("ToFloat", 1)], EDGES)
+        for size in range(34):
+            assert_same([term(op, 0)], rng.standard_normal(size, np.float32))
 
 
 @pytest.mark.parametrize("op", ["ToUint8", "ToInt8"])

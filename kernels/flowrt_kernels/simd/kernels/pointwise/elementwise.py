@@ -28,8 +28,8 @@ from flowrt_kernels.simd.kernels.pointwise.activation import Activation
 from flowrt_kernels.simd.kernels.pointwise.formula import (
     INSTRUCTION_FLOATS,
     Bytecode,
-    narrow,
     operate,
+    store_as,
     widen,
 )
 from flowrt_kernels.simd.kernels.pointwise.functions import load_pair, store_pair
@@ -192,13 +192,13 @@ def _apply(
         _sweep(formula.SUB, parameters, a, b, target, size)
     elif code <= formula.ACTIVATE:
         _sweep(code, parameters, a, b, target, size)
-    elif code == formula.WIDEN:
-        for row in range(size[0]):
-            step = 0 if a.repeats else 1
-            widen(parameters.kind, Bytes(_row(a, row)), step, _row(target, row), size[1])
     else:
+        step = 0 if a.repeats else 1
         for row in range(size[0]):
-            narrow(_row(a, row), Bytes(_row(target, row)), size[1])
+            if code == formula.WIDEN:
+                widen(parameters.kind, Bytes(_row(a, row)), step, _row(target, row), size[1])
+            else:
+                store_as(parameters.kind, _row(a, row), step, Bytes(_row(target, row)), size[1])
 
 
 @inline

@@ -8,11 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowrt_kernels.dtypes import FLOAT32, Array, DType
-from flowrt_kernels.ops.internal.fused import Term, result_type
+from flowrt_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
+from flowrt_kernels.ops.internal.fused import FLOAT_CASTS, Term, result_type
 from flowrt_kernels.simd.compiler.kernel import inline
 from flowrt_kernels.simd.compiler.language import (
+    LANES,
+    AnyFloats,
+    BFloat16s,
     Bytes,
+    Float16s,
     Floats,
     Int8s,
     Int32s,
@@ -23,30 +27,35 @@ from flowrt_kernels.simd.compiler.language import (
     equal,
     floor,
     is_nan,
+    load,
     maximum,
     minimum,
     rint,
     select,
+    splat,
     sqrt,
+    store,
 )
 from flowrt_kernels.simd.kernels.pointwise import activation as activations
 from flowrt_kernels.simd.kernels.pointwise.activation import Activation, activate
 from flowrt_kernels.simd.kernels.pointwise.functions import erf, exp, log, mish, softplus
+from flowrt_kernels.simd.kernels.pointwise.trigonometry import arctangent, sine
 
 ADD, SUB, MUL, DIV, _MAX, _MIN, _PRELU, _LESS, _LESS_OR_EQUAL, _EQUAL = range(10)
 _NEG, _ABS, _SQRT, _RECIPROCAL, _ROUND, _FLOOR, _CEIL, _NOT, _TO_BOOL, _IS_NAN = range(10, 20)
-_COPY, _SATURATE, _EXP, _LOG, _ERF, _SOFTPLUS, _MISH = range(20, 27)
-ACTIVATE, WHERE, WIDEN, NARROW = range(27, 31)
+_COPY, _SATURATE, _EXP, _LOG, _ERF, _SOFTPLUS, _MISH, _SIN, _COS, _ATAN = range(20, 30)
+ACTIVATE, WHERE, WIDEN, NARROW = range(30, 34)
 
 _BINARY = {"Add": ADD, "Sub": SUB, "Mul": MUL, "Div": DIV, "Max": _MAX, "Min": _MIN}
 _UNARY = {"Neg": _NEG, "Abs": _ABS, "Sqrt": _SQRT, "Reciprocal": _RECIPROCAL, "Round": _ROUND}
 _UNARY |= {"Floor": _FLOOR, "Ceil": _CEIL, "Exp": _EXP, "Log": _LOG, "Erf": _ERF}
 _UNARY |= {"Softplus": _SOFTPLUS, "Mish": _MISH, "IsNaN": _IS_NAN}
+_UNARY |= {"Sin": _SIN, "Cos": _COS, "Atan": _ATAN}
 _COMPARISONS = {"Less": _LESS, "LessOrEqual": _LESS_OR_EQUAL, "Equal": _EQUAL}
 _SWAPPED = {"Greater": _LESS, "GreaterOrEqual": _LESS_OR_EQUAL}
 _LOGIC = {"And": MUL, "Or": _MAX, "Not": _NOT}
 _OTHERS = {"PRelu": _PRELU, "Where": WHERE}
-_OTHERS |= {"ToFloat": _COPY, "ToBool": _TO_BOOL, "ToUint8": _SATURATE, "ToInt8": _SATURATE}
+_OTHERS |= {"ToBool": _TO_BOOL, "ToUint8": _SATURATE, "ToInt8": _SATURATE}
 _CODES = _BINARY | _UNARY | _COMPARISONS | _SWAPPED | _LOGIC | _OTHERS
 _BOUNDS = {"ToUint8": (0, 255), "ToInt8": (-128, 127)}
 
@@ -55,8 +64,9 @@ ON_FLOATS = dict.fromkeys([*_BINARY, *_COMPARISONS, *_SWAPPED], 2) | dict.fromke
 
 ON_TRUTHS = {"And": 2, "Or": 2, "Not": 1}
 
-_BOOL, _UINT8, _INT8, _INT32, _INT64 = range(5)
+_BOOL, _UINT8, _INT8, _INT32, _INT64, _FLOAT16, _BFLOAT16 = range(7)
 OTHER_TYPES: list[DType] = [*map(np.dtype, ("bool", "uint8", "int8", "int32", "int64"))]
+OTHER_TYPES += FLOAT16, BFLOAT16
 """What a formula's input may be besides float32."""
 
 INSTRUCTION_FLOATS = 7
@@ -77,18 +87,24 @@ def assemble(terms: Sequence[Term], input_types: Sequence[DType]) -> Bytecode:
         rows.append((code, *(*operands, *operands, *operands)[:3], *parameters))
         return len(input_types) + len(rows) - 1
 
-    places = [
-        index if dtype == FLOAT32 else emit(WIDEN, [index], Activation(OTHER_TYPES.index(dtype)))
-        for index, dtype in enumerate(input_types)
-    ]
-    for name, operands, params in terms:
+    def convert(code: int, place: int, dtype: DType) -> int:
+        if dtype == FLOAT32:
+            return place
+        return emit(code, [place], Activation(OTHER_TYPES.index(dtype)))
+
+    places = [convert(WIDEN, index, dtype) for index, dtype in enumerate(input_types)]
+    for number, (name, operands, params) in enumerate(terms, 1):
         sources = [places[operand] for operand in operands][:: -1 if name in _SWAPPED else 1]
         if name in activations.BY_OPERATOR:
             places.append(emit(ACTIVATE, sources, activations.BY_OPERATOR[name](*params)))
+        elif name in FLOAT_CASTS:  # The last term is rounded as it is stored.
+            dtype = FLOAT_CASTS[name] if number < len(terms) else FLOAT32
+            places.append(convert(WIDEN, convert(NARROW, sources[0], dtype), dtype))
         else:
             places.append(emit(_CODES[name], sources, Activation(0, *_BOUNDS.get(name, ()))))
-    if result_type(terms) != FLOAT32:
-        emit(NARROW, places[-1:], activations.NONE)
+    result = convert(NARROW, places[-1], result_type(terms))
+    if not rows or result != len(input_types) + len(rows) - 1:
+        emit(_COPY, [result], activations.NONE)
     return Bytecode(np.array(rows, FLOAT32), tuple(input_types), result_type(terms))
 
 
@@ -145,13 +161,19 @@ def _transcendental(code: int, x: Vector) -> Vector:
         return exp(x) if code == _EXP else log(x)
     if code == _ERF:
         return erf(x)
+    if code >= _SIN:
+        return arctangent(x) if code == _ATAN else sine(x, 0.5 if code == _COS else 0.0)
     return softplus(x) if code == _SOFTPLUS else mish(x)
 
 
 @inline
 def widen(kind: int, source: Bytes, step: int, target: Floats, count: int) -> None:
-    """Read items of one of `OTHER_TYPES`, `step` items apart."""
-    if kind == _BOOL:
+    """Read items of one of `OTHER_TYPES`, `step` items apart, which is 0 or 1."""
+    if kind == _FLOAT16:
+        _convert(Float16s(source), step, target, count)
+    elif kind == _BFLOAT16:
+        _convert(BFloat16s(source), step, target, count)
+    elif kind == _BOOL:
         for i in range(count):
             target[i] = source[i * step] != 0
     elif kind == _UINT8:
@@ -169,7 +191,24 @@ def widen(kind: int, source: Bytes, step: int, target: Floats, count: int) -> No
 
 
 @inline
+def store_as(kind: int, source: Floats, step: int, target: Bytes, count: int) -> None:
+    """The reverse of `widen`. Only 16-bit floats come straight from an input, with a step of 0."""
+    if kind == _FLOAT16:
+        _convert(source, step, Float16s(target), count)
+    elif kind == _BFLOAT16:
+        _convert(source, step, BFloat16s(target), count)
+    else:
+        narrow(source, target, count)
+
+
+@inline
 def narrow(source: Floats, target: Bytes, count: int) -> None:
     """Store whole numbers that fit in a byte, signed or not."""
     for i in range(count):
         target[i] = np.int32(source[i])  # type: ignore[assignment]
+
+
+@inline
+def _convert(source: AnyFloats, step: int, target: AnyFloats, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(target + at, load(source + at, count - at) if step else splat(source[0]), count - at)
