@@ -89,6 +89,7 @@ ONE_NODE = [
     case(CONV, MS + "FusedConv", IMAGE, FILTERS, activation="Relu", constant=[1]),
     case(CONV, "ConvInteger", Q_IMAGE, Q_FILTERS),
     case(CONV, "QLinearConv", Q_IMAGE, STEP, ZERO, Q_FILTERS, STEP, ZERO, STEP, ZERO),
+    case(CONV, MS + "QLinearConv", Q_IMAGE, STEP, ZERO, Q_FILTERS, STEP, ZERO, STEP, ZERO),
     case(CONV, "DeformConv", IMAGE, FILTERS, normal(2, 18, 4, 4)),
     case(CONV, "ConvTranspose", normal(2, 8, 4, 4), FILTERS, constant=[1]),
     case(2 * 3 * 32 * 4, "CausalConvWithState", Q, normal(3, 1, 4), outputs=2),
@@ -211,6 +212,7 @@ ONE_NODE = [
 # Operators that only rewrites make: nodes that become each one, an input, and the multiply-adds.
 WEIGHTS = {"b": B, "qb": QB, "filters": FILTERS, "zero": np.float32(0)}
 WEIGHTS |= {"blocks": codes(7, 1, 8), "scales": normal(7)}
+WEIGHTS |= {"qf": Q_FILTERS, "step": STEP, "code": ZERO}
 SOFTMAX = "t = Transpose<perm=[0,1,3,2]>(x)\n s = MatMul(x, t)\n p = Softmax(s)\n"
 FUSED = {
     "Linear": ("p = MatMul(x, b)\n y = Relu(p)", A, 105),
@@ -220,6 +222,18 @@ FUSED = {
         "f = Cast<to=1>(p)\n y = Mul(f, s)",
         A,
         105,
+    ),
+    "QuantizedConv": (
+        "q, s, z = DynamicQuantizeLinear(x)\n p = ConvInteger(q, qf, z)\n"
+        "f = Cast<to=1>(p)\n y = Mul(f, s)",
+        IMAGE,
+        CONV,
+    ),
+    "FusedQLinearConv": (
+        "q = QuantizeLinear(x, step)\n p = QLinearConv(q, step, code, qf, step, code, step, code)\n"
+        "c = Clip(p, code)\n y = Cast<to=1>(c)",
+        IMAGE,
+        CONV,
     ),
     "BlockLinear": (f"y = {MS}MatMulNBits<K=5, N=7, block_size=16>(x, blocks, scales)", A, 105),
     "Attention": (SOFTMAX + "y = MatMul(p, x)", Q4, 3 * PER_KEY),

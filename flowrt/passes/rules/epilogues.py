@@ -18,9 +18,10 @@ from flowrt_kernels.ops.internal.fused import Term
 from flowrt_kernels.sizes import Dim
 
 LINEAR, QUANTIZED_LINEAR, FUSED_CONV = "flowrt.Linear", "flowrt.QuantizedLinear", "flowrt.FusedConv"
+QUANTIZED_CONV = "flowrt.QuantizedConv"
 BLOCK_LINEAR = "flowrt.BlockLinear"
 # Each product that takes an epilogue, and the operator that it then becomes.
-_ON_CODES = (QUANTIZED_LINEAR, BLOCK_LINEAR)
+_ON_CODES = (QUANTIZED_CONV, QUANTIZED_LINEAR, BLOCK_LINEAR)
 _FUSED_FORM = {"Conv": FUSED_CONV} | {op: op for op in (LINEAR, FUSED_CONV, *_ON_CODES)}
 BIAS, RESIDUAL = 2, 3
 
@@ -53,8 +54,9 @@ def make_linear(graph: Graph, node: Node) -> Proposal:
 def fuse_bias(graph: Graph, add: Node) -> Proposal:
     for product, addend in _products_added_to(graph, add):
         rank = graph.spec(product.outputs[0]).rank or 1
-        unbiased = _FUSED_FORM[product.op] != FUSED_CONV and not product.input(BIAS)
-        if unbiased and is_row(graph, addend, column_count(graph, product), rank):
+        if _FUSED_FORM[product.op] in (FUSED_CONV, QUANTIZED_CONV) or product.input(BIAS):
+            continue
+        if is_row(graph, addend, column_count(graph, product), rank):
             return _extended(graph, product, add, *_with_input(product, BIAS, addend))
     return None
 

@@ -25,7 +25,6 @@ from flowrt_kernels.specs import Spec
 
 def _window(site: Site, kernel: Shape, most_axes: int = 2) -> Window:
     """Faulty attributes are only refused here. The NumPy operator reports them, if it ever runs."""
-    site.require_float32()
     site.require(1 <= len(kernel) <= most_axes, f"its window has {len(kernel)} axes")
     stated = site.node.attributes.get("kernel_shape")
     site.require(not stated or stated == kernel, "its kernel_shape is not that of its weights")
@@ -35,8 +34,8 @@ def _window(site: Site, kernel: Shape, most_axes: int = 2) -> Window:
         raise Refusal(str(error)) from error
 
 
-def _constant_filters(site: Site, most_axes: int = 2) -> tuple[Weight, Window, int]:
-    weight, groups = site.constant(1, "weights"), site.node.attribute("group")
+def constant_filters(site: Site, index: int = 1, most_axes: int = 2) -> tuple[Weight, Window, int]:
+    weight, groups = site.constant(index, "weights"), site.node.attribute("group")
     window = _window(site, weight.shape[2:], most_axes)
     site.require(weight.size, "its weights are empty")
     site.require(groups >= 1 and not weight.shape[0] % groups, "its group is not valid")
@@ -55,7 +54,8 @@ def _output_size(site: Site) -> Shape | None:
 
 @lowering("Conv", "flowrt.FusedConv")
 def convolution(site: Site) -> Lowered:
-    weight, window, groups = _constant_filters(site, most_axes=3)
+    site.require_float32()
+    weight, window, groups = constant_filters(site, most_axes=3)
     if len(weight.shape) == 5:
         site.require(groups == 1, "it is a 3-D convolution with groups")
         return _volume_convolution(site, weight, window)
@@ -90,7 +90,8 @@ def _with_epilogue(site: Site, convolution: Callable[..., View]) -> Lowered:
 
 @lowering("ConvTranspose")
 def transposed_convolution(site: Site) -> Lowered:
-    weight, window, groups = _constant_filters(site)
+    site.require_float32()
+    weight, window, groups = constant_filters(site)
     filters = site.packed(
         weight, ("transposed", window, groups), lambda w: pack_transposed(w, window, groups)
     )
@@ -108,6 +109,7 @@ def transposed_convolution(site: Site) -> Lowered:
 @lowering("MaxPool", "AveragePool")
 def pooling(site: Site) -> Lowered:
     node = site.node
+    site.require_float32()
     window = _window(site, node.attribute("kernel_shape"))
     site.require(not any(node.outputs[1:]), "it also gives indices")
     if node.op == "MaxPool":

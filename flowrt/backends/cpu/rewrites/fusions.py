@@ -6,7 +6,7 @@ import numpy as np
 
 from flowrt.backends.cpu.lowerings.formulas import FORMULA_OPS, Formula, as_formula
 from flowrt.backends.cpu.lowerings.trees import split_tree_ensemble
-from flowrt.backends.cpu.rewrites import blocks, quantized
+from flowrt.backends.cpu.rewrites import blocks, integer_conv, quantized
 from flowrt.backends.cpu.rewrites.attention import fuse_nan_guard
 from flowrt.backends.cpu.rewrites.joining import join_block_linears, join_linears
 from flowrt.backends.cpu.rewrites.subnormals import flush_subnormal_bias
@@ -81,6 +81,13 @@ def fuse_elementwise(graph: Graph, node: Node) -> Proposal:
 
 # The CPU's rewrites, in order. The rules of a stage run together until none applies.
 STAGES = (
+    (
+        integer_conv.standardize_qlinear_conv,
+        integer_conv.make_quantized_conv,
+        integer_conv.fuse_filter_bias,
+        integer_conv.fuse_quantized_residual,
+        integer_conv.fuse_clip_of_codes,
+    ),
     (quantized.open_dynamic_product, quantized.open_integer_product, split_tree_ensemble),
     (fuse_nan_guard, blocks.make_block_linear, epilogues.fuse_bias),
     (join_block_linears,),

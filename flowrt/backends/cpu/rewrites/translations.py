@@ -4,7 +4,7 @@ None joins two nodes. Each computes a weight at load, or puts one node in a form
 """
 
 from flowrt.backends.cpu.lowerings.trees import split_tree_ensemble
-from flowrt.backends.cpu.rewrites import blocks, quantized
+from flowrt.backends.cpu.rewrites import blocks, integer_conv, quantized
 from flowrt.passes.rules import attention_ops, folding, vendor
 
 TRANSLATIONS = (
@@ -13,6 +13,7 @@ TRANSLATIONS = (
     quantized.open_dynamic_product,
     quantized.open_integer_product,
     blocks.make_block_linear,
+    integer_conv.standardize_qlinear_conv,
     vendor.standardize_gelu,
     vendor.standardize_rms_norm,
     vendor.standardize_skip_norm,

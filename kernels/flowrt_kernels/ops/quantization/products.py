@@ -187,14 +187,14 @@ op(
 )(weights_at(1, 3)(conv_integer))
 
 
-def _infer_qlinear_conv(call: Call) -> Spec:
+def infer_qlinear_conv(call: Call) -> Spec:
     return Spec(call[7].dtype, conv_shape(call, weights=3))
 
 
 @op(
     "QLinearConv",
     since=10,
-    infer=_infer_qlinear_conv,
+    infer=infer_qlinear_conv,
     prepared=True,
     rows=leading(0),
     flops=lambda node: flop_rules.conv(node, weights=3),

@@ -37,7 +37,13 @@ from flowrt_kernels.simd.compiler.language import (
 from flowrt_kernels.simd.kernels.movement.copy import as_rows
 from flowrt_kernels.simd.kernels.pointwise.activation import NONE, Activation, activate_late
 from flowrt_kernels.simd.kernels.products.gemm import as_epilogue, per_column
-from flowrt_kernels.simd.kernels.products.panel import PANEL, Epilogue, finish_tile, shifted
+from flowrt_kernels.simd.kernels.products.panel import (
+    PANEL,
+    TILE_ROWS,
+    Epilogue,
+    finish_tile,
+    shifted,
+)
 from flowrt_kernels.simd.runtime.tape import Argument, Tape
 from flowrt_kernels.simd.runtime.view import Shape, View
 
@@ -205,7 +211,11 @@ def _store_floats(
         values[2 * i] = rounded_product(to_floats(sums[2 * i]), left)
         values[2 * i + 1] = rounded_product(to_floats(sums[2 * i + 1]), right)
     target = Floats(output.result) + row * output.stride + column
-    finish_tile(values, target, output.stride, height, width, shifted(output.floats, row, column))
+    for i in range(0, height, TILE_ROWS):
+        part, epilogue = min(TILE_ROWS, height - i), shifted(output.floats, row + i, column)
+        finish_tile(
+            values + 2 * i, target + i * output.stride, output.stride, part, width, epilogue
+        )
     activate_late(target, output.stride, height, width, output.floats.activation)
 
 
