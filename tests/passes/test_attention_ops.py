@@ -36,6 +36,7 @@ def test_the_standard_operator(attributes, mask):
         (TOKENS, "y = Attention<q_num_heads=2, kv_num_heads=2>(q, k, v)"),
         ("float[B,2,S,4] q, float[B,1,T,4] k", "y, unused = Attention(q, k, k)"),
         (TOKENS, f"y = {MULTI}<num_heads=2, scale=0.3>(q, k, v, c)"),
+        ("float[2,S,8] q, int32[8] m", f'y = {MULTI}<num_heads=2>(q, q, q, "", m)'),
         (f"{TOKENS}, int32[B,T] m", f'y = {MULTI}<num_heads=2>(q, k, v, "", m)'),
         (f"{TOKENS}, int32[B,S,T] m, float[1,2,S,T] a", f"y = {MULTI}<num_heads=2>(q,k,v,c,m,a)"),
         (TOKENS, f"y = {SELF}<num_heads=2, qkv_hidden_sizes=[6,6,12]>(q, w, b)"),

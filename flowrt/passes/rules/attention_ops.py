@@ -181,7 +181,9 @@ def _padding(graph: Graph, new: Builder, mask: str, heads: _Operands) -> str | N
     spec, (q, k, _) = graph.spec(mask), heads
     if spec.dtype != np.int32:
         return None
-    if spec.shape == (q.batch,):
+    if spec.shape in ((q.batch,), (3 * q.batch + 2,)):
+        if spec.shape != (q.batch,):
+            mask = new.add("Slice", mask, new.ints([0]), new.add("Shape", q.value, end=1))
         lengths = new.add("CastLike", mask, new.ints(0))
         lengths = new.add("Unsqueeze", lengths, new.ints([1, 2, 3]))
         return new.add("GreaterOrEqual", _positions(new, k), lengths)

@@ -6,7 +6,7 @@ import numpy as np
 
 from flowrt.backends.cpu.lowerings.formulas import FORMULA_OPS, Formula, as_formula
 from flowrt.backends.cpu.lowerings.trees import split_tree_ensemble
-from flowrt.backends.cpu.rewrites import blocks, integer_conv, quantized
+from flowrt.backends.cpu.rewrites import blocks, causal_conv, integer_conv, quantized
 from flowrt.backends.cpu.rewrites.attention import fuse_nan_guard
 from flowrt.backends.cpu.rewrites.joining import join_block_linears, join_linears
 from flowrt.backends.cpu.rewrites.subnormals import flush_subnormal_bias
@@ -88,7 +88,12 @@ STAGES = (
         integer_conv.fuse_quantized_residual,
         integer_conv.fuse_clip_of_codes,
     ),
-    (quantized.open_dynamic_product, quantized.open_integer_product, split_tree_ensemble),
+    (
+        quantized.open_dynamic_product,
+        quantized.open_integer_product,
+        split_tree_ensemble,
+        causal_conv.open_causal_conv,
+    ),
     (fuse_nan_guard, blocks.make_block_linear, epilogues.fuse_bias),
     (join_block_linears,),
     (quantized.make_quantized_linear, epilogues.make_linear, unflatten_linear, open_batch_norm),

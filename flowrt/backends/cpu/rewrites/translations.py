@@ -4,12 +4,13 @@ None joins two nodes. Each computes a weight at load, or puts one node in a form
 """
 
 from flowrt.backends.cpu.lowerings.trees import split_tree_ensemble
-from flowrt.backends.cpu.rewrites import blocks, integer_conv, quantized
+from flowrt.backends.cpu.rewrites import blocks, causal_conv, integer_conv, quantized
 from flowrt.passes.rules import attention_ops, folding, vendor
 
 TRANSLATIONS = (
     folding.fold_constants,
     split_tree_ensemble,
+    causal_conv.open_causal_conv,
     quantized.open_dynamic_product,
     quantized.open_integer_product,
     blocks.make_block_linear,
@@ -18,6 +19,7 @@ TRANSLATIONS = (
     vendor.standardize_rms_norm,
     vendor.standardize_skip_norm,
     vendor.standardize_matmul,
+    vendor.standardize_bnb4,
     vendor.standardize_gemm,
     vendor.standardize_conv,
     attention_ops.standardize_attention,

@@ -16,7 +16,7 @@ from flowrt_kernels.registry import Call, op
 from flowrt_kernels.specs import Spec
 
 # Whether each rule takes a decay, and a beta.
-_RULES = {
+RULES = {
     "linear": (False, False),
     "gated": (True, False),
     "delta": (False, True),
@@ -36,8 +36,8 @@ def _state_heads(queries: int, keys: int, values: int) -> int:
 
 
 def _check_rule(rule: str, decay: Array | None, beta: Array | None) -> None:
-    require_choice("update_rule", rule, _RULES)
-    for name, given, needed in zip(("decay", "beta"), (decay, beta), _RULES[rule], strict=True):
+    require_choice("update_rule", rule, RULES)
+    for name, given, needed in zip(("decay", "beta"), (decay, beta), RULES[rule], strict=True):
         if needed != (given is not None):
             raise ValueError(f"update_rule {rule!r} {'needs' if needed else 'takes no'} {name}")
 

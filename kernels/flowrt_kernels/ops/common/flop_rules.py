@@ -69,5 +69,6 @@ def self_attention(past: int) -> FlopRule:
 def linear_attention(node: Shapes) -> int:
     """Each value updates the state and each query reads it. The delta rule reads it once more."""
     key_width: int = node.input(0)[-1] // node.attributes["q_num_heads"]
-    updates = prod(node.input(2)) * (2 if node.input(5) else 1)
+    rule = node.attributes.get("update_rule", "gated_delta")
+    updates = prod(node.input(2)) * (2 if "delta" in rule else 1)
     return 2 * key_width * (updates + prod(node.output))

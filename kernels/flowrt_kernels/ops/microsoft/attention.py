@@ -27,13 +27,16 @@ _MASKED = -10000.0
 
 
 def _padding(mask: Array, batch: int, queries: int, keys: int) -> Array:
-    """True at padding. `mask` holds lengths, or ends followed by starts, or zeros and ones."""
-    forms = (batch,), (2 * batch,), (batch, keys), (batch, queries, keys)
+    """True at padding. `mask` holds lengths, or ends followed by starts, or zeros and ones.
+
+    A mask of 3 * batch + 2 holds lengths, and then offsets that only GPU kernels read.
+    """
+    forms = (batch,), (2 * batch,), (3 * batch + 2,), (batch, keys), (batch, queries, keys)
     require_shape(mask, "the mask", *forms)
     if mask.ndim > 1:
         return mask[:, None, None] <= 0 if mask.ndim == 2 else mask[:, None] <= 0
     padding = core.beyond(mask[:batch], keys)
-    return padding if len(mask) == batch else padding | ~core.beyond(mask[batch:], keys)
+    return padding | ~core.beyond(mask[batch:], keys) if len(mask) == 2 * batch else padding
 
 
 def _scoring(

@@ -31,13 +31,18 @@ def _shaped(x: Array, name: str, *shape: int) -> Array:
     return x.reshape(shape)
 
 
-def _per_byte(bits: int) -> int:
+def per_byte(bits: int) -> int:
     if bits not in (2, 4, 8):
         raise ValueError(f"bits must be 2, 4 or 8, got {bits}")
     return 8 // bits
 
 
-def _decode_rows(
+def check_block_size(block_size: int) -> None:
+    if block_size < 16 or block_size.bit_count() != 1:
+        raise ValueError(f"block_size must be a power of two from 16 up, got {block_size}")
+
+
+def decode_rows(
     codes: Array, scales: Array, zeros: Array | None, groups: Array | None, bits: int
 ) -> Array:
     """From codes [rows, blocks, block size] to floats [rows, blocks * block size]."""
@@ -109,12 +114,11 @@ def matmul_nbits(
 ) -> Array:
     def decode() -> Array:
         refuse(weight_prepacked=weight_prepacked)
-        if block_size < 16 or block_size.bit_count() != 1:
-            raise ValueError(f"block_size must be a power of two from 16 up, got {block_size}")
+        check_block_size(block_size)
         blocks = -(-K // block_size)
         require_shape(g_idx, "g_idx", (K,), (blocks * block_size,))
-        codes = split_bytes(_shaped(b, "B", N, blocks, block_size // _per_byte(bits)), bits)
-        return _decode_rows(codes, scales, zero_points, g_idx, bits)[:, :K].T
+        codes = split_bytes(_shaped(b, "B", N, blocks, block_size // per_byte(bits)), bits)
+        return decode_rows(codes, scales, zero_points, g_idx, bits)[:, :K].T
 
     if b.size:
         x, w = widen(a), once(decode)
@@ -130,7 +134,7 @@ def _infer_gather(call: Call) -> Spec:
     data, bits = call[0], call.attributes["bits"]
     shape = None if data.dtype is None else data.shape
     if shape and data.dtype == np.uint8:
-        shape = (*shape[:-1], shape[-1] * _per_byte(bits))
+        shape = (*shape[:-1], shape[-1] * per_byte(bits))
     gathered = infer_as("Gather", [Spec(shape=shape), call[1]], axis=call.attributes["gather_axis"])
     return Spec(call[2].dtype, gathered.shape)
 
@@ -156,7 +160,7 @@ def gather_block_quantized(
     """Only what is gathered gets decoded. An index out of range gives zeros."""
     axis, blocked = normalize_axis(gather_axis, data.ndim), normalize_axis(quantize_axis, data.ndim)
     packed = data.dtype == np.uint8
-    shape = (*data.shape[:-1], data.shape[-1] * _per_byte(bits)) if packed else data.shape
+    shape = (*data.shape[:-1], data.shape[-1] * per_byte(bits)) if packed else data.shape
     if packed and bits < 8 and (axis == data.ndim - 1 or blocked != data.ndim - 1):
         raise ValueError(
             "packed codes must be quantized along the last axis, and not gathered on it"

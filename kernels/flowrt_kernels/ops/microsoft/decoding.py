@@ -13,6 +13,7 @@ from flowrt_kernels.ops.common.operands import require_shape, scalar
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.shape_rules import like_input
 from flowrt_kernels.ops.microsoft.domain import microsoft_op, refuse
+from flowrt_kernels.ops.statistics.normalization import rms_normalization
 from flowrt_kernels.registry import Call
 from flowrt_kernels.specs import Spec
 
@@ -73,6 +74,13 @@ def _split_projections(
     for name, x in (("key", key), ("value", value)):
         require_shape(x, name, (*query.shape[:2], key_heads * q.shape[3]))
     return [q, core.split_heads(key, key_heads), core.split_heads(value, key_heads)]
+
+
+def _normalize_heads(x: Array, weight: Array | None, epsilon: float) -> Array:
+    if weight is None:
+        raise ValueError("q_norm_weight and k_norm_weight must be given together")
+    require_shape(weight, "a norm's weight", x.shape[-1:])
+    return narrow(rms_normalization(x, weight, epsilon=epsilon), x.dtype)
 
 
 def _cached_counts(totals: Array, valid: Array | None, length: int, bound: int) -> Array:
@@ -191,13 +199,14 @@ def group_query_attention(
         kv_cache_bit_width=kv_cache_bit_width,
         k_scale=k_scale,
         v_scale=v_scale,
-        q_norm_weight=q_norm_weight,
-        k_norm_weight=k_norm_weight,
         sliding_window_cache=sliding_window_cache,
     )
     if seqlens_k is None or total_sequence_length is None:
         raise ValueError("seqlens_k and total_sequence_length are required")
     q, k, v = _split_projections(query, key, value, num_heads, kv_num_heads)
+    if q_norm_weight is not None or k_norm_weight is not None:
+        q = _normalize_heads(q, q_norm_weight, qk_norm_epsilon)
+        k = _normalize_heads(k, k_norm_weight, qk_norm_epsilon)
     batch, _, length, _ = q.shape
     require_shape(seqlens_k, "seqlens_k", (batch,), (batch, 1))
     totals, bound = seqlens_k.ravel() + 1, scalar(total_sequence_length, "total_sequence_length")

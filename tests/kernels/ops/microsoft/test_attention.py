@@ -16,10 +16,11 @@ def masks(keys):
         i32([keys, 3, 1, 0]),
         i32(normal(2, keys) > -0.5),
         i32((normal(2, 3, keys) > -0.5) | (np.arange(keys) == 0)),
+        i32([2, keys, 0, 3, 6, 0, keys, 2 * keys]),
     ]
 
 
-@pytest.mark.parametrize("mask", range(5))
+@pytest.mark.parametrize("mask", range(6))
 @pytest.mark.parametrize("past", [0, 2])
 @pytest.mark.parametrize(
     "options", [{}, {"unidirectional": 1, "mask_filter_value": -3.0, "scale": 0.2}]
@@ -48,7 +49,7 @@ def test_quantized_attention(columns, past):
     Node("com.microsoft.QAttention", *inputs, **options).matches()
 
 
-@pytest.mark.parametrize("mask", [0, 1, 3, 4])
+@pytest.mark.parametrize("mask", [0, 1, 3, 4, 5])
 @pytest.mark.parametrize(("keys", "past"), [(3, 0), (2, 0), (3, 2)])
 @pytest.mark.parametrize("options", [{}, {"unidirectional": 1, "mask_filter_value": -3.0}])
 def test_multi_head_attention(mask, keys, past, options):

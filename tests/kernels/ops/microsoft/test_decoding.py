@@ -77,6 +77,21 @@ def test_bias_positions_and_scores(step):
         ).matches()
 
 
+@pytest.mark.parametrize("step", ["prompt", "ragged tokens", "second prompt"])
+@pytest.mark.parametrize("packed", [False, True])
+def test_query_and_key_norms_come_before_the_rotation(step, packed):
+    """ONNX Runtime's CPU refuses the weights, so it gets a normalized query and key."""
+    weights, plain = normal(2, 16), group_query(*STEPS[step], extra=ANGLES, do_rotary=1)
+    for name, weight in zip(("x0", "x1"), weights, strict=True):
+        x = plain.feeds[name]
+        heads = x.reshape(-1, 16)
+        normed = heads / np.sqrt((heads**2).mean(1, keepdims=True) + np.float32(0.25)) * weight
+        plain.feeds[name] = normed.reshape(x.shape)
+    extra = ANGLES | dict(enumerate(weights, 14))
+    node = group_query(*STEPS[step], packed=packed, extra=extra, do_rotary=1, qk_norm_epsilon=0.25)
+    assert_match(node.run(), plain.reference(), 1e-5)
+
+
 def test_half_precision():
     group_query(*STEPS["token"], dtype=np.float16).matches(2e-3)
 
@@ -97,6 +112,8 @@ def test_a_padded_chunk():
         ((1, [0], 5), {}, "seqlens_k"),
         ((1, [6], 5), {"do_rotary": 1}, "needs cos_cache"),
         ((1, [6], 5), {"k_quant_type": "PER_TENSOR"}, "does not implement .* k_quant_type"),
+        ((1, [6], 5), {"extra": {14: normal(16)}}, "must be given together"),
+        ((1, [6], 5), {"extra": {14: normal(16), 15: normal(1)}}, "a norm's weight must"),
         ((1, [6], 5), {"sliding_window_cache": 1}, "does not implement"),
     ],
 )
