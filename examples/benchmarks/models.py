@@ -4,15 +4,24 @@
     python examples/benchmarks/models.py models/ resnet50 vit
 
 The "export" extra is enough for the image and dynamo models. The others need ".[heavy]".
+SmolLM2 needs onnxruntime-genai's builder, which wants a newer transformers than optimum allows.
+Install that in another environment, and set GENAI_PYTHON to its Python:
+
+    pip install onnxruntime-genai onnx onnx_ir torch "transformers>=5"
+
 flowrt itself needs neither torch nor transformers.
 """
 
 import argparse
+import os
 import shutil
+import subprocess
+import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import distribution
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 
 def download(repository: str, file: str, path: Path) -> None:
@@ -139,6 +148,82 @@ def train_lightgbm(path: Path) -> None:
     path.write_bytes(converted.SerializeToString())
 
 
+def export_efficientnet(path: Path) -> None:
+    """B0 with random weights. Its norms are fitted to one batch, so activations stay near 1."""
+    import torch
+    from transformers import EfficientNetConfig, EfficientNetForImageClassification
+
+    torch.manual_seed(0)
+    sizes = {"width_coefficient": 1.0, "depth_coefficient": 1.0, "hidden_dim": 1280}
+    config = EfficientNetConfig(image_size=224, num_labels=1000, **sizes)
+    model = EfficientNetForImageClassification(config)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.reset_parameters()
+            layer.momentum = 1.0
+    with torch.no_grad():
+        model.train()(torch.randn(4, 3, 224, 224))
+    export_images(model, path)
+
+
+def quantize_resnet50(form: str, activations: str, path: Path) -> None:
+    """Calibrated on noise, which is what the benchmarks feed it."""
+    import numpy as np
+    from onnxruntime import quantization
+
+    images = iter(np.random.default_rng(1).standard_normal((4, 1, 3, 224, 224), np.float32))
+
+    class Noise(quantization.CalibrationDataReader):
+        def get_next(self) -> dict | None:
+            return next(({"pixel_values": image} for image in images), None)
+
+    quantization.quantize_static(
+        get_model(path.parent, "resnet50"),
+        path,
+        Noise(),
+        quantization.QuantFormat[form],
+        per_channel=True,
+        activation_type=quantization.QuantType[activations],
+    )
+
+
+def quantize_vit(path: Path) -> None:
+    """Only the matrix products, since a ConvInteger would slow onnxruntime down."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantize_dynamic(get_model(path.parent, "vit"), path, ["MatMul", "Gemm"], per_channel=True)
+
+
+def quantize_minilm(path: Path) -> None:
+    """As sentence-transformers makes its `model_qint8_avx512_vnni.onnx`."""
+    from optimum.onnxruntime import (
+        AutoQuantizationConfig,
+        ORTModelForFeatureExtraction,
+        ORTQuantizer,
+    )
+
+    repository = "sentence-transformers/all-MiniLM-L6-v2"
+    model = ORTModelForFeatureExtraction.from_pretrained(repository, export=True)
+    config = AutoQuantizationConfig.avx512_vnni(is_static=False)
+    with TemporaryDirectory() as folder:
+        ORTQuantizer.from_pretrained(model).quantize(config, folder)
+        shutil.move(Path(folder, "model_quantized.onnx"), path)
+
+
+def build_smollm(precision: str, provider: str, path: Path) -> None:
+    """For WebGPU, the builder makes the activations and the cache float16."""
+    import onnx
+    from huggingface_hub import snapshot_download
+
+    source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct")
+    python = os.environ.get("GENAI_PYTHON", sys.executable)
+    with TemporaryDirectory() as folder:
+        command = [python, "-m", "onnxruntime_genai.models.builder", "-i", source, "-o", folder]
+        command += ["-c", f"{folder}/cache", "-p", precision, "-e", provider]
+        subprocess.run([*command, "--extra_options", "hf_token=false"], check=True)
+        path.write_bytes(onnx.load(f"{folder}/model.onnx").SerializeToString())
+
+
 export_whisper = partial(
     export_with_optimum, "openai/whisper-tiny", "automatic-speech-recognition-with-past"
 )
@@ -149,6 +234,15 @@ MODELS: dict[str, Callable[[Path], None]] = {
     "resnet18": partial(export_timm, "timm/resnet18.a1_in1k"),
     "resnet50": partial(export_classifier, "microsoft/resnet-50"),
     "vit": partial(export_classifier, "google/vit-base-patch16-224"),
+    "resnet50-qdq": partial(quantize_resnet50, "QDQ", "QInt8"),
+    "resnet50-qdq-unsigned": partial(quantize_resnet50, "QDQ", "QUInt8"),
+    "resnet50-qoperator": partial(quantize_resnet50, "QOperator", "QUInt8"),
+    "efficientnet-b0": export_efficientnet,
+    "minilm-vnni": quantize_minilm,
+    "vit-int8": quantize_vit,
+    "smollm2": partial(build_smollm, "fp32", "cpu"),
+    "smollm2-int4": partial(build_smollm, "int4", "cpu"),
+    "smollm2-q4f16": partial(build_smollm, "int4", "webgpu"),
     "vit-dynamo": export_vit_with_dynamo,
     "text-dynamo": export_text_with_dynamo,
     "distilgpt2": partial(

@@ -83,19 +83,19 @@ def main() -> None:
     minilm, runtimes = get_model(folder, "minilm"), ("flowrt", "onnxruntime")
     print("| cost | flowrt | onnxruntime | flowrt over onnxruntime |\n|---|---|---|---|")
     one_node_call()
-    start = partial(fresh_process, path=minilm, work="minilm-1x128", runs=1)
-    rounds = [[start(runtime)[0] for runtime in runtimes] for _ in range(9)]
-    report(
-        "process start to MiniLM's first result", *map(statistics.median, zip(*rounds, strict=True))
-    )
-    for work in ("vit", "minilm-32x128"):
+    for work in ("minilm-1x128", "resnet50-qdq", "smollm2-int4-prompt"):
+        path = get_model(folder, WORKLOADS[work].model)
+        rounds = [[fresh_process(each, path, work, 1)[0] for each in runtimes] for _ in range(9)]
+        medians = map(statistics.median, zip(*rounds, strict=True))
+        report(f"process start to first result, {work}", *medians)
+    for work in ("vit", "minilm-32x128", "resnet50-qdq"):
         path = get_model(folder, WORKLOADS[work].model)
         peaks = [fresh_process(runtime, path, work, 3)[1] for runtime in runtimes]
         report(f"peak resident memory, {work}", *peaks, show=lambda size: f"{size >> 10} MiB")
     print(f"\nA text length not seen before adds {format_seconds(new_length(minilm))}.")
     with TemporaryDirectory() as empty:
-        cold = start("flowrt", FLOWRT_CACHE=empty)[0]
-    print(f"With an empty compile cache, the first result takes {format_seconds(cold)}.")
+        cold = fresh_process("flowrt", minilm, "minilm-1x128", 1, FLOWRT_CACHE=empty)[0]
+    print(f"With an empty compile cache, MiniLM's first result takes {format_seconds(cold)}.")
 
 
 if __name__ == "__main__":
