@@ -172,7 +172,11 @@ def test_group_query_attention_appends_in_place():
     feeds = {"q": normal(2, 1, 16), "k": normal(2, 1, 8), "v": normal(2, 1, 8, seed=1)}
     feeds |= {"past_k": caches[0], "past_v": caches[1]}
     feeds |= {"last": np.int32([2, 4]), "total": np.array(5, np.int32)}
-    binding = check_run(session, feeds, {"new_k": caches[0], "new_v": caches[1]})
+    expected, stale = session.run(None, feeds), caches[:, 0, :, 3].copy()
+    expected[1][0, :, 3], expected[2][0, :, 3] = stale
+    binding = bind(session, feeds, {"new_k": caches[0], "new_v": caches[1]})
+    session.run_with_iobinding(binding)
+    assert_match(binding.copy_outputs_to_cpu(), expected)
     assert peak_bytes(session, binding) < caches[0].nbytes / 8
 
 

@@ -1,9 +1,10 @@
 """Keep a decoder from being recorded whole for every token.
 
-Each token brings a longer key-value cache, which is a new shape. The nodes that see its length get
-segments of their own, so the rest keep their recordings. Those segments are alike from layer to
-layer, so one recording serves them all. The mask is left to NumPy, which makes it in less time than
-recording would take.
+Each token brings a longer key-value cache, which is a new shape. Cached attention reads the length
+as data, so its recording serves every token. Any other nodes that see the length get segments of
+their own, so the rest keep their recordings. Those segments are alike from layer to layer, so one
+recording serves them all. The mask is left to NumPy, which makes it in less time than recording
+would take.
 """
 
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
@@ -16,18 +17,29 @@ from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.sizes import Symbol, symbols
 
 
-def growing_nodes(graph: Graph) -> set[Node]:
-    """The nodes that see the length of a cache: an input that a Concat extends into an output."""
+def growing_nodes(graph: Graph, lowered: Mapping[Node, Lowered]) -> set[Node]:
+    """The nodes that must be recorded for each length of a cache.
+
+    A cache is an input that a Concat extends into an output, or that a launch takes at any length.
+    """
     given = {*graph.inputs, *graph.captures}
     concats = [node for node in map(graph.producer, graph.outputs) if node and node.op == "Concat"]
     concats = [node for node in concats if node.inputs[0] in given]
-    steady = _symbols(graph, [value for node in concats for value in node.inputs[1:]])
-    lengths = _symbols(graph, [node.inputs[0] for node in concats]) - steady
-    if not lengths:
+    exempt = {node: launch for node, launch in lowered.items() if launch.growing}
+    added = [value for node in concats for value in node.inputs[1:]]
+    steady = _symbols(graph, added + [launch.tensors[0] for launch in exempt.values()])
+    lengths = _symbols(graph, [node.inputs[0] for node in concats])
+    for launch in exempt.values():
+        for index, axis in launch.growing.items():
+            dims = graph.spec(launch.tensors[index]).shape or ()
+            lengths.update(*map(symbols, dims[axis : axis + 1]))
+    lengths -= steady
+    if not lengths and not exempt:
         return set()
     # A mask is as long as the extended cache, which the model calls by a name of its own.
     lengths |= _symbols(graph, [v for v in given if graph.spec(v).dtype != FLOAT32]) - steady
-    return {node for node in graph if lengths & _symbols(graph, node.reads + node.writes)}
+    seeing = {node for node in graph if lengths & _symbols(graph, node.reads + node.writes)}
+    return seeing - exempt.keys()
 
 
 def opening_nodes(graph: Graph, lowered: Mapping[Node, Lowered]) -> set[Node]:

@@ -33,20 +33,21 @@ def segment(graph: Graph, lower: Callable[[Graph, Node], Lowered]) -> Segmentati
             lowered[node] = lower(graph, node)
         except Refusal as refusal:
             refused[node] = str(refusal)
-    if growing := growing_nodes(graph):
+    if growing := growing_nodes(graph, lowered):
         for node in growing & opening_nodes(graph, lowered) & lowered.keys():
             del lowered[node]
             refused[node] = "it makes a decoder's mask or positions, which is quicker in NumPy"
     sizing = _sizing_nodes(graph) if lowered else set()
-    parameters = {name for launch in lowered.values() for name in launch.parameters}
+    parameters = {n for launch in lowered.values() for n in (*launch.parameters, *launch.lengths)}
+    any_length = any(launch.growing for launch in lowered.values())
     # A parameter that depends on data must exist before its reader is recorded.
     for node in [n for n in lowered if n not in sizing and not parameters.isdisjoint(n.writes)]:
         refused[node] = "a later node needs its result as sizes or axes"
 
     def label(node: Node) -> str | None:
         """None lets a node join a run of either kind."""
-        if node in sizing:
-            return None
+        if node in sizing:  # In a segment, it would tie the recording to the cache's length.
+            return _NUMPY if any_length and node in growing else None
         if node in refused:
             return _NUMPY
         if node in growing:

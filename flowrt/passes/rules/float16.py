@@ -74,10 +74,14 @@ def _widen(graph: Graph, of_outputs: _Reach) -> Propose:
         # A table or a cache need not be converted whole for a node that only moves its elements.
         if not halves or not _may_widen(graph, node) or (node.operator.moves_data and not wide):
             return None
+        caches = {i: out for i, out in (node.operator.in_place or {}).items() if node.input(i)}
+        halves = [value for value in halves if value not in map(node.input, caches)]
+        if caches and (node.operator.moves_data or not halves):
+            return None
         new = Builder(graph, node)
         for value in halves:
             wide[value] = wide.get(value) or _cast(new, value, FLOAT32)
-        inputs = [wide.get(value, value) for value in node.inputs]
+        inputs = [v if i in caches else wide.get(v, v) for i, v in enumerate(node.inputs)]
         if is_op(node, "Clip") and node.operator.since >= 11:
             # A missing bound is the limit of the type.
             given = zip([*inputs, "", ""][1:3], (-_LARGEST, _LARGEST), strict=True)
@@ -85,7 +89,7 @@ def _widen(graph: Graph, of_outputs: _Reach) -> Propose:
         results = list(new.add_many(node.operator, len(node.outputs), *inputs, **node.attributes))
         main = results[0]
         for index, value in enumerate(node.outputs):
-            if graph.spec(value).dtype == _FLOAT16:
+            if graph.spec(value).dtype == _FLOAT16 and index not in caches.values():
                 results[index] = _cast(new, results[index], _FLOAT16)
                 if value not in observed:
                     rounded.add(value)

@@ -1,7 +1,7 @@
 """How a node becomes a launch of vector kernels. The modules in `lowerings` fill the table."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from flowrt.device.settings import Settings
@@ -37,6 +37,10 @@ class Lowered:
     """
     held: Sequence[Array] = ()
     """The packed weights that it uses, which may differ between launches of one kind."""
+    growing: Mapping[int, int] = field(default_factory=dict)
+    """Which of `tensors` it takes at any length, with their axes: see `Tape.input`."""
+    lengths: Sequence[str] = ()
+    """The tensors that size its outputs, and so must exist before the segment runs."""
 
 
 @dataclass(frozen=True)

@@ -72,10 +72,12 @@ class RecordingBuilder:
         constant_views: Mapping[str, View],
         inputs: Sequence[Array],
         value_dependent: Collection[int],
+        growing: Mapping[str, int],
     ) -> None:
         names = region.inputs
         self._region = region
         self._tape = tape
+        self._growing = growing
         self._inputs = {name: (index, inputs[index]) for index, name in enumerate(names)}
         self._views = dict(constant_views)
         self._sources: list[tuple[int, Sequence[int] | None]] = []
@@ -107,9 +109,10 @@ class RecordingBuilder:
         """An array that is dense in another order, such as channels-last, is not copied."""
         index, array = self._inputs[name]
         order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
-        if array.flags.c_contiguous or not array.transpose(order).flags.c_contiguous:
+        in_c_order = array.flags.c_contiguous or not array.transpose(order).flags.c_contiguous
+        if in_c_order or name in self._growing:
             self._sources.append((index, None))
-            return self._tape.input(array.shape, array.dtype)
+            return self._tape.input(array.shape, array.dtype, self._growing.get(name))
         self._sources.append((index, order))
         stored = self._tape.input(array.transpose(order).shape, array.dtype)
         return stored.transpose([order.index(axis) for axis in range(array.ndim)])

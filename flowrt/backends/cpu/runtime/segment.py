@@ -62,6 +62,17 @@ class Segment:
         self._value_dependent = [
             index for index, name in enumerate(self.inputs) if name in as_arrays
         ]
+        self._growing = {
+            v.tensors[i]: axis for v in lowered.values() for i, axis in v.growing.items()
+        }
+        # A growing input's length is no part of the key, unless something here relies on it.
+        relied_on = as_arrays.union(
+            [name for node in self._kernels for name in node.inputs],
+            [n for v in lowered.values() for i, n in enumerate(v.tensors) if i not in v.growing],
+        )
+        self._unkeyed_axes = [
+            None if name in relied_on else self._growing.get(name) for name in self.inputs
+        ]
         self._recordings = recordings
         self._fall_back = fall_back
         self._fallback: CpuProgram | None = None
@@ -76,8 +87,15 @@ class Segment:
 
     def _recording_for(self, inputs: Sequence[Array], context: RunContext) -> SegmentRecording:
         contents = [inputs[index].tobytes() for index in self._value_dependent]
-        key = *[(array.shape, array.strides) for array in inputs], *contents
-        recorded, traced = self._recordings.get(key), context.recorder is not None
+        layouts = [
+            (x.shape, x.strides) if axis is None else (x.shape[:axis], x.shape[axis + 1 :])
+            for x, axis in zip(inputs, self._unkeyed_axes, strict=True)
+        ]
+        key = *layouts, *contents
+        traced = context.recorder is not None
+        if traced and self._growing:  # A trace shows the lengths.
+            key = *key, *[x.shape for x in inputs]
+        recorded = self._recordings.get(key)
         if recorded is None or (traced and recorded.specs is None):
             builder = self._record(inputs)
             recorded = builder.finish(self.outputs)
@@ -88,7 +106,9 @@ class Segment:
 
     def _record(self, inputs: Sequence[Array]) -> RecordingBuilder:
         tape, constants = RepeatingTape(self._lowered), (self._constants, self._constant_views)
-        builder = RecordingBuilder(tape, self._region, *constants, inputs, self._value_dependent)
+        builder = RecordingBuilder(
+            tape, self._region, *constants, inputs, self._value_dependent, self._growing
+        )
         with np.errstate(all="ignore"):
             for index, node in enumerate(self._nodes):
                 if node in self._lowered:

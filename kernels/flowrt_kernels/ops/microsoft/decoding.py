@@ -59,7 +59,8 @@ def _infer_group_query(call: Call) -> list[Spec]:
     width = hidden // (heads if call.optional(1) else heads + 2 * key_heads)
     cache = (batch, key_heads, sizes.unknown(), width)
     shapes = (batch, length, heads * width), cache, cache, (batch, heads, length, sizes.unknown())
-    return [Spec(call[0].dtype, shape) for shape in shapes]
+    typed = call[0], call.optional(3) or call[0], call.optional(4) or call[0], call[0]
+    return [Spec(like.dtype, shape) for like, shape in zip(typed, shapes, strict=True)]
 
 
 def _split_projections(
@@ -107,20 +108,24 @@ def _appended(past: Array | None, new: Array, cached: Array, bound: int, overwri
     past = new[:, :, :0] if past is None else past
     held = past.shape[2] if past.ndim == 4 else 0
     require_shape(past, "the past keys and values", (batch, heads, held, width))
-    if past.dtype != new.dtype:
+    # A float16 model is computed in float32, but its cache stays as it is.
+    if new.dtype not in (past.dtype, widen(past[:0]).dtype):
         raise ValueError(f"the cache must be {new.dtype} like the query, got {past.dtype}")
     if cached.max(initial=0) > held:
         raise ValueError(f"seqlens_k implies {cached.max()} past tokens, but {held} are given")
     in_place = overwrite and held >= bound
-    present = past if in_place else np.zeros((batch, heads, max(held, bound), width), new.dtype)
+    present = past if in_place else np.zeros((batch, heads, max(held, bound), width), past.dtype)
     for row, start in enumerate(cached.tolist()):
-        if in_place:
-            # Attention reads up to `bound`, and a stale NaN would survive its weight of zero.
-            present[row, :, start + length : bound] = 0
-        else:
+        if not in_place:
             present[row, :, :start] = past[row, :, :start]
         present[row, :, start : start + length] = new[row, :, : present.shape[2] - start]
     return present
+
+
+def _in_use(cache: Array, totals: Array, bound: int) -> Array:
+    """Zeros past each row's end, where a stale NaN would survive its weight of zero."""
+    stale = core.beyond(totals, bound).swapaxes(2, 3)
+    return np.where(stale, 0, cache[:, :, :bound]) if stale.any() else cache[:, :, :bound]
 
 
 def _sink(head_sink: Array | None, smooth_softmax: int, heads: int) -> Array | None:
@@ -229,5 +234,6 @@ def group_query_attention(
         hidden=(window, core.beyond(totals, bound)),
         sink=_sink(head_sink, smooth_softmax, num_heads),
     )
-    y, *scores = _attend(widen(q), keys[:, :, :bound], values[:, :, :bound], scoring, qk_output)
+    k, v = _in_use(keys, totals, bound), _in_use(values, totals, bound)
+    y, *scores = _attend(widen(q), k, v, scoring, qk_output)
     return narrow(y, query.dtype), keys, values, *(narrow(x, query.dtype) for x in scores)

@@ -5,7 +5,8 @@ The script is one array of 64-bit words:
     header   where the calls start, where the links start, where the links end
     records  each call's arguments and tables
     calls    kernel address, record position, jobs, rounds, most threads worth using
-    links    position of a word, and which of the run's arrays it is an offset into
+    links    position of a word, and which of the run's arrays it is an offset into; `~array`
+             means that array's list of sizes
 
 A run copies the records to the front of its arena and adds the addresses in, so any number of
 threads can run one recording at once.
@@ -28,6 +29,7 @@ from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.simd.compiler.kernel import inline, routine
 from flowrt_kernels.simd.compiler.language import Ints, address_of, call_address, copy_bytes
 from flowrt_kernels.simd.runtime import memory
+from flowrt_kernels.simd.runtime.growth import Extension
 from flowrt_kernels.simd.runtime.threads import MAX_THREADS, POOL, share
 from flowrt_kernels.simd.runtime.view import Shape, View
 
@@ -36,11 +38,14 @@ HEADER_WORDS, CALL_WORDS = 3, 5
 # A run's arrays are its arena, then its inputs, then its outputs.
 ARENA = 0
 
+ANY_LENGTH = -1  # In an input's shape.
+
 _BYTES_PER_ITEM = 128  # Of a small Python object, with what it refers to.
 
 # Reading addresses out of the objects saves a microsecond for each array. Both layouts are ABI.
 _TUPLE_ITEMS = tuple.__basicsize__ // 8
 _ARRAY_DATA = object.__basicsize__ // 8
+_ARRAY_SIZES = _ARRAY_DATA + 2
 
 
 _CLOCK_RETURNS = sys.version_info < (3, 13)
@@ -87,7 +92,9 @@ def _play(
     if first == 0:
         copy_bytes(script, records, 8 * calls)
         for link in range(links, length, 2):
-            records[script[link]] += Ints(objects[script[link + 1]])[_ARRAY_DATA]
+            base = script[link + 1]
+            field = _ARRAY_DATA if base >= 0 else _ARRAY_SIZES
+            records[script[link]] += Ints(objects[max(base, ~base)])[field]
     for number in range(first, end):
         call = script + calls + CALL_WORDS * number
         record, jobs, rounds = address_of(records + call[1]), call[2], call[3]
@@ -111,6 +118,7 @@ class Recording:
     script: array[int]
     calls: int
     inputs: Sequence[tuple[Shape, DType]]
+    extensions: Sequence[Extension]  # The first outputs, which each run sizes for itself.
     allocations: Sequence[tuple[Shape, DType]]
     outputs: Sequence[int | View]  # One of the run's arrays as it is, or a view.
     constants: Sequence[Array]  # The script holds their addresses.
@@ -167,12 +175,14 @@ class Recording:
             raise ValueError(f"expected {len(self.inputs)} inputs, got {len(arrays)}")
         memories: list[Array] = []
         for given, (shape, dtype) in zip(arrays, self.inputs, strict=False):
-            if given.shape != shape or given.dtype != dtype:
+            if given.dtype != dtype or (given.shape != shape and not _fits(given.shape, shape)):
                 raise ValueError(
                     f"input {len(memories)} must be {dtype}{list(shape)}, "
                     f"got {given.dtype}{list(given.shape)}"
                 )
             memories.append(np.asarray(given, order="C"))
+        for extension in self.extensions:
+            memories.append(extension.allocate(memories))
         for shape, dtype in self.allocations:
             memories.append(np.empty(shape, dtype))
         return memory.borrow_arena(self.arena_bytes + threads * self.scratch_bytes), *memories
@@ -197,6 +207,13 @@ class Recording:
             memories[output] if isinstance(output, int) else _as_array(output, memories)
             for output in self.outputs
         ]
+
+
+def _fits(given: Shape, shape: Shape) -> bool:
+    if ANY_LENGTH not in shape or len(given) != len(shape):
+        return False
+    axis = shape.index(ANY_LENGTH)
+    return given[:axis] == shape[:axis] and given[axis + 1 :] == shape[axis + 1 :]
 
 
 def _as_array(view: View, memories: tuple[Array, ...]) -> Array:

@@ -16,7 +16,9 @@ from flowrt_kernels.dtypes import FLOAT32, INT64, Array, DType
 from flowrt_kernels.simd.compiler.kernel import Kernel, inline
 from flowrt_kernels.simd.compiler.language import Bytes, Floats, Pointer
 from flowrt_kernels.simd.runtime import memory
+from flowrt_kernels.simd.runtime.growth import Extension, Recycler
 from flowrt_kernels.simd.runtime.recording import (
+    ANY_LENGTH,
     ARENA,
     CALL_WORDS,
     HEADER_WORDS,
@@ -67,6 +69,9 @@ class Tape:
         self._calls: list[int] = []
         self._links: list[tuple[int, Buffer, int]] = []  # A word, its buffer and its call.
         self._inputs: list[tuple[Shape, DType]] = []
+        self._growing: dict[Buffer, int] = {}  # The axis whose length may change between runs.
+        self._extensions: dict[Buffer, Extension] = {}
+        self._shapes: dict[Buffer, Buffer] = {}  # An array's sizes, as NumPy holds them in a run.
         self._constants: list[Array] = []
         self._own_bytes = 0  # Of the constants that were made for this tape.
         self._temporaries: list[Buffer] = []  # In order of first use.
@@ -81,11 +86,47 @@ class Tape:
         self.planned = planned
         """The names of the launches that this tape is to get, where the caller knows them."""
 
-    def input(self, shape: Shape, dtype: DType = FLOAT32) -> View:
-        """The next of the arrays that each run is given. Kernels may write only to state."""
+    def input(self, shape: Shape, dtype: DType = FLOAT32, growing: int | None = None) -> View:
+        """The next of the arrays that each run is given. Kernels may write only to state.
+
+        Runs may give the `growing` axis any length. A launcher must then pass its kernels `length`,
+        and rely on neither that size of the view nor the strides before it.
+        """
         buffer = Buffer(_size_in_bytes(shape, dtype), ARENA + 1 + len(self._inputs))
+        view = View(buffer, 0, shape, dense_strides(shape), dtype)
+        if growing is not None:
+            self._growing[buffer] = axis = view.axis(growing)
+            shape = (*shape[:axis], ANY_LENGTH, *shape[axis + 1 :])
         self._inputs.append((shape, dtype))
-        return View(buffer, 0, shape, dense_strides(shape), dtype)
+        return view
+
+    def extended(
+        self, source: View, added: int, least: View | None, in_place: bool, recycler: Recycler
+    ) -> View:
+        """An output like the growing input `source`, `added` longer and no shorter than `least`.
+
+        That is one integer, in an input or a constant. Where the length stays the same and the
+        caller allows it `in_place`, the output is `source` itself.
+        """
+        bound: int | Array | None = None
+        if least is not None:
+            if least.buffer.base == ARENA or least.buffer.size != least.dtype.itemsize:
+                raise ValueError(f"a length must be one integer, known before the run, got {least}")
+            is_input = least.buffer.array is None
+            bound = least.buffer.base - ARENA - 1 if is_input else least.buffer.array
+        buffer, axis = Buffer(0, ABSOLUTE), self._growing[source.buffer]  # `finish` gives its base.
+        number = source.buffer.base - ARENA - 1
+        self._growing[buffer] = axis
+        self._extensions[buffer] = Extension(number, axis, added, bound, in_place, recycler)
+        return View(buffer, 0, source.shape, source.strides, source.dtype)
+
+    def length(self, view: View, axis: int) -> View:
+        """For an `Ints` parameter: the size that this axis has in the run."""
+        axis = view.axis(axis)
+        if self._growing.get(view.buffer) != axis:
+            return self.table([view.shape[axis]])
+        sizes = self._shapes.setdefault(view.buffer, Buffer(0, ABSOLUTE))
+        return View(sizes, axis, (), (), INT64)
 
     def own_constant(self, values: Array) -> View:
         """A constant that was made for these shapes, and so counts in the recording's size."""
@@ -178,6 +219,10 @@ class Tape:
         self._works.append(work)
 
     def finish(self, outputs: Sequence[View]) -> Recording:
+        for number, buffer in enumerate(self._extensions, len(self._inputs)):
+            buffer.base = ARENA + 1 + number
+        for buffer, sizes in self._shapes.items():
+            sizes.base = ~buffer.base
         allocations: list[tuple[Shape, DType]] = []
         results = [self._as_output(view, allocations) for view in outputs]
         arena_bytes = self._place_temporaries()
@@ -193,6 +238,7 @@ class Tape:
             script=array("q", words + calls + links),
             calls=len(calls) // CALL_WORDS,
             inputs=tuple(self._inputs),
+            extensions=tuple(self._extensions.values()),
             allocations=tuple(allocations),
             outputs=tuple(results),
             constants=tuple(self._constants),
@@ -244,8 +290,8 @@ class Tape:
         """Move the view's buffer out of the arena, into an array that each run allocates."""
         buffer, itemsize = view.buffer, view.dtype.itemsize
         if buffer.base != ARENA:
-            return view
-        buffer.base = ARENA + 1 + len(self._inputs) + len(allocations)
+            return buffer.base if buffer in self._extensions else view
+        buffer.base = ARENA + 1 + len(self._inputs) + len(self._extensions) + len(allocations)
         whole = view.size * itemsize == buffer.size and view.is_contiguous
         allocations.append((view.shape if whole else (buffer.size // itemsize,), view.dtype))
         return buffer.base if whole else view

@@ -116,14 +116,14 @@ def _plan(heads: int, queries: int, keys: int, depth: int, width: int) -> _Plan:
     sizes = heads, queries, keys, depth, width
     if queries <= FEW_ROWS:  # Keys and values are read once, where they lie.
         return _Plan(*sizes, FEW_ROWS, keys, odd_lines(keys), 0, 0, 1)
-    height, span = _even_part(queries, _BLOCK_ROWS, TILE_ROWS), _even_part(keys, _BLOCK_KEYS, PANEL)
+    height, span = even_part(queries, _BLOCK_ROWS, TILE_ROWS), even_part(keys, _BLOCK_KEYS, PANEL)
     key_floats = packed_size(depth, span)
     span_floats = key_floats + packed_size(span, width)
     spans = max(1, -(-keys // span))
     return _Plan(*sizes, height, span, odd_lines(span), key_floats, span_floats, spans)
 
 
-def _even_part(size: int, most: int, multiple: int) -> int:
+def even_part(size: int, most: int, multiple: int) -> int:
     """The length that cuts `size` into the fewest parts of `most` or less, as evenly as it can."""
     parts = max(1, -(-size // most))
     return round_up(max(1, -(-size // parts)), multiple)
@@ -154,12 +154,12 @@ def _pack(lo: int, hi: int, thread: int, k: _Heads, v: _Heads, plan: _Plan, pack
 
 @inline
 def _pack_span(keys: Matrix, values: Matrix, count: int, plan: _Plan, panels: Floats) -> None:
-    _pack_matrix(keys, plan.depth, count, panels)
-    _pack_matrix(values, count, plan.width, panels + plan.key_floats)
+    pack_matrix(keys, plan.depth, count, panels)
+    pack_matrix(values, count, plan.width, panels + plan.key_floats)
 
 
 @inline
-def _pack_matrix(b: Matrix, depth: int, columns: int, panels: Floats) -> None:
+def pack_matrix(b: Matrix, depth: int, columns: int, panels: Floats) -> None:
     for at in range(0, columns, PANEL):
         source, width = b.start + at * b.column_stride, min(PANEL, columns - at)
         pack_panel(source, b.row_stride, b.column_stride, depth, width, panels + at * depth)
@@ -278,6 +278,15 @@ def _multiply(
         for i in range(rows):
             multiply_row(_row(a, i), b, _row(c, i), depth, columns)
         return
+    multiply_packed(a, panels, c, sizes, adds)
+
+
+@inline
+def multiply_packed(
+    a: Matrix, panels: Floats, c: Matrix, sizes: tuple[int, int, int], adds: bool
+) -> None:
+    """`c = a @ b`, or `c += a @ b`, for the panels of `b` from `pack_matrix`."""
+    rows, depth, columns = sizes
     for at in range(0, columns, PANEL):
         panel, width, target = panels + at * depth, min(PANEL, columns - at), c.start + at
         ending = adding_to(target, c.row_stride, adds)

@@ -1,0 +1,144 @@
+"""A decoder's attention, its cache and its rotary embedding."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
+from flowrt_kernels.dtypes import INT64
+from flowrt_kernels.simd.kernels.decoding.attention import Scoring, cached_attention
+from flowrt_kernels.simd.kernels.decoding.cache import CACHE_TYPES, Cache, checked
+from flowrt_kernels.simd.kernels.decoding.extents import counted_extents
+from flowrt_kernels.simd.kernels.decoding.rotary import rotate
+from flowrt_kernels.simd.kernels.movement.copy import reshape
+from flowrt_kernels.simd.kernels.statistics.norm import layer_norm
+from flowrt_kernels.simd.runtime.growth import Recycler
+from flowrt_kernels.simd.runtime.tape import Tape
+from flowrt_kernels.simd.runtime.view import View
+
+_INT32 = np.dtype(np.int32)
+_SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
+_TOKENS = 2
+
+
+def _takes_any_length(site: Site, pasts: Sequence[int]) -> bool:
+    """Whether the pasts come from the caller, and no node here reads the presents."""
+    graph = site.graph
+    given = all(past in graph.inputs or past in graph.captures for past in site.inputs(*pasts))
+    ranked = all(site.spec(index).rank == 4 for index in pasts)
+    return given and ranked and not any(map(graph.consumers, filter(None, site.node.outputs[1:])))
+
+
+def _growing(site: Site, pasts: Sequence[int], bias: int) -> dict[int, int]:
+    rank = site.rank(bias) if site.node.input(bias) else 0
+    return dict.fromkeys(pasts, _TOKENS) | ({bias: rank - 1} if rank else {})
+
+
+def _require_cache(site: Site, *indices: int) -> None:
+    for index in filter(site.node.input, indices):
+        dtype = site.spec(index).dtype
+        site.require(
+            dtype is not None and dtype in CACHE_TYPES, "its cache is not float32 or float16"
+        )
+
+
+def _split_heads(tape: Tape, x: View, heads: int | None) -> View:
+    if x.ndim != 3:
+        raise ValueError(f"[batch, length, hidden] is required, got {x}")
+    batch, length, hidden = x.shape
+    if heads is None or heads < 1 or hidden % heads:
+        raise ValueError(f"the number of heads must divide the hidden size {hidden}, got {heads}")
+    parted = reshape(tape, x, (batch, length, heads, hidden // heads))
+    return parted.transpose(_SWAP_HEADS_AND_TOKENS)
+
+
+def _merge_heads(tape: Tape, x: View) -> View:
+    batch, heads, length, width = x.shape
+    return reshape(tape, x.transpose(_SWAP_HEADS_AND_TOKENS), (batch, length, heads * width))
+
+
+def _lengthened(tape: Tape, past: View | None, new: View, length: Callable[[int], int]) -> View:
+    """Room for a cache whose length is known now, as a function of the past's."""
+    held = past.shape[_TOKENS] if past and past.ndim == 4 else 0
+    return tape.empty((*new.shape[:2], length(held), new.shape[3]), (past or new).dtype)
+
+
+@lowering("com.microsoft.GroupQueryAttention")
+def group_query_attention(site: Site) -> Lowered:
+    node, get = site.node, site.node.attribute
+    quantized = get("k_quant_type") != "NONE" or get("v_quant_type") != "NONE"
+    quantized = quantized or get("kv_cache_bit_width") or any(site.inputs(12, 13))
+    site.require(not quantized and not get("sliding_window_cache"), "its cache has another form")
+    site.require(not get("qk_output") and not any(node.outputs[3:]), "it also gives its scores")
+    site.require(not node.input(16), "it has query_seqlens")
+    site.require(all(site.inputs(5, 6)), "it is given no lengths")
+    site.require(bool(node.input(1)) == bool(node.input(2)), "it has only one of key and value")
+    site.require(bool(node.input(14)) == bool(node.input(15)), "it has only one of its two norms")
+    site.require(not get("do_rotary") or all(site.inputs(7, 8)), "it has no angles to rotate by")
+    site.require_float32(0, 1, 2, 7, 8, 10, 11, 14, 15)
+    site.require_type(_INT32, 5, 6)
+    site.require_type(INT64, 9)
+    _require_cache(site, 3, 4)
+    heads, key_heads, window = get("num_heads"), get("kv_num_heads"), get("local_window_size")
+    any_length, recyclers = _takes_any_length(site, (3, 4)), (Recycler(), Recycler())
+
+    def cache(tape: Tape, index: int, past: View | None, new: View, bound: View) -> Cache:
+        if past and any_length:
+            in_place = site.may_overwrite(3 + index)
+            present = tape.extended(past, 0, bound, in_place, recyclers[index])
+        else:
+            least = np.asarray(bound.buffer.array).item()
+            present = _lengthened(tape, past, new, lambda held: max(held, least))
+            if past and site.may_overwrite(3 + index) and past.layout == present.layout:
+                present = past
+        return checked(tape, Cache(present, past, new))
+
+    def launch(tape: Tape, *given: Any) -> list[View]:
+        query, key, value, past_k, past_v, last, bound, cos, sin, ids, bias, sinks = given[:12]
+        if not any_length:
+            bound = tape.own_constant(given[-1])
+        if key is None:
+            packed = _split_heads(tape, query, heads + 2 * key_heads)
+            q, k, v = packed.split(1, [heads, key_heads, key_heads])
+        else:
+            q = _split_heads(tape, query, heads)
+            k, v = (_split_heads(tape, x, key_heads) for x in (key, value))
+        if not k.shape == v.shape == (q.shape[0], key_heads, *q.shape[2:]):
+            raise ValueError(f"key and value must match the query {query}, got {key} and {value}")
+        q, k = (
+            _normalized(tape, x, weight, get("qk_norm_epsilon"))
+            for x, weight in zip((q, k), given[14:16], strict=True)
+        )
+        keys, values = cache(tape, 0, past_k, k, bound), cache(tape, 1, past_v, v, bound)
+        ids = ids if get("do_rotary") else None
+        extents, positions = counted_extents(tape, keys, values, last, bound, ids, bias)
+        if get("do_rotary"):
+            q, k = (
+                rotate(tape, x, cos, sin, positions, get("rotary_interleaved") != 0) for x in (q, k)
+            )
+            keys = keys._replace(new=k)
+        if sinks is None and get("smooth_softmax") == 1:
+            sinks = tape.own_constant(np.zeros(heads, np.float32))
+        # The window's size counts the query's own token.
+        left, right = window - 1 if window > 0 else -1, 0 if get("causal") else -1
+        scale = get("scale") or 1 / math.sqrt(q.shape[3] or 1)
+        scoring = Scoring(scale, get("softcap"), left, right)
+        y = cached_attention(tape, q, keys, values, extents, scoring, bias, sinks)
+        return [_merge_heads(tape, y), keys.present, values.present]
+
+    tensors = site.inputs(*range(16))
+    if not any_length:
+        return Lowered(launch, tensors, site.inputs(6))
+    return Lowered(launch, tensors, growing=_growing(site, (3, 4), 10), lengths=site.inputs(6))
+
+
+def _normalized(tape: Tape, x: View, weight: View | None, epsilon: float) -> View:
+    if weight is None:
+        return x
+    if weight.shape != x.shape[3:]:
+        raise ValueError(f"a norm's weight must have shape [{x.shape[3]}], got {weight}")
+    by_token = x.transpose(_SWAP_HEADS_AND_TOKENS)
+    y = layer_norm(tape, by_token, weight, epsilon=epsilon, centered=False)
+    return y.transpose(_SWAP_HEADS_AND_TOKENS)

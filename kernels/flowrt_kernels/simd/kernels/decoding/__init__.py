@@ -1,0 +1,1 @@
+"""A decoder's attention: its key-value cache, its rotary embedding, and its masks."""
