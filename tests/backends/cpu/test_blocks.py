@@ -17,6 +17,8 @@ WEIGHTS = {
     **{name: codes(48, 3, 8) for name in ("w", "u")},
     **{name: normal(48, 3) / 8 for name in ("s", "t")},
     "flat": normal(144) / 8,
+    "stream": codes(48 * 24),
+    "peaks": normal(36),
     "z": codes(48, 2),
     "bias": normal(48),
     "groups": np.arange(48, dtype=np.int32) % 3,
@@ -54,6 +56,18 @@ def steps(body, outputs="y", **fields):
 @pytest.mark.parametrize("optimize", [False, True])
 def test_every_form_of_product_runs_as_vector_code(level, operands, optimize):
     assert steps(f"y = {nbits(f'x, w, {operands}', level)}", optimize=optimize) == "BlockLinear"
+
+
+@pytest.mark.parametrize(
+    ("form", "expected"),
+    [
+        ("block_size=16, quant_type=0>(x, stream, flat)", "BlockLinear"),
+        ("block_size=64, quant_type=1>(x, stream, peaks)", "BlockLinear"),
+        ("block_size=64, quant_type=1, transB=0>(x, stream, peaks)", "MatMulBnb4*"),
+    ],
+)
+def test_bitsandbytes_weights_run_on_the_same_kernels(form, expected):
+    assert steps(f"y = com.microsoft.MatMulBnb4<K=48, N=48, {form}") == expected
 
 
 def test_group_indices_are_left_to_numpy():

@@ -2,7 +2,13 @@
 
 from flowrt.backends.cpu.lowerings.formulas import fused_activation
 from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lowering
-from flowrt.backends.cpu.rewrites.blocks import BlockWeights, product_weights, table_weights
+from flowrt.backends.cpu.rewrites.blocks import (
+    BNB4,
+    NBITS,
+    BlockWeights,
+    product_weights,
+    table_weights,
+)
 from flowrt_kernels.dtypes import INT64, Array
 from flowrt_kernels.simd.kernels.products.block_gather import block_gather
 from flowrt_kernels.simd.kernels.products.block_gemm import block_matmul
@@ -12,19 +18,21 @@ from flowrt_kernels.simd.runtime.view import View
 
 
 def _packed(site: Site, weights: BlockWeights) -> PackedBlocks:
-    codes, scales, zeros, depth, bits = weights
+    codes, scales, zeros, depth, bits, levels = weights
 
     def pack(array: Array) -> PackedBlocks:
-        return pack_blocks(array, scales.read(), zeros.read() if zeros else None, depth, bits)
+        points = zeros.read() if zeros else None
+        return pack_blocks(array, scales.read(), points, depth, bits, levels)
 
-    return site.weights.form(codes, ("blocks", depth, bits, scales.key, zeros and zeros.key), pack)
+    name = "blocks", scales.key, zeros and zeros.key, depth, bits, levels
+    return site.weights.form(codes, name, pack)
 
 
 @lowering("flowrt.BlockLinear")
 def block_linear(site: Site) -> Lowered:
     get, activation = site.node.attribute, fused_activation(site.node)
     codes, scales, zeros = site.constant(1, "weights"), site.constant(4, "scales"), site.weight(5)
-    packed = _packed(site, BlockWeights(codes, scales, zeros, get("K"), get("bits")))
+    packed = _packed(site, BlockWeights(codes, scales, zeros, get("K"), get("bits"), get("levels")))
 
     def launch(tape: Tape, x: View, bias: View | None, residual: View | None) -> View:
         return block_matmul(
@@ -42,7 +50,7 @@ def block_linear(site: Site) -> Lowered:
     )
 
 
-@lowering("com.microsoft.MatMulNBits")
+@lowering(NBITS, BNB4)
 def unfused_block_product(site: Site) -> Lowered:
     """Only says why the node did not become a BlockLinear."""
     product_weights(site.graph, site.node)

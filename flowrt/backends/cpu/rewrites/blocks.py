@@ -1,5 +1,6 @@
 """Bring block-quantized weights, however a model stores them, into the one form that is packed."""
 
+import math
 from typing import NamedTuple
 
 import ml_dtypes
@@ -12,9 +13,11 @@ from flowrt.passes.matching import all_float32
 from flowrt.passes.rules.epilogues import BLOCK_LINEAR
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.microsoft.blocks import has_int8_rows
+from flowrt_kernels.ops.microsoft.bnb4 import LEVELS
 from flowrt_kernels.ops.quantization.packing import split_bytes
 from flowrt_kernels.ops.quantization.quantize import UINT8
 
+NBITS, BNB4 = "com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4"
 _INT4, _UINT4 = np.dtype(ml_dtypes.int4), np.dtype(ml_dtypes.uint4)
 
 
@@ -26,15 +29,16 @@ class BlockWeights(NamedTuple):
     zeros: Weight | None
     depth: int
     bits: int
+    levels: tuple[float, ...] = ()
 
 
-@rule("com.microsoft.MatMulNBits")
+@rule(NBITS, BNB4)
 def make_block_linear(graph: Graph, node: Node) -> Proposal:
     try:
-        codes, scales, zeros, depth, bits = product_weights(graph, node)
+        codes, scales, zeros, depth, bits, levels = product_weights(graph, node)
     except Refusal as refusal:
         return Declined(str(refusal))
-    level, size = node.attribute("accuracy_level"), node.attribute("block_size")
+    level, size = node.attributes.get("accuracy_level", 0), node.attribute("block_size")
     build = Builder(graph, node)
     fused = build.add(
         BLOCK_LINEAR,
@@ -42,30 +46,60 @@ def make_block_linear(graph: Graph, node: Node) -> Proposal:
         *(build.constant(scales), build.constant(zeros) if zeros else ""),
         K=depth,
         bits=bits,
-        int8_rows=int(has_int8_rows(level, size, zeros and zeros.dtype)),
+        int8_rows=int(has_int8_rows(level, size, zeros.dtype if zeros else None)),
+        levels=levels,
     )
     return build.replace([node], fused)
 
 
 def product_weights(graph: Graph, node: Node) -> BlockWeights:
-    """Those of a MatMulNBits. It raises `Refusal` if the vector kernels cannot take the node."""
+    """It raises `Refusal` if the vector kernels cannot take the node."""
+    _require(all_float32(graph, [node.inputs[0], node.input(5)]), "it is not in float32")
+    _require(graph.spec(node.inputs[1]).dtype == UINT8, "its weights are not uint8")
+    return (_nbits_weights if node.op == NBITS else _bnb4_weights)(graph, node)
+
+
+def _nbits_weights(graph: Graph, node: Node) -> BlockWeights:
     depth, columns, size, bits = map(node.attribute, ("K", "N", "block_size", "bits"))
     codes, scales, zeros = _constants(graph, node, 1, 2, 3)
-    _require(all_float32(graph, [node.inputs[0], node.input(5)]), "it is not in float32")
     _require(not node.input(4), "it has group indices")
     _require(not node.attribute("weight_prepacked"), "its weights are packed for another runtime")
-    _require(codes.dtype == UINT8, "its weights are not uint8")
     bias_fits = not node.input(5) or graph.spec(node.inputs[5]).shape == (columns,)
     _require(bias_fits, "its bias is not a row")
     shape = _block_shape(columns, depth, size, bits)
-    fits = (codes.size, scales.size) == (np.prod(shape), columns * shape[1])
+    fits = (codes.size, scales.size) == (math.prod(shape), columns * shape[1])
     _require(fits, "its weights or scales do not fit K and N")
     zeros = zeros and _zero_points(zeros, shape[:2], bits)
     return BlockWeights(codes.reshaped(shape), scales.reshaped(shape[:2]), zeros, depth, bits)
 
 
+def _bnb4_weights(graph: Graph, node: Node) -> BlockWeights:
+    """Its blocks run on from one column to the next, so they are cut into parts that do not."""
+    depth, columns, size, kind = map(node.attribute, ("K", "N", "block_size", "quant_type"))
+    stored, peaks, _ = _constants(graph, node, 1, 2, 3)
+    _require(node.attribute("transB"), "its transB is 0")
+    _require(kind in LEVELS, "its quant_type is not 0 or 1")
+    _require(depth % 16 == 0, "its K is not a multiple of 16")
+    _require(size > 0 and size.bit_count() == 1, "its block_size is not a power of two")
+    part = math.gcd(depth, size)
+    shape = _block_shape(columns, depth, part, 4)
+    fits = (stored.size, peaks.size) == (math.prod(shape), -(-columns * depth // size))
+    _require(fits, "its weights or scales do not fit K and N")
+    codes = Weight.derived(
+        "swap halves", lambda b: b >> 4 | b << 4, stored.reshaped(shape), dtype=UINT8, shape=shape
+    )
+    scales = Weight.derived(
+        f"repeat {size // part}",
+        lambda s: s.ravel()[np.arange(columns * shape[1]) * part // size].reshape(shape[:2]),
+        peaks,
+        dtype=peaks.dtype,
+        shape=shape[:2],
+    )
+    return BlockWeights(codes, scales, None, depth, 4, tuple(LEVELS[kind].tolist()))
+
+
 def table_weights(graph: Graph, node: Node) -> BlockWeights:
-    """The same for a GatherBlockQuantized, whose rows are a product's columns."""
+    """As `product_weights`, for a GatherBlockQuantized, whose rows are a product's columns."""
     size, bits = node.attribute("block_size"), node.attribute("bits")
     table, scales, zeros = _constants(graph, node, 0, 2, 3)
     by_rows = node.attribute("gather_axis") in (0, -2) and node.attribute("quantize_axis") in (

@@ -1,5 +1,9 @@
 """The fused form of a product with block-quantized weights."""
 
+from collections.abc import Sequence
+
+import numpy as np
+
 from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.row_rules import aligned
@@ -39,17 +43,20 @@ def block_linear(
     K: int,
     bits: int,
     int8_rows: int = 0,
+    levels: Sequence[float] = (),
     activation: str = "",
     activation_params: Params = (),
 ) -> Array:
     """As Linear, with MatMulNBits for the product.
 
     `codes` are [columns, blocks, bytes]. `scales` and `zeros` have one number for each block.
+    Given `levels`, a code chooses one of those, as in MatMulBnb4, and there are no zero points.
     """
 
     def decode() -> Array:
-        w = split_bytes(codes, bits).astype(FLOAT32)
-        w -= 2 ** (bits - 1) if zeros is None else zeros[..., None]
+        w = np.array(levels or range(2**bits), FLOAT32)[split_bytes(codes, bits)]
+        if not levels:
+            w -= 2 ** (bits - 1) if zeros is None else zeros[..., None]
         w *= 1 if scales is None else scales[..., None]
         return w.reshape(len(w), -1)[:, :K].T
 

@@ -20,7 +20,7 @@ _FP4_MAGNITUDES = np.array([0, 0.0625, 8, 12, 4, 6, 2, 3]) / 12
 # Quantiles of the normal distribution, scaled to end at -1 and 1.
 _NF4_NEGATIVE = -1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.091050036
 _NF4_POSITIVE = 0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1
-_LEVELS = {
+LEVELS = {
     0: np.array([*_FP4_MAGNITUDES, *-_FP4_MAGNITUDES], FLOAT32),
     1: np.array([*_NF4_NEGATIVE, 0, *_NF4_POSITIVE], FLOAT32),
 }
@@ -29,7 +29,7 @@ _LEVELS = {
 def check_bnb4(
     packed: Spec, absmax: Spec, K: int, N: int, block_size: int, quant_type: int
 ) -> None:
-    require_choice("quant_type", quant_type, _LEVELS)
+    require_choice("quant_type", quant_type, LEVELS)
     check_block_size(block_size)
     count, blocks = -(-N * K // 2), -(-N * K // block_size)
     if min(K, N) < 0 or packed.dtype != np.uint8 or packed.size != count:
@@ -43,7 +43,7 @@ def decode_bnb4(
 ) -> Array:
     """The float32 matrix [N, K]. Blocks run on from row to row, and a byte's high half is first."""
     check_bnb4(Spec.of(packed), Spec.of(absmax), K, N, block_size, quant_type)
-    count, levels = N * K, _LEVELS[quant_type]
+    count, levels = N * K, LEVELS[quant_type]
     pairs = np.stack([levels.repeat(16), np.tile(levels, 16)], axis=1)
     values: Array = pairs.take(packed, axis=0).ravel()[:count]
     values *= widen(absmax).repeat(min(block_size, count))[:count]

@@ -46,6 +46,15 @@ def test_products_pass_through_the_epilogue(run, rng, int8_rows, bits, size):
         assert_allclose(got, np.maximum(exact, exact / 2), atol=1e-5 * k**0.5)
 
 
+def test_codes_may_choose_among_levels(run, rng):
+    for m, k, n in every_size(rng):
+        codes, levels = rng.integers(0, 256, (n, -(-k // 32), 16), np.uint8), rng.random(16, "f")
+        scales, x = rng.random(codes.shape[:2], "f"), rng.standard_normal((m, k), "f")
+        w = (levels[split_bytes(codes, 4)] * scales[..., None]).reshape(n, -1)[:, :k]
+        got = run(block_matmul, x, pack_blocks(codes, scales, None, k, 4, levels.tolist()))
+        assert_allclose(got, x.astype(float) @ w.T, atol=1e-5 * k**0.5)
+
+
 @pytest.mark.parametrize("int8_rows", [False, True])
 @pytest.mark.parametrize("rows", [2, 9])
 @pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, 1e30, 1e-42, 0])

@@ -21,6 +21,7 @@ from flowrt_kernels.simd.kernels.products.block_weights import (
     PackedBlocks,
     code_values,
     codes_at,
+    level_values,
     prefetch_codes,
     scales_at,
     zeros_at,
@@ -64,8 +65,8 @@ def block_matmul(
     depth, columns = weights.depth, weights.columns
     if x.shape[-1:] != (depth,):
         raise ValueError(f"inner dimensions must match, got {x} and [{depth},{columns}]")
-    if int8_rows and not weights.has_whole_zeros:
-        raise ValueError("int8 rows need uint8 zero points")
+    if int8_rows and not weights.are_integers:
+        raise ValueError("int8 rows need weights that are whole numbers times a scale")
     shape = (*x.shape[:-1], columns)
     a = as_rows(tape, x)
     result = padded_rows(tape, (a.shape[0], columns))
@@ -78,7 +79,7 @@ def _multiply(tape: Tape, a: View, weights: PackedBlocks, c: View, epilogue: Epi
     (rows, depth), columns, size = a.shape, weights.columns, weights.block_size
     operands = a, a.strides[0], weights.argument(tape), c, c.strides[0], rows, columns, epilogue
     across, work = -(-columns // PANEL), product_work(rows, depth, columns)
-    if rows <= FEW_ROWS and weights.has_whole_zeros:
+    if rows <= FEW_ROWS and weights.are_integers:
         tape.call(_row_by_row, across, operands, work=work)
     else:
         step = max(MOST_DEPTH // size, 1) * size
@@ -186,10 +187,12 @@ def _by_tiles(
             is_last = start + count == weights.depth
             ending = partial_epilogue(epilogue, c, c_stride, start == 0, is_last)
             for column in range(first * PANEL, last * PANEL, PANEL):
-                if weights.bits == 4:  # The usual width gets constant shifts.
-                    _decode(4, weights, column, start, count, panel)
+                if weights.levels:
+                    _decode(4, True, weights, column, start, count, panel)
+                elif weights.bits == 4:  # The usual width gets constant shifts.
+                    _decode(4, False, weights, column, start, count, panel)
                 else:
-                    _decode(weights.bits, weights, column, start, count, panel)
+                    _decode(weights.bits, False, weights, column, start, count, panel)
                 multiply_panel(
                     a + row * a_stride + start,
                     a_stride,
@@ -205,14 +208,22 @@ def _by_tiles(
 
 
 @inline
-def _decode(bits: int, weights: Blocks, column: int, start: int, count: int, panel: Floats) -> None:
+def _decode(
+    bits: int, by_level: bool, weights: Blocks, column: int, start: int, count: int, panel: Floats
+) -> None:
     size, words = weights.block_size, codes_at(weights, column, start)
     for block in range(start // size, -(-(start + count) // size)):
         scales, zeros = scales_at(weights, column, block), zeros_at(weights, column, block)
         for _ in range(size * bits // 32):
             prefetch_codes(words, 1)
             for k in range(32 // bits):
-                store(panel, (code_values(words, k, bits) - zeros[0]) * scales[0])
-                store(panel + LANES, (code_values(words + LANES, k, bits) - zeros[1]) * scales[1])
+                if by_level:
+                    left = level_values(words, k, weights.levels)
+                    right = level_values(words + LANES, k, weights.levels)
+                else:
+                    left = code_values(words, k, bits) - zeros[0]
+                    right = code_values(words + LANES, k, bits) - zeros[1]
+                store(panel, left * scales[0])
+                store(panel + LANES, right * scales[1])
                 panel += PANEL
             words += PANEL

@@ -52,9 +52,9 @@ from flowrt_kernels.simd.kernels.products.panel import PANEL, Epilogue, finish_t
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import View
 
-# A tile has an integer and a float32 sum for each half of each row, in AVX-512's 32 registers.
-# With 16 registers the float32 sums, which change once a block, wait in memory.
-_ROWS = 6 if LANES == 16 else 4
+# Eight integer sums hide the latency of byte products, and a taller tile is no faster. The eight
+# float32 totals change once a block, so they can wait in memory where there are only 16 registers.
+_ROWS = 4
 _SUMS = 2 * _ROWS
 
 # Rounded rows lie in tiles of `_ROWS`, and those left over in tiles of one. For each block, a tile

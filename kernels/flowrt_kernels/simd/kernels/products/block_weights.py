@@ -3,6 +3,7 @@
 A token reads every weight once, so they are kept in as few bytes as hold them exactly.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,8 +11,11 @@ import numpy as np
 
 from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.simd.compiler.integers import (
+    ByteVector,
     Int32Vector,
+    as_floats,
     load_integers,
+    look_up,
     store_integers,
     to_floats,
 )
@@ -38,8 +42,10 @@ from flowrt_kernels.simd.runtime.tape import Argument, Tape
 _STORED_TYPES = tuple(map(np.dtype, (np.float32, np.float16, np.uint16, np.uint8)))
 _FLOAT32, _FLOAT16, _BFLOAT16, _UINT8 = range(4)
 
+_TABLE_FLOATS = 64  # `look_up` reads 256 bytes.
+
 # Prefetches run this far ahead, in words of codes and in scales: enough to cover a miss to memory.
-_WORDS_AHEAD, _SCALES_AHEAD = 64 * LINE, 16 * LINE
+_WORDS_AHEAD, _SCALES_AHEAD = 128 * LINE, 32 * LINE
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +57,8 @@ class PackedBlocks:
     scales: Array
     zeros: Array | None
     """None if every zero point is the middle code."""
+    levels: Array | None
+    """What each 4-bit code stands for, where that is not the code less its zero point."""
     depth: int
     columns: int
     bits: int
@@ -58,7 +66,7 @@ class PackedBlocks:
 
     @property
     def arrays(self) -> list[Array]:
-        return [array for array in (self.codes, self.scales, self.zeros) if array is not None]
+        return [a for a in (self.codes, self.scales, self.zeros, self.levels) if a is not None]
 
     @property
     def layout(self) -> tuple[object, ...]:
@@ -66,8 +74,9 @@ class PackedBlocks:
         return self.depth, self.columns, self.bits, self.block_size, *(a.dtype for a in self.arrays)
 
     @property
-    def has_whole_zeros(self) -> bool:
-        return self.zeros is None or self.zeros.dtype == np.uint8
+    def are_integers(self) -> bool:
+        """Whether the weights are whole numbers before they are scaled."""
+        return self.levels is None and (self.zeros is None or self.zeros.dtype == np.uint8)
 
     def argument(self, tape: Tape) -> Argument:
         """For a `Blocks` parameter."""
@@ -76,15 +85,21 @@ class PackedBlocks:
             for a in (self.scales, self.zeros)
         ]
         sizes = self.depth, -(-self.depth // self.block_size), self.block_size, self.bits
-        return tape.constant(self.codes), *factors, sizes
+        levels = None if self.levels is None else tape.constant(self.levels)
+        return tape.constant(self.codes), *factors, levels, sizes
 
 
 def pack_blocks(
-    codes: Array, scales: Array, zeros: Array | None, depth: int, bits: int
+    codes: Array,
+    scales: Array,
+    zeros: Array | None,
+    depth: int,
+    bits: int,
+    levels: Sequence[float] = (),
 ) -> PackedBlocks:
     """`codes` are bytes [columns, blocks, bytes of a block], and the others [columns, blocks].
 
-    Zero points are uint8 or floats.
+    Zero points are uint8 or floats. Codes of 4 bits may have 16 `levels` in their place.
     """
     columns, _, length = codes.shape
     words = np.ascontiguousarray(codes).reshape(columns, -1).view(FLOAT32)
@@ -96,7 +111,9 @@ def pack_blocks(
     if zeros is not None and zeros.dtype == np.uint8 and (zeros == 2 ** (bits - 1)).all():
         zeros = None
     zeros = None if zeros is None else _as_panels(zeros)
-    return PackedBlocks(panels, _as_panels(scales), zeros, depth, columns, bits, length * 8 // bits)
+    table = np.resize(np.array(levels, FLOAT32), _TABLE_FLOATS) if levels else None
+    sizes = depth, columns, bits, length * 8 // bits
+    return PackedBlocks(panels, _as_panels(scales), zeros, table, *sizes)
 
 
 def _as_panels(values: Array) -> Array:
@@ -159,6 +176,7 @@ class Blocks(NamedTuple):
     codes: Int32s
     scales: Factors
     zeros: Factors
+    levels: Bytes
     depth: int
     blocks: int
     block_size: int
@@ -212,3 +230,10 @@ def _load_row(factors: Factors, at: int) -> tuple[Vector, Vector]:
 def code_values(words: Int32s, k: int, bits: int) -> Vector:
     """The `k`th code of each of `LANES` words."""
     return bit_field(load(Floats(words)), code_shift(k, bits), bits)
+
+
+@inline
+def level_values(words: Int32s, k: int, levels: Bytes) -> Vector:
+    """The level of the `k`th code of each word, whose four bytes are looked up side by side."""
+    codes = load_integers(words) >> code_shift(k, 4) & 15
+    return as_floats(look_up(levels, ByteVector(codes * 0x04040404 | 0x03020100)))
