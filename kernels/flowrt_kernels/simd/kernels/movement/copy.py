@@ -21,6 +21,7 @@ from flowrt_kernels.simd.runtime.view import Shape, View, dense_strides, merge_a
 # A job moves a block of about this many items, which fits the first-level cache twice.
 _BLOCK_ITEMS = 4096
 _BLOCK_SIDE = 64
+_SHORT_LOOP = 16
 
 
 def contiguous(tape: Tape, x: View, order: Sequence[int] | None = None) -> View:
@@ -130,6 +131,8 @@ def _copy_block(source: Bytes, target: Bytes, itemsize: int, rows: Loop, columns
     if itemsize == 4:
         copy_floats(Floats(source), Floats(target), rows, columns)
         return
+    if columns[1] != 1 and columns[0] < min(rows[0], _SHORT_LOOP):  # As for an image's colours.
+        rows, columns = columns, rows
     for row in range(rows[0]):
         read, write = source + row * rows[1] * itemsize, target + row * rows[2] * itemsize
         if columns[1] == 1 and columns[2] == 1:

@@ -13,6 +13,7 @@ from flowrt_kernels.ops.quantization.products import INT32
 from flowrt_kernels.simd.compiler.integers import (
     Int32Vector,
     Int32Vectors,
+    as_floats,
     load_integers,
     store_integers,
     to_floats,
@@ -26,13 +27,15 @@ from flowrt_kernels.simd.compiler.language import (
     Int32s,
     Vector,
     Vectors,
-    at_least,
     at_most,
     fma,
+    high_half,
     load,
+    low_half,
+    pair,
     prefetch_near,
     rint,
-    splat,
+    select,
 )
 from flowrt_kernels.simd.kernels.movement.copy import as_rows
 from flowrt_kernels.simd.kernels.pointwise.activation import NONE, Activation, activate_late
@@ -48,6 +51,9 @@ from flowrt_kernels.simd.runtime.tape import Argument, Tape
 from flowrt_kernels.simd.runtime.view import Shape, View
 
 _SUMS, _FLOATS, _CODES = range(3)
+
+# A byte in the low bits of this float adds its value to it.
+_OFFSET, _OFFSET_BITS = 2**23, 0x4B00_0000
 
 
 def sign_flip(dtype: DType) -> int:
@@ -154,7 +160,7 @@ def encode(steps: Vector, encoding: Encoding) -> Int32Vector:
 
 @inline
 def _clipped(steps: Vector, encoding: Encoding) -> Vector:
-    return at_most(at_least(splat(encoding.low), steps), encoding.high)
+    return at_most(select(steps > encoding.low, steps, encoding.low), encoding.high)
 
 
 @inline
@@ -228,10 +234,8 @@ def _store_codes(
     if output.residual:
         residual = output.residual + row * output.residual_stride + column
         for i in range(height):
-            _add(to_floats(sums[2 * i]) * left, residual, output, target, width)
-            if width > LANES:
-                steps = to_floats(sums[2 * i + 1]) * right
-                _add(steps, residual + LANES, output, target + LANES, width - LANES)
+            steps = pair(to_floats(sums[2 * i]) * left, to_floats(sums[2 * i + 1]) * right)
+            _add(steps, residual, output, target, width)
             target, residual = target + output.stride, residual + output.residual_stride
         return
     for i in range(height):
@@ -243,10 +247,14 @@ def _store_codes(
 
 
 @inline
-def _add(steps: Vector, residual: Bytes, output: Output, target: Bytes, count: int) -> None:
-    """The product is rounded to its own codes first, so the bytes are those of two operators."""
+def _add(steps: Vector, residual: Bytes, output: Output, target: Bytes, width: int) -> None:
+    """A pair of `steps` is rounded to its own codes first, so the bytes are two operators'."""
     product_scale, residual_scale, residual_zero, result_scale, encoding = output.addition
-    centered = (load_integers(residual, count) ^ output.residual_flip) - residual_zero
+    bits = _OFFSET_BITS | output.residual_flip
+    low, high = load_integers(residual, width), load_integers(residual + LANES, width - LANES)
+    centered = pair(as_floats(low ^ bits), as_floats(high ^ bits)) - (_OFFSET + residual_zero)
     total = rounded_product(rint(_clipped(steps, output.encoding)), product_scale)
-    total += rounded_product(to_floats(centered), residual_scale)
-    store_integers(target, encode(total / result_scale, encoding), count)
+    total += rounded_product(centered, residual_scale)
+    total = _clipped(total / result_scale, encoding)
+    store_integers(target, to_integers(low_half(total)) + encoding.zero, width)
+    store_integers(target + LANES, to_integers(high_half(total)) + encoding.zero, width - LANES)
