@@ -53,7 +53,6 @@ PIPELINE: list[list[Rule]] = [
         vendor.standardize_rms_norm,
         vendor.standardize_skip_norm,
         vendor.standardize_matmul,
-        vendor.standardize_bnb4,
         vendor.standardize_gemm,
         vendor.standardize_conv,
         attention_ops.standardize_attention,

@@ -6,7 +6,6 @@ from tests.support import normal
 
 WEIGHTS = {"g": normal(4), "b": normal(4, seed=1), "w": normal(4, 4, 1), "u": normal(4, 16)}
 WEIGHTS |= {"codes": np.arange(1, 256, 34, np.uint8), "top": normal(1)}
-BNB4 = "com.microsoft.MatMulBnb4<K=4, N=4, block_size=16, quant_type=1"
 SKIP = "com.microsoft.SkipLayerNormalization"
 GEMM = "f = Flatten(x); y = com.microsoft.FusedGemm"
 CONV = "com.microsoft.FusedConv"
@@ -32,9 +31,6 @@ CONV = "com.microsoft.FusedConv"
         ("y = com.microsoft.FusedMatMul<transB=1, alpha=0.5>(x, s)", "Transpose MatMul Mul"),
         ("y = com.microsoft.FusedMatMul<transA=1>(x, s)", "Transpose MatMul"),
         ("y = com.microsoft.FusedMatMul<transA=1>(g, s)", "com.microsoft.FusedMatMul"),
-        (f"y = {BNB4}>(x, codes, top)", "MatMul"),
-        (f"z = {BNB4}, transB=0>(x, codes, top); y = {BNB4}>(z, codes, top)", "MatMul MatMul"),
-        (f"m = ReduceMax(s); y = {BNB4}>(x, codes, m)", "ReduceMax com.microsoft.MatMulBnb4"),
         (f'{GEMM}<transB=1, activation="Relu">(f, u, b)', "Flatten Gemm Relu"),
         (
             f'{GEMM}<transB=1, activation="LeakyRelu", activation_alpha=0.3>(f, u)',

@@ -3,14 +3,11 @@
 Back ends then need fast kernels only for those, and fuse them in their own way.
 """
 
-from functools import partial
-
-from flowrt.graph import Graph, Node, Weight
+from flowrt.graph import Graph, Node
 from flowrt.passes.matching import is_float32
-from flowrt.passes.proposal import Builder, Declined, Proposal, Replace, rule
+from flowrt.passes.proposal import Builder, Proposal, Replace, rule
 from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.ops.common.epilogues import parameter_names
-from flowrt_kernels.ops.microsoft.bnb4 import check_bnb4, decode_bnb4
 
 
 def _microsoft(*names: str) -> list[str]:
@@ -65,25 +62,6 @@ def standardize_matmul(graph: Graph, node: Node) -> Proposal:
     product = new.add("MatMul", *operands)
     scaled = new.add("Mul", product, new.constant(node.attribute("alpha"), FLOAT32))
     return new.replace([node], scaled, main=product)
-
-
-@rule(*_microsoft("MatMulBnb4"))
-def standardize_bnb4(graph: Graph, node: Node) -> Proposal:
-    """The weights are decoded when a back end reads them."""
-    x, *stored = node.inputs
-    if not is_float32(graph, x) or not all(value in graph.constants for value in stored):
-        return None
-    layout = {name: node.attribute(name) for name in ("K", "N", "block_size", "quant_type")}
-    sources = [graph.constants[value] for value in stored]
-    try:
-        check_bnb4(*(source.spec for source in sources), **layout)
-    except ValueError as error:
-        return Declined(str(error))
-    decode, shape = partial(decode_bnb4, **layout), (layout["N"], layout["K"])
-    new = Builder(graph, node)
-    w = new.constant(Weight.derived(f"bnb4 {layout}", decode, *sources, dtype=FLOAT32, shape=shape))
-    w = new.add("Transpose", w, perm=(1, 0)) if node.attribute("transB") else w
-    return new.replace([node], new.add("MatMul", x, w))
 
 
 @rule(*_microsoft("FusedGemm"))

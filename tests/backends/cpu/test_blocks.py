@@ -63,7 +63,7 @@ def test_every_form_of_product_runs_as_vector_code(level, operands, optimize):
     [
         ("block_size=16, quant_type=0>(x, stream, flat)", "BlockLinear"),
         ("block_size=64, quant_type=1>(x, stream, peaks)", "BlockLinear"),
-        ("block_size=64, quant_type=1, transB=0>(x, stream, peaks)", "MatMulBnb4*"),
+        ("block_size=64, quant_type=1, transB=0>(x, stream, peaks)", "Linear"),
     ],
 )
 def test_bitsandbytes_weights_run_on_the_same_kernels(form, expected):

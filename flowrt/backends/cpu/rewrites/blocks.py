@@ -11,9 +11,9 @@ from flowrt.graph import Graph, Node, Weight
 from flowrt.passes import Builder, Declined, Proposal, rule
 from flowrt.passes.matching import all_float32
 from flowrt.passes.rules.epilogues import BLOCK_LINEAR
-from flowrt_kernels.dtypes import Array
+from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.microsoft.blocks import has_int8_rows
-from flowrt_kernels.ops.microsoft.bnb4 import LEVELS
+from flowrt_kernels.ops.microsoft.bnb4 import LEVELS, check_bnb4, decode_bnb4
 from flowrt_kernels.ops.quantization.packing import split_bytes
 from flowrt_kernels.ops.quantization.quantize import UINT8
 
@@ -50,6 +50,30 @@ def make_block_linear(graph: Graph, node: Node) -> Proposal:
         levels=levels,
     )
     return build.replace([node], fused)
+
+
+@rule(BNB4)
+def decode_bnb4_weights(graph: Graph, node: Node) -> Proposal:
+    """Weights that `make_block_linear` declines are held in float32, for a plain MatMul."""
+    x, *stored = node.inputs
+    if not all_float32(graph, [x]) or not all(value in graph.constants for value in stored):
+        return None
+    layout = {name: node.attribute(name) for name in ("K", "N", "block_size", "quant_type")}
+    packed, peaks = (graph.constants[value] for value in stored)
+    try:
+        check_bnb4(packed.spec, peaks.spec, **layout)
+    except ValueError as error:
+        return Declined(str(error))
+    axes = (1, 0) if node.attribute("transB") else (0, 1)
+    matrix = Weight.derived(
+        f"bnb4 {layout} {axes}",
+        lambda *arrays: decode_bnb4(*arrays, **layout).transpose(axes),
+        *(packed, peaks),
+        dtype=FLOAT32,
+        shape=tuple(layout["NK"[axis]] for axis in axes),
+    )
+    build = Builder(graph, node)
+    return build.replace([node], build.add("MatMul", x, build.constant(matrix)))
 
 
 def product_weights(graph: Graph, node: Node) -> BlockWeights:

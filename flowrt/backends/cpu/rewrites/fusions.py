@@ -94,7 +94,7 @@ STAGES = (
         split_tree_ensemble,
         causal_conv.open_causal_conv,
     ),
-    (fuse_nan_guard, blocks.make_block_linear, epilogues.fuse_bias),
+    (fuse_nan_guard, blocks.make_block_linear, blocks.decode_bnb4_weights, epilogues.fuse_bias),
     (join_block_linears,),
     (quantized.make_quantized_linear, epilogues.make_linear, unflatten_linear, open_batch_norm),
     (epilogues.fuse_bias, epilogues.fuse_residual, fuse_activation),
