@@ -6,19 +6,31 @@ import hashlib
 import math
 import uuid
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from flowrt_kernels.dtypes import STRING, Array, DType
+from flowrt_kernels.dtypes import FLOAT32, STRING, Array, DType
 from flowrt_kernels.locks import ForkSafeLock, cached_property
+from flowrt_kernels.registry import require_operator
 from flowrt_kernels.specs import MAX_CONTENT, Spec
 
 Form = TypeVar("Form")
 
 # A weight derived in more steps is computed at once, to bound the time and recursion of a read.
 _MAX_STEPS = 24
+
+
+class Quantized(NamedTuple):
+    """The operands of a DequantizeLinear to float32. `axis` is None if there is one scale."""
+
+    codes: Weight
+    scale: Weight
+    zero: Weight
+    axis: int | None = None
+    block_size: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +44,8 @@ class Weight:
     """How many `derived` computations one read runs."""
     original: Weight | None = None
     """The weight that this one is a reshape of."""
+    quantized: Quantized | None = None
+    """What it is dequantized from, for back ends that can compute with the codes."""
 
     @staticmethod
     def of(array: Array, key: str | None = None) -> Weight:
@@ -64,6 +78,26 @@ class Weight:
         key, load = digest("reshape", original.key, shape), original.read
         return Weight(key, self.dtype, shape, lambda: load().reshape(shape), self.steps, original)
 
+    @staticmethod
+    def dequantized(form: Quantized) -> Weight:
+        """A lazy weight that remembers its codes."""
+        attributes = {"axis": form.axis or 0, "block_size": form.block_size}
+        compute = partial(require_operator("DequantizeLinear").kernel, **attributes)
+        recipe, shape = f"dequantize {attributes}", form.codes.shape
+        weight = Weight.derived(recipe, compute, *form[:3], dtype=FLOAT32, shape=shape)
+        return replace(weight, quantized=form)
+
+    def transposed(self, axes: tuple[int, ...]) -> Weight:
+        """Lazily, and with its codes if it has any. No axis may be negative."""
+        if (form := self.quantized) is None:
+            shape = tuple(self.shape[axis] for axis in axes)
+            compute = partial(np.transpose, axes=axes)
+            return Weight.derived(f"transpose {axes}", compute, self, dtype=self.dtype, shape=shape)
+        scale, zero = (w.transposed(axes) if form.block_size else w for w in form[1:3])
+        axis = None if form.axis is None else axes.index(form.axis)
+        moved = Quantized(form.codes.transposed(axes), scale, zero, axis, form.block_size)
+        return Weight.dequantized(moved)
+
     def read(self) -> Array:
         """The elements, read-only. They may come from disk on every call: keep what you need."""
         array = np.asarray(self.load(), order="C").view()
@@ -83,6 +117,8 @@ class Weight:
         return Spec.of(self.read()) if self.size <= MAX_CONTENT else Spec(self.dtype, self.shape)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self.quantized:
+            return Weight.dequantized, (self.quantized,)
         # Pickle the elements, since the receiving process may not see the model's files.
         return Weight.of, (self.read(), self.key)
 

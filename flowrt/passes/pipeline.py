@@ -13,6 +13,7 @@ from flowrt.passes.rules import (
     folding,
     layout,
     norms,
+    quantized_weights,
     shapes,
     subgraphs,
     upgrades,
@@ -20,6 +21,8 @@ from flowrt.passes.rules import (
 )
 
 _TIDY = [
+    quantized_weights.fold_dequantize,
+    quantized_weights.fold_quantized_view,
     folding.fold_known_values,
     cleanup.remove_identity,
     cleanup.remove_cast,

@@ -69,10 +69,25 @@ def qlinear_softmax(emit: Emitter, op: Op, *inputs: Tensor | None) -> Tensor:
 
 
 @lowers("com.microsoft.QLinearAveragePool", "com.microsoft.QLinearGlobalAveragePool")
-def average_pool(emit: Emitter, op: Op, *inputs: Tensor | None) -> Tensor:
-    x, channels = _real(emit, *inputs[:3]), -1 if op["channels_last"] else 1
-    y = average(emit, op, x.move(channels, 1)).move(1, channels)
-    return _codes(emit, op, "x", *inputs[3:], x=y)
+def average_pool(
+    emit: Emitter, op: Op, codes: Tensor, x_scale: Tensor, *optional: Tensor | None
+) -> Tensor:
+    """The codes are averaged before they are scaled, so that their sums are exact."""
+    x_zero, y_scale, y_zero = (*optional, None, None, None)[:3]
+    if y_scale is None:
+        raise ValueError("the output's scale is required")
+    x = emit.map("x - zero", FLOAT32, x=codes, zero=x_zero.reshape() if x_zero else 0)
+    channels = -1 if op["channels_last"] else 1
+    mean = average(emit, op, x.move(channels, 1)).move(1, channels)
+    return emit.map(
+        "quantize(mean * (x_scale / y_scale), zero, low, high)",
+        op.dtype,
+        mean=mean,
+        x_scale=x_scale.reshape(),
+        y_scale=y_scale.reshape(),
+        zero=y_zero.reshape() if y_zero else 0,
+        **quantized.code_range(op.dtype),
+    )
 
 
 @lowers("com.microsoft.QLinearConcat")

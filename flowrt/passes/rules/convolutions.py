@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from flowrt.graph import Graph, Node, Weight
+from flowrt.graph.weights import Quantized
 from flowrt.passes.matching import integers, is_float32, is_op, keyed_by_content, producer
 from flowrt.passes.proposal import Builder, Declined, Proposal, rule
 from flowrt_kernels.dtypes import FLOAT32, Array
@@ -60,8 +61,13 @@ def fold_channel_arithmetic(graph: Graph, node: Node) -> Proposal:
 
 @rule("Conv")
 def fold_pad(graph: Graph, conv: Node) -> Proposal:
+    return with_pad_folded(graph, conv, 0)
+
+
+def with_pad_folded(graph: Graph, conv: Node, padding: int) -> Proposal:
+    """Take in the Pad before a convolution, if it fills with the convolution's own `padding`."""
     pad = producer(graph, conv.inputs[0], "Pad")
-    borders = _zero_borders(graph, pad) if pad else None
+    borders = _borders(graph, pad, padding) if pad else None
     if pad is None or not borders or conv.attribute("auto_pad") not in ("NOTSET", "VALID"):
         return None
     before, after = borders[: len(borders) // 2], borders[len(borders) // 2 :]
@@ -79,11 +85,11 @@ def fold_pad(graph: Graph, conv: Node) -> Proposal:
     )
 
 
-def _zero_borders(graph: Graph, pad: Node) -> list[int] | None:
-    """The pads for all axes, if they are constant and filled with zeros."""
+def _borders(graph: Graph, pad: Node, padding: int) -> list[int] | None:
+    """The pads for all axes, if they are constant and filled with `padding`."""
     pads, rank = integers(graph, pad.input(1)), graph.spec(pad.outputs[0]).rank
     fill = graph.spec(pad.inputs[2]).constant if pad.input(2) else np.zeros(())
-    if pad.attribute("mode") != "constant" or fill is None or fill.any() or not rank:
+    if pad.attribute("mode") != "constant" or fill is None or (fill != padding).any() or not rank:
         return None
     axes = integers(graph, pad.inputs[3]) if pad.input(3) else range(rank)
     if pads is None or axes is None:
@@ -132,6 +138,11 @@ def _fold(graph: Graph, linear: Node, last: Node, affine: _Affine) -> Proposal:
 
 def _scaled(linear: Node, weight: Weight, scale: Array) -> Weight:
     """The weight with each output channel multiplied by its factor, computed lazily."""
+    form, axis = weight.quantized, int(linear.op == "Gemm" and not linear.attribute("transB"))
+    if form and linear.op != "ConvTranspose" and form.axis in (None, axis) and not form.block_size:
+        scales = keyed_by_content(form.scale.read() * scale)
+        zeros = keyed_by_content(np.broadcast_to(form.zero.read(), scale.shape))
+        return Weight.dequantized(Quantized(form.codes, scales, zeros, axis))
     grouped: Sequence[int]
     if linear.op == "ConvTranspose":
         groups = linear.attribute("group")

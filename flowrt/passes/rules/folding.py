@@ -11,7 +11,7 @@ from flowrt.graph.weights import digest
 from flowrt.passes.matching import is_op
 from flowrt.passes.proposal import Declined, Proposal, Replace, rule
 from flowrt.passes.rules.cleanup import fingerprint
-from flowrt_kernels.dtypes import STRING, Array
+from flowrt_kernels.dtypes import FLOAT32, STRING, Array
 from flowrt_kernels.specs import Value
 
 # A folded result has at most this many elements, or else no more than its inputs together.
@@ -104,7 +104,8 @@ def _can_wait(graph: Graph, node: Node) -> bool:
     dtypes = [graph.spec(value).dtype for value in (*node.reads, *node.writes)]
     if len(node.outputs) != 1 or any(dtype is None or dtype == STRING for dtype in dtypes):
         return False
-    if is_op(node, "DequantizeLinear"):
+    to_bytes = dtypes[:2] == [FLOAT32, FLOAT32] and dtypes[-1] in (np.int8, np.uint8)
+    if is_op(node, "DequantizeLinear") or (is_op(node, "QuantizeLinear") and to_bytes):
         x, scale, *zero = (graph.constants[value].shape for value in node.reads)
         axis = node.attributes.get("axis", 1)
         fits = scale == () or (len(scale) == 1 and scale == x[axis:][:1] and axis >= -len(x))

@@ -108,6 +108,8 @@ def _without_weights(value: object) -> tuple[bytes, dict[str, Weight]]:
     def set_aside(item: object) -> object:
         if not isinstance(item, Weight) or item.size <= MAX_CONTENT or item.dtype == STRING:
             return None
+        if item.quantized:  # It is pickled as its codes, which are set aside in turn.
+            return None
         weights[item.key] = item
         return item.key, item.dtype, item.shape
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from flowrt.backends.cpu.lowerings.formulas import FORMULA_OPS, Formula, as_formula
 from flowrt.backends.cpu.lowerings.trees import split_tree_ensemble
-from flowrt.backends.cpu.rewrites import blocks, causal_conv, integer_conv, quantized
+from flowrt.backends.cpu.rewrites import blocks, causal_conv, integer_conv, qdq, quantized
 from flowrt.backends.cpu.rewrites.attention import fuse_nan_guard
 from flowrt.backends.cpu.rewrites.joining import join_block_linears, join_linears
 from flowrt.backends.cpu.rewrites.subnormals import flush_subnormal_bias
@@ -81,6 +81,8 @@ def fuse_elementwise(graph: Graph, node: Node) -> Proposal:
 
 # The CPU's rewrites, in order. The rules of a stage run together until none applies.
 STAGES = (
+    qdq.TO_CODES,
+    qdq.TO_FLOATS,
     (
         integer_conv.standardize_qlinear_conv,
         integer_conv.make_quantized_conv,
@@ -98,7 +100,7 @@ STAGES = (
     (join_block_linears,),
     (quantized.make_quantized_linear, epilogues.make_linear, unflatten_linear, open_batch_norm),
     (epilogues.fuse_bias, epilogues.fuse_residual, fuse_activation),
-    (join_linears, fuse_elementwise, flush_subnormal_bias),
+    (*qdq.AFTER_EPILOGUES, join_linears, fuse_elementwise, flush_subnormal_bias),
 )
 NOT_STRICT = frozenset({flush_subnormal_bias.name})
 """The rewrites that `strict_math` turns off."""

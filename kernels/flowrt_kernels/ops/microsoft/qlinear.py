@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from flowrt_kernels.dtypes import Array, DType
-from flowrt_kernels.ops.common.row_rules import aligned, first_input, leading
-from flowrt_kernels.ops.common.shape_rules import broadcast_shapes, like_input
+from flowrt_kernels.dtypes import FLOAT32, Array, DType
+from flowrt_kernels.ops.common.row_rules import aligned, axes_except, first_input, leading, rank_of
+from flowrt_kernels.ops.common.shape_rules import broadcast_shapes, like_input, normalize_axis
 from flowrt_kernels.ops.microsoft.domain import infer_as, microsoft_op
 from flowrt_kernels.ops.pointwise import activations
 from flowrt_kernels.ops.pointwise.logic import where
 from flowrt_kernels.ops.quantization import quantize
-from flowrt_kernels.ops.quantization.quantize import encode, single
-from flowrt_kernels.ops.spatial.pooling import average_pool, global_average_pool
+from flowrt_kernels.ops.quantization.quantize import centered, encode, single
+from flowrt_kernels.ops.spatial.pooling import average_pool
 from flowrt_kernels.ops.spatial.windows import Ints
 from flowrt_kernels.ops.tensor.slicing import concat
-from flowrt_kernels.registry import Call, require_operator
+from flowrt_kernels.registry import BatchAxis, Call, require_operator
 from flowrt_kernels.specs import Spec
 
 
@@ -56,10 +57,17 @@ def real_values(codes: Array | None, scale: Array | None, zero: Array | None) ->
 
 
 def _codes(values: Array, scale: Array | None, zero: Array | None, dtype: DType) -> Array:
+    return _encode(values / _output_scale(scale), zero, dtype)
+
+
+def _output_scale(scale: Array | None) -> Array:
     if scale is None:
         raise ValueError("the output's scale is required")
-    zero = None if zero is None else single(zero, "the output's zero point")
-    return encode(values / single(scale, "the output's scale"), zero, dtype)
+    return single(scale, "the output's scale")
+
+
+def _encode(steps: Array, zero: Array | None, dtype: DType) -> Array:
+    return encode(steps, None if zero is None else single(zero, "the output's zero point"), dtype)
 
 
 def _declare_binary(name: str, function: np.ufunc) -> None:
@@ -128,7 +136,22 @@ def qlinear_leaky_relu(
     return _by_table(function, x, (x_scale, x_zero, y_scale, y_zero))
 
 
-@microsoft_op("QLinearSoftmax", infer=like_input)
+def softmax_weights(scale: Array) -> Array:
+    """`exp(-gap * scale)` for each gap below a row's largest code, as a whole number of 24 bits."""
+    weights: Array = np.rint(np.exp(-np.arange(256) * abs(float(scale))) * (2**24 - 1))
+    return weights.astype(np.int32)
+
+
+def _softmax_rows(call: Call) -> Iterable[BatchAxis]:
+    axis = normalize_axis(call.attributes["axis"], rank_of(call))
+    return axes_except(call, _softmax_axes(axis, rank_of(call), call.attributes["opset"]))
+
+
+def _softmax_axes(axis: int, rank: int, opset: int) -> Ints:
+    return (axis,) if opset >= 13 else tuple(range(axis, rank))
+
+
+@microsoft_op("QLinearSoftmax", infer=like_input, rows=_softmax_rows)
 def qlinear_softmax(
     x: Array,
     x_scale: Array,
@@ -141,8 +164,54 @@ def qlinear_softmax(
     axis: int = -1,
 ) -> Array:
     """`opset` is that of the Softmax that was quantized, whose `axis` changed meaning at 13."""
-    function = partial(require_operator("Softmax", opset=opset).kernel, axis=axis)
-    return _through(function, x, (x_scale, x_zero, y_scale, y_zero))
+    if x.dtype not in (np.uint8, np.int8):
+        raise ValueError(f"the input must be uint8 or int8, got {x.dtype}")
+    axes = _softmax_axes(normalize_axis(axis, x.ndim), x.ndim, opset)
+    x_scale, y_scale = single(x_scale, "a scale"), _output_scale(y_scale)
+    # Whole weights have an exact sum, so the result does not depend on the order of adding.
+    ranks = x.astype(np.int16) * np.int16(-1 if x_scale < 0 else 1)
+    weights = softmax_weights(x_scale)[ranks.max(axes, keepdims=True, initial=-256) - ranks]
+    totals = weights.sum(axes, np.int64, keepdims=True).astype(FLOAT32)
+    return _encode(weights.astype(FLOAT32) * (1 / (totals * y_scale)), y_zero, x.dtype)
+
+
+def _averaged(average: Callable[[Array], Array], x: Array, parameters: _Parameters) -> Array:
+    """The codes are averaged before they are scaled, so that their sums are exact."""
+    x_scale, x_zero, y_scale, y_zero = parameters
+    ratio = single(x_scale, "a scale") / _output_scale(y_scale)
+    means = average(centered(x, None if x_zero is None else single(x_zero, "a zero point")))
+    return _encode(means * ratio, y_zero, x.dtype)
+
+
+def _mean(whole: Array, axes: Ints, keepdims: bool = True) -> Array:
+    sums = np.asarray(whole.sum(axes, np.float64, keepdims=keepdims), FLOAT32)
+    return sums / np.float32(math.prod(whole.shape[axis] for axis in axes))
+
+
+def _infer_mean(call: Call) -> Spec:
+    return infer_as("ReduceMean", [call[0]], **call.attributes)
+
+
+def _mean_rows(call: Call) -> Iterable[BatchAxis]:
+    rule = require_operator("ReduceMean", opset=13).rows
+    return rule(Call([call[0]], call.attributes, 1)) if callable(rule) else []
+
+
+@microsoft_op("QLinearReduceMean", infer=_infer_mean, rows=_mean_rows)
+def qlinear_reduce_mean(
+    x: Array,
+    x_scale: Array,
+    x_zero: Array | None = None,
+    y_scale: Array | None = None,
+    y_zero: Array | None = None,
+    /,
+    *,
+    axes: Ints,
+    keepdims: int = 1,
+) -> Array:
+    chosen = tuple({normalize_axis(axis, x.ndim) for axis in axes or range(x.ndim)})
+    mean = partial(_mean, axes=chosen, keepdims=bool(keepdims))
+    return _averaged(mean, x, (x_scale, x_zero, y_scale, y_zero))
 
 
 def _pooling_rule(standard: str) -> Callable[[Call], Spec]:
@@ -173,8 +242,8 @@ def qlinear_global_average_pool(
     *,
     channels_last: int = 0,
 ) -> Array:
-    pool = _in_layout(global_average_pool, channels_last)
-    return _through(pool, x, (x_scale, x_zero, y_scale, y_zero))
+    pool = _in_layout(partial(_mean, axes=tuple(range(2, x.ndim))), channels_last)
+    return _averaged(pool, x, (x_scale, x_zero, y_scale, y_zero))
 
 
 @microsoft_op("QLinearAveragePool", infer=_pooling_rule("AveragePool"), rows=leading(0))
@@ -203,7 +272,7 @@ def qlinear_average_pool(
         pads=pads,
         strides=strides,
     )
-    return _through(_in_layout(pool, channels_last), x, (x_scale, x_zero, y_scale, y_zero))
+    return _averaged(_in_layout(pool, channels_last), x, (x_scale, x_zero, y_scale, y_zero))
 
 
 def _infer_concat(call: Call) -> Spec:
