@@ -92,7 +92,7 @@ def test_computed_scales_and_volumes_are_left_to_numpy():
         (f"y = {ADD}(c, s, o, x, s, z, u, h)", "QLinearAdd QLinearConv"),
         (f"y = {ADD}(c, t, z, x, s, z, u, h)", "QLinearAdd QLinearConv"),
         (f"y = {ADD}(c, t, o, pixel, s, z, u, h)", "QLinearAdd QLinearConv"),
-        (f"y = {ADD}(c, t, o, c, t, o, u, h)", "QLinearAdd QLinearConv"),
+        (f"y = {ADD}(c, t, o, c, t, o, u, h)", "QLinearConv"),
         ("y = Clip(c, o, h)", "FusedQLinearConv"),
         ('a = Clip(c, "", h)\n y = Clip(a, o)', "FusedQLinearConv"),
         ("b = Cast<to=2>(given)\n y = Clip(c, b)", "QLinearConv"),

@@ -19,7 +19,7 @@ from flowrt.passes.rules.convolutions import with_pad_folded
 from flowrt_kernels.dtypes import Array
 
 _LARGEST_SUM = 2**31 - 1
-# A float bias is rounded to a whole sum, if that moves no result by more than this much of a code.
+# A bias is rounded to a whole sum, if that moves no result by more than this much of a code.
 _BIAS_ERROR = 1 / 16
 
 
@@ -35,19 +35,24 @@ class _Operands(NamedTuple):
         """The real value of a sum of 1."""
         return np.asarray(self.x.scaling.scale * self.w.scaling.scale)
 
-    def may_overflow(self, bias: Array | int = 0) -> bool:
-        """Whether a sum could pass 32 bits. Only a long sum or a huge bias reads the weights."""
-        w, room = self.w.source, (_LARGEST_SUM - np.abs(bias)) / 255
-        if isinstance(w, str) or np.all(255 * w.size <= room * w.shape[self.axis]):
-            return False
-        columns = np.moveaxis(w.read(), self.axis, -1).reshape(-1, w.shape[self.axis])
-        return bool((np.abs(columns.astype(np.int16) - self.w.scaling.zero).sum(0) > room).any())
+    def room(self, wanted: float = 0) -> Array:
+        """For each channel, a bias with which no sum passes 32 bits. Negative if there is none.
+
+        The weights are only read where the worst weights would not leave the room that is `wanted`.
+        """
+        w = self.w.source
+        depth = 0 if isinstance(w, str) else w.size // w.shape[self.axis]
+        if isinstance(w, str) or _LARGEST_SUM - 255 * 255 * depth >= wanted:
+            return np.asarray(_LARGEST_SUM - 255 * 255 * depth)
+        rows = np.moveaxis(w.read(), self.axis, 0).reshape(-1, depth).astype(np.int16)
+        rows -= self.w.scaling.zero.reshape(-1, 1)
+        return np.asarray(_LARGEST_SUM - 255 * np.abs(rows, out=rows).sum(1, np.int64))
 
 
 def _operands(graph: Graph, node: Node) -> _Operands | None:
     """Those of a Conv, MatMul or Gemm, with Gemm's factors taken into the scale and the bias."""
     get, shape = node.attributes.get, graph.spec(node.inputs[1]).shape or ()
-    if len(shape) < 2 or (node.op == "Gemm" and (len(shape) != 2 or get("transA"))):
+    if len(shape) < 2 or 0 in shape or (node.op == "Gemm" and (len(shape) != 2 or get("transA"))):
         return None
     axis = 0 if node.op == "Conv" or get("transB") else len(shape) - 1
     x, w = codes_of(graph, node.inputs[0]), codes_of(graph, node.inputs[1], axis)
@@ -64,17 +69,21 @@ def _operands(graph: Graph, node: Node) -> _Operands | None:
         if weight is None or weight.shape not in (row, (1, *row))[: 1 + (node.op == "Gemm")]:
             return None
         bias = weight.read().ravel() * np.float32(get("beta", 1))
-    return _Operands(x, w, axis, bias)
+    operands = _Operands(x, w, axis, bias)
+    return operands if (operands.room() >= 0).all() else None
 
 
 def _integer_bias(build: Builder, operands: _Operands, y: Scaling) -> str | Declined:
     """The bias in units of a sum, which is how quantizers store it. "" if there is none."""
     if operands.bias is None:
-        return Declined("its sums could overflow") if operands.may_overflow() else ""
+        return ""
     with np.errstate(all="ignore"):
         whole = np.where(operands.bias, np.rint(operands.bias / operands.unit.astype(float)), 0)
+        # Quantizers give a channel of tiny weights a bias that leaves its sums too little room.
+        room = operands.room(np.abs(whole).max(initial=0))
+        whole = whole.clip(-room, room)
         error = np.abs(whole * operands.unit - operands.bias) / y.scale
-    if not (error <= _BIAS_ERROR).all() or operands.may_overflow(whole):
+    if not (error <= _BIAS_ERROR).all():
         return Declined("its bias does not fit its sums")
     return build.constant(keyed_by_content(whole.astype(np.int32)))
 
@@ -119,7 +128,7 @@ def fold_quantized_pad(graph: Graph, conv: Node) -> Proposal:
 @rule("Conv")
 def integer_conv(graph: Graph, conv: Node) -> Proposal:
     """It is spelled as dynamic quantization spells it, so later rules fuse the two alike."""
-    if (operands := _operands(graph, conv)) is None or operands.may_overflow():
+    if (operands := _operands(graph, conv)) is None:
         return None
     build, (x, w, _, bias) = Builder(graph, conv), operands
     zeros = [build.constant(keyed_by_content(codes.scaling.zero)) for codes in (x, w)]
@@ -134,7 +143,7 @@ def integer_conv(graph: Graph, conv: Node) -> Proposal:
 
 @rule("MatMul", "Gemm")
 def integer_product(graph: Graph, node: Node) -> Proposal:
-    if (operands := _operands(graph, node)) is None or operands.may_overflow():
+    if (operands := _operands(graph, node)) is None:
         return None
     build, (x, w, _, bias) = Builder(graph, node), operands
     if node.attributes.get("transB"):
