@@ -131,3 +131,11 @@ def test_a_convolution_s_memory_does_not_follow_its_strides():
         y = Conv<pads={[2**40] * 4}, strides={[2**40] * 2}>(x, w) }}"""
     model, feeds = parse(text, w=normal(4, 3, 3, 3)), {"x": normal(1, 3, 5, 5)}
     assert_match(run(model, feeds), run(model, feeds, optimize=False))
+
+
+@pytest.mark.parametrize("kernels", ["vector", "numpy"])
+@pytest.mark.parametrize("value", [0.1, 12345.678, 3e38])
+def test_the_global_average_of_equal_cells_is_exact(kernels, value):
+    model = parse("g (float[2,3,7,11] x) => (y) { y = GlobalAveragePool(x) }")
+    [y] = run(model, {"x": np.full((2, 3, 7, 11), value, np.float32)}, kernels=kernels)
+    np.testing.assert_array_equal(y, np.full((2, 3, 1, 1), value, np.float32), strict=True)

@@ -1,6 +1,5 @@
 """Pooling over sliding windows and over whole images, and its partial inverse."""
 
-import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import reduce
 
@@ -11,6 +10,7 @@ from flowrt_kernels.ops.common.operands import channel_count, replaced, require_
 from flowrt_kernels.ops.common.precision import widen
 from flowrt_kernels.ops.common.row_rules import leading
 from flowrt_kernels.ops.common.shape_rules import unknown_shape
+from flowrt_kernels.ops.common.summation import mean
 from flowrt_kernels.ops.spatial.windows import Ints, Line, Window
 from flowrt_kernels.registry import BatchAxis, Call, op
 from flowrt_kernels.sizes import Shape
@@ -211,28 +211,25 @@ def _infer_global_pool(call: Call) -> Spec:
     return Spec(call[0].dtype, None if shape is None else shape[:2] + (1,) * len(shape[2:]))
 
 
-def _pool_globally(combine: np.ufunc, x: Array, initial: float = 0) -> Array:
-    channels = channel_count(x)
-    # NumPy sums pairwise, and so accurately, only along a contiguous axis.
-    planes = np.ascontiguousarray(x).reshape(len(x), channels, math.prod(x.shape[2:]))
-    pooled: Array = combine.reduce(planes, axis=2, initial=initial)
-    return pooled.reshape(x.shape[:2] + (1,) * (x.ndim - 2))
+def _spatial_axes(x: Array) -> Ints:
+    channel_count(x)  # refuses a rank below 2
+    return tuple(range(2, x.ndim))
 
 
 @op("GlobalAveragePool", infer=_infer_global_pool, rows=leading(0))
 def global_average_pool(x: Array, /) -> Array:
-    return (_pool_globally(np.add, widen(x)) / math.prod(x.shape[2:])).astype(x.dtype, copy=False)
+    return np.asarray(mean(widen(x), _spatial_axes(x)), x.dtype)
 
 
 @op("GlobalMaxPool", infer=_infer_global_pool, rows=leading(0))
 def global_max_pool(x: Array, /) -> Array:
-    return _pool_globally(np.maximum, widen(x), _lowest(x)).astype(x.dtype, copy=False)
+    return np.asarray(widen(x).max(_spatial_axes(x), keepdims=True, initial=_lowest(x)), x.dtype)
 
 
 @op("GlobalLpPool", infer=_infer_global_pool, rows=leading(0))
 def global_lp_pool(x: Array, /, *, p: float = 2) -> Array:
-    channel_count(x)  # refuses a rank below 2
-    whole = [Line(size, 1, size, stride=1, dilation=1, before=0) for size in x.shape[2:]]
+    sizes = [x.shape[axis] for axis in _spatial_axes(x)]
+    whole = [Line(size, 1, size, stride=1, dilation=1, before=0) for size in sizes]
     return _norms(x, p, enumerate(whole, start=2))
 
 
