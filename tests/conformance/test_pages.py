@@ -18,10 +18,13 @@ def test_the_list_of_operators_is_current():
     assert current == written, "run: python docs/list_operators.py"
 
 
-def test_the_guides_example_runs():
+def test_the_guides_example_runs(tmp_path):
     """In a process of its own, since an operator stays declared."""
     program = "\n".join(re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL))
-    subprocess.run([sys.executable, "-c", f"{program}\ntest_demean()"], check=True, cwd=DOCS.parent)
+    (tmp_path / "guide.py").write_text(program, encoding="utf-8")
+    script = f"import sys; sys.path.append({str(tmp_path)!r}); import guide; "
+    script += "guide.test_demean(); guide.test_demean_is_lowered()"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=DOCS.parent)
 
 
 def test_the_guide_counts_the_cases_that_pass(all_cases):

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 import flowrt
+from flowrt.backends.cpu.lowerings import registry
 from flowrt.backends.cpu.runtime import fallback
 from flowrt.backends.cpu.runtime.segment import Segment
 from flowrt.observe.report.data import report_data
+from flowrt_kernels.registry import all_operators
 from flowrt_kernels.simd.compiler.kernel import NativeCodeError
 from flowrt_kernels.simd.kernels.convolution import winograd
 from flowrt_kernels.simd.kernels.products import gemm
@@ -158,3 +160,11 @@ def test_plans_traces_pictures_and_the_report_show_the_kernel(tmp_path):
     trace.plan.draw(tmp_path / "p.dot")
     assert "Hardmax · numpy" in (tmp_path / "p.dot").read_text()
     assert reason in report_data(trace)["items"]["kernel_reason"]
+
+
+def test_every_lowering_names_an_operator():
+    """One that is misspelled, or lacks its domain, would never be used."""
+    declared = {
+        op.qualified_name for by_opset in all_operators().values() for op in by_opset.values()
+    }
+    assert registry._lowerings.keys() - declared == set()
