@@ -30,7 +30,7 @@ _VARIANTS_KEPT = 16
 
 
 class Engine:
-    """It knows nothing of where it runs, so copies of a session in one process share it."""
+    """Checks feeds and picks a variant to run. Copies of a session in one process share it."""
 
     def __init__(self, model: Model, settings: Settings, backends: Backends | None = None) -> None:
         self.model = model
@@ -80,10 +80,10 @@ class Engine:
         try:
             results = runner.run(self.executable(variant), values, run)
         except FlowrtError as error:
-            self._blame_sizes(variant, values, error)
+            self._explain_sizes(variant, values, error)
             raise
         if buffers:
-            return self._owned_beside(buffers, variant, results, picks)
+            return self._owned_with_state(buffers, variant, results, picks)
         return self._owned(variant, results, picks)
 
     def run_each(
@@ -99,7 +99,7 @@ class Engine:
         try:
             parts = runner.run_each(self.executable(variant), [part for part, _ in checked], run)
         except FlowrtError as error:
-            self._blame_sizes(variant, checked[0][0], error)
+            self._explain_sizes(variant, checked[0][0], error)
             raise
         return [self._owned(variant, part, picks) for part in parts]
 
@@ -126,7 +126,7 @@ class Engine:
             source = self.model.graph.producer(name) or "the model"
             raise Fail(f"output {name!r} of {source} does not fit in memory: {error}") from error
 
-    def _owned_beside(
+    def _owned_with_state(
         self, buffers: Values, variant: Variant, results: list[Value], picks: list[int] | None
     ) -> list[Value]:
         """As `_owned`, but an output that is in its buffer already is not copied."""
@@ -143,7 +143,7 @@ class Engine:
         others = self._owned(variant, results, picks)
         return [written.get(index, value) for index, value in zip(picks, others, strict=True)]
 
-    def _blame_sizes(self, variant: Variant, values: Values, error: FlowrtError) -> None:
+    def _explain_sizes(self, variant: Variant, values: Values, error: FlowrtError) -> None:
         if variant.untied:
             disagreement = self.feeds.disagreement(shapes_of(values))
             raise InvalidArgument(f"the inputs' sizes disagree: {disagreement}; {error}") from error

@@ -48,7 +48,7 @@ class SessionOptions(PyFlameSessionNames):
     """A session copies its options, so later changes affect only later sessions."""
 
     num_threads: int = 0
-    """The whole thread budget. 0 chooses for the machine."""
+    """The most threads for one run. 0 asks for the process's whole budget."""
     device: str = "cpu"
     scheduler: Any = "threads"
     """Or "synchronous", a `distributed.Client`, or a Dask scheduler's address."""

@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 
 Feeds = Mapping[str, Any]
 
-_LEFT_BEHIND = ("_runner", "_plain_run", "_profiler")
+_NOT_PICKLED = ("_runner", "_plain_run", "_profiler")
 
 
 class InferenceSession:
@@ -75,7 +75,7 @@ class InferenceSession:
         if not isinstance(options, SessionOptions):
             raise TypeError(f"sess_options must be flowrt.SessionOptions, got {type(options)}")
         self._sess_options = options._snapshot()
-        self._settle()
+        self._init_process_state()
         parsed, model = read_source(source, options)
         loaded = perf_counter_ns()
         self._model_path = model.path
@@ -95,7 +95,7 @@ class InferenceSession:
         if options.enable_profiling:
             self._profiler = Profiler(options.profile_file_prefix, started, loaded)
 
-    def _settle(self) -> None:
+    def _init_process_state(self) -> None:
         """Make what belongs to this process, and is left out of a pickle."""
         review_budget()
         self._runner = runner_from(self._sess_options)
@@ -127,7 +127,7 @@ class InferenceSession:
 
     def __getstate__(self) -> dict[str, Any]:
         """The model and its weights travel. A cluster is remembered by its address."""
-        state = {name: value for name, value in vars(self).items() if name not in _LEFT_BEHIND}
+        state = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
         options = self._sess_options._snapshot()
         options.scheduler = self._runner.address
         options._external_initializers = {}  # they travel as the model's weights
@@ -135,13 +135,13 @@ class InferenceSession:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        self._settle()
+        self._init_process_state()
 
     def __dask_tokenize__(self) -> object:
         """Spares Dask from hashing the weights."""
         from dask.tokenize import normalize_token
 
-        state = {name: value for name, value in vars(self).items() if name not in _LEFT_BEHIND}
+        state = {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
         return normalize_token((type(self), state | {"_sess_options": None, "_model_bytes": None}))
 
     def run(

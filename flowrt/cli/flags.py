@@ -32,7 +32,9 @@ Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 class SessionFlags:
     """The flags of each command that opens a session. A field sets the option of its name."""
 
-    threads: Annotated[int, Option(min=0, help="The thread budget. 0 chooses for the machine.")] = 0
+    threads: Annotated[
+        int, Option(min=0, help="The most threads for one run. 0 is all available.")
+    ] = 0
     device: Annotated[
         str,
         Option(help="The device that gets every node that it can run: cpu, wse (= wse2) or wse3."),

@@ -77,13 +77,9 @@ class LocalRunner:
         pass
 
     def _choice(self, executable: Executable, feeds: Values, threads: int) -> tuple[bool, int]:
-        key = (
-            self._scheduler,
-            self._shards,
-            threads,
-            *feeds,
-            *[getattr(value, "shape", None) for value in feeds.values()],
-        )
+        """`_choose`, cached by shape: whether to run branches, and the number of shards."""
+        sizes = [getattr(value, "shape", None) for value in feeds.values()]
+        key = self._scheduler, self._shards, threads, *feeds, *sizes
         choice = executable.choices.peek(key)
         if choice is None:
             choice, shapes = (False, 1), shapes_of(feeds)

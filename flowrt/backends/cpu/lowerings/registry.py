@@ -31,7 +31,7 @@ class Lowered:
     free: bool = False
     """Not worth a call into native code on its own, as with an operator that only makes a view."""
     kind: Hashable = None
-    """Launches of equal kind record the same calls, so the tape copies the first one's.
+    """An optional cache key: given equal keys and layouts, the tape copies an earlier launch.
 
     Only a launch that gives one view and takes no parameters may have a kind.
     """
@@ -111,9 +111,9 @@ _lowerings: dict[str, Lowering] = {}
 
 
 def lowering(*ops: str) -> Callable[[Lowering], Lowering]:
-    """Declare how these operators run. It raises `Refusal` to leave a node to NumPy.
+    """Register a lowering for operators named as `Node.op` is: "Conv", or "flowrt.Linear".
 
-    It makes every check before it packs a weight, because a cluster's client stops it there.
+    It raises `Refusal` to leave a node to NumPy, and must do so before it packs any weight.
     """
 
     def declare(function: Lowering) -> Lowering:

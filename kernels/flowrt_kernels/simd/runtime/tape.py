@@ -33,7 +33,7 @@ Argument: TypeAlias = "View | float | tuple[Argument, ...] | None"
 # A thread is worth it for this much work, which is about four microseconds' worth.
 WORK_PER_THREAD = 16_384
 
-# A run that may be stopped looks up after about this much work, which takes some milliseconds.
+# A run that may be stopped checks for that after this much work, which takes some milliseconds.
 _WORK_PER_PAUSE = 2**24
 
 MAX_BYTES = 2**48
