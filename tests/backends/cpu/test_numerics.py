@@ -27,6 +27,14 @@ def test_a_window_of_zeros_gives_zero_with_trained_weights(size):
     assert_match([y], [plain])
 
 
+@pytest.mark.parametrize("masked", [np.s_[:, :, 2], np.s_[:, :, 1:, 1:], np.s_[:16, 16:]])
+def test_a_masked_filter_gives_exact_zeros(masked):
+    w, x = normal(32, 32, 3, 3), with_hole(normal(1, 32, 20, 20))
+    w[masked], x[:, :16, 12:] = 0, 0
+    [y], [plain] = (run(parse(CONV, w=w), {"x": x}, optimize=on) for on in (True, False))
+    assert_array_equal(y == 0, plain == 0)
+
+
 def test_a_window_of_zeros_still_gets_its_epilogue():
     text = """g (float[1,32,12,12] x, float[1,32,12,12] r) => (y) {
         c = Conv<pads=[1,1,1,1]>(x, w, b)  s = Add(c, r)  y = Tanh(s) }"""

@@ -73,6 +73,8 @@ _CELLS = 36
 
 # A trained filter has about as many magnitudes as weights. One with this few was designed.
 _FEW_MAGNITUDES = 8
+# A larger share of exact zeros is a mask. One masked tap of nine passes this.
+_MOST_ZEROS = 0.1
 # Training leaves dead filters this small, with most of their weights zero.
 _DEAD = 1e-20
 
@@ -115,8 +117,11 @@ def tile_side(shape: Shape, window: Window, output: Shape | None) -> int:
 def suits(w: Array) -> bool:
     """False if a filter's weights are whole numbers, of one sign, or a few values repeated.
 
-    False also if one is infinite or NaN, which times a window of zeros must give NaN.
+    False also for masked or pruned weights, and if one is infinite or NaN, which times a window of
+    zeros must give NaN.
     """
+    if np.count_nonzero(w == 0) > _MOST_ZEROS * w.size:
+        return False
 
     def are_regular(rows: Array) -> Array:
         magnitudes = 1 + np.count_nonzero(np.diff(np.sort(abs(rows))), axis=1)
