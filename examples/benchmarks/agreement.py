@@ -6,7 +6,7 @@ from flowrt.observe.compare import MATCH_TOLERANCE, largest_error
 
 # One flipped rounding spreads through a quantized model, so two right runtimes differ. flowrt may
 # be this many times as far from the float32 original as onnxruntime is.
-MARGIN = 1.25
+MARGIN = 1.15
 
 
 def require_match(name: str, ours: list, theirs: list) -> None:

@@ -126,8 +126,17 @@ def continuation(run: Run, feeds: Feeds) -> Iterator[np.ndarray]:
         yield logits
 
 
-def first_tokens(run: Run, feeds: Feeds) -> list:
-    return [np.concatenate(list(itertools.islice(continuation(run, feeds), 16)))]
+def centred(logits: np.ndarray) -> np.ndarray:
+    """Quantizing shifts all of a token's logits together, which changes no probability."""
+    return logits - logits.mean(axis=-1, keepdims=True, dtype=np.float32)
+
+
+def prompt_logits(run: Run, feeds: Feeds) -> list:
+    return [centred(run(feeds)[0])]
+
+
+def token_logits(run: Run, feeds: Feeds) -> list:
+    return [centred(np.concatenate(list(itertools.islice(continuation(run, feeds), 16))))]
 
 
 def token_steps(run: Run, feeds: Feeds) -> Iterator[None]:
@@ -137,10 +146,15 @@ def token_steps(run: Run, feeds: Feeds) -> Iterator[None]:
             yield
 
 
+def prompt_of(length: int, model: str, cache_dtype: type = np.float32) -> Workload:
+    feeds = partial(smollm_prompt, length, cache_dtype)
+    return Workload(model, feeds, answer=prompt_logits, original="smollm2")
+
+
 def token_after(length: int, model: str, cache_dtype: type = np.float32) -> Workload:
     feeds = partial(smollm_prompt, length, cache_dtype)
     original = None if model == "smollm2" else "smollm2"
-    return Workload(model, feeds, token_steps, SMOLLM_TOKENS_PER_STEP, first_tokens, original)
+    return Workload(model, feeds, token_steps, SMOLLM_TOKENS_PER_STEP, token_logits, original)
 
 
 IMAGE, SENTENCE = images("pixel_values", 1, 3, 224, 224), partial(text, 1, 128)
@@ -165,14 +179,10 @@ WORKLOADS = {
     "resnet50-qdq-unsigned": Workload("resnet50-qdq-unsigned", IMAGE, original="resnet50"),
     "resnet50-qoperator": Workload("resnet50-qoperator", IMAGE, original="resnet50"),
     "efficientnet-b0": Workload("efficientnet-b0", IMAGE),
-    "smollm2-int4-prompt": Workload(
-        "smollm2-int4", partial(smollm_prompt, 128), original="smollm2"
-    ),
+    "smollm2-int4-prompt": prompt_of(128, "smollm2-int4"),
     "smollm2-int4-token-64": token_after(64, "smollm2-int4"),
     "smollm2-int4-token-1024": token_after(1024, "smollm2-int4"),
-    "smollm2-q4f16-prompt": Workload(
-        "smollm2-q4f16", partial(smollm_prompt, 128, np.float16), original="smollm2"
-    ),
+    "smollm2-q4f16-prompt": prompt_of(128, "smollm2-q4f16", np.float16),
     "smollm2-q4f16-token-64": token_after(64, "smollm2-q4f16", np.float16),
     "smollm2-q4f16-token-1024": token_after(1024, "smollm2-q4f16", np.float16),
     "smollm2-token-1024": token_after(1024, "smollm2"),
