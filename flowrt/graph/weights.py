@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import uuid
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -21,6 +21,8 @@ Form = TypeVar("Form")
 
 # A weight derived in more steps is computed at once, to bound the time and recursion of a read.
 _MAX_STEPS = 24
+
+PIECE_BYTES = 8 * 2**20
 
 
 class Quantized(NamedTuple):
@@ -44,6 +46,10 @@ class Weight:
     """How many `derived` computations one read runs."""
     original: Weight | None = None
     """The weight that this one is a reshape of."""
+    transpose_of: Weight | None = None
+    """The matrix that this one is the transpose of."""
+    load_range: Callable[[int, int], Array] | None = None
+    """Reads the flat elements from one index up to another, where that is less than a `load`."""
     quantized: Quantized | None = None
     """What it is dequantized from, for back ends that can compute with the codes."""
 
@@ -75,8 +81,15 @@ class Weight:
         original = self.original or self
         if shape == original.shape:
             return original
-        key, load = digest("reshape", original.key, shape), original.read
-        return Weight(key, self.dtype, shape, lambda: load().reshape(shape), self.steps, original)
+        return Weight(
+            digest("reshape", original.key, shape),
+            self.dtype,
+            shape,
+            lambda: original.read().reshape(shape),
+            self.steps,
+            original=original,
+            load_range=original.load_range,
+        )
 
     @staticmethod
     def dequantized(form: Quantized) -> Weight:
@@ -103,6 +116,20 @@ class Weight:
         array = np.asarray(self.load(), order="C").view()
         array.flags.writeable = False
         return array
+
+    def pieces(self, multiple: int) -> Iterator[Array]:
+        """Slices of the first axis, so that a large weight can be packed without being held twice.
+
+        The length of each but the last is a multiple of `multiple`.
+        """
+        if self.load_range is None or self.nbytes <= PIECE_BYTES:
+            yield self.read()
+            return
+        row = self.size // self.shape[0]
+        step = max(PIECE_BYTES // (row * multiple * self.dtype.itemsize), 1) * multiple * row
+        for start in range(0, self.size, step):
+            flat = self.load_range(start, min(start + step, self.size))
+            yield flat.reshape(-1, *self.shape[1:])
 
     @property
     def size(self) -> int:
@@ -132,9 +159,13 @@ class WeightStore:
 
     def form(self, weight: Weight, name: Hashable, make: Callable[[Array], Form]) -> Form:
         """`make(elements)`, cached by the weight's key and `name`."""
+        return self.cached(weight, name, lambda: make(weight.read()))
+
+    def cached(self, weight: Weight, name: Hashable, make: Callable[[], Form]) -> Form:
+        """As `form`, for a maker that reads the weight itself."""
         with self._lock:
             if (weight.key, name) not in self._forms:
-                self._forms[weight.key, name] = make(weight.read())
+                self._forms[weight.key, name] = make()
             form: Form = self._forms[weight.key, name]
             return form
 

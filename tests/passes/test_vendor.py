@@ -1,11 +1,9 @@
-import numpy as np
 import pytest
 
 from tests.passes.support import lines, simplified
 from tests.support import normal
 
 WEIGHTS = {"g": normal(4), "b": normal(4, seed=1), "w": normal(4, 4, 1), "u": normal(4, 16)}
-WEIGHTS |= {"codes": np.arange(1, 256, 34, np.uint8), "top": normal(1)}
 SKIP = "com.microsoft.SkipLayerNormalization"
 GEMM = "f = Flatten(x); y = com.microsoft.FusedGemm"
 CONV = "com.microsoft.FusedConv"

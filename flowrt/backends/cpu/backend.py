@@ -116,5 +116,5 @@ class _WouldPack(Exception):
 class _NoWeights(WeightStore):
     """Stops a lowering where it would pack a weight."""
 
-    def form(self, weight: Weight, name: Hashable, make: object) -> NoReturn:
+    def cached(self, weight: Weight, name: Hashable, make: object) -> NoReturn:
         raise _WouldPack

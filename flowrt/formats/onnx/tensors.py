@@ -5,6 +5,7 @@ A damaged tensor raises ValueError, to which the caller adds where it was found.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from operator import itemgetter
 
 import numpy as np
@@ -74,7 +75,13 @@ def read_tensor(tensor: TensorProto, locate: Locate) -> Weight:
         return Weight.of(_from_typed_field(tensor, dtype, shape, bits))
     _require(length, extent.length, "bytes", Spec(dtype, shape))
     key = f"{extent.key}:{code}:{shape}"
-    return _weight(key, dtype, shape, lambda: _from_bytes(extent.read(), dtype, shape, bits))
+    weight = _weight(key, dtype, shape, lambda: _from_bytes(extent.read(), dtype, shape, bits))
+
+    def load_range(start: int, stop: int) -> Array:
+        part = extent.source.read(extent.offset + start * bits // 8, (stop - start) * bits // 8)
+        return _from_bytes(part, dtype, (stop - start,), bits)
+
+    return replace(weight, load_range=load_range) if bits >= 8 and count > MAX_CONTENT else weight
 
 
 def read_sparse_tensor(sparse: SparseTensorProto, locate: Locate) -> Weight:

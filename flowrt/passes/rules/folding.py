@@ -1,6 +1,7 @@
 """Constant folding: compute at load time what does not depend on the feeds."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -61,6 +62,9 @@ def fold_constants(graph: Graph, node: Node) -> Proposal:
             dtype=np.dtype(spec.dtype),
             shape=spec.static_shape or (),
         )
+        swaps = len(weight.shape) == 2 and tuple(node.attributes.get("perm") or (1, 0)) == (1, 0)
+        if swaps and is_op(node, "Transpose"):
+            weight = replace(weight, transpose_of=sources[0])
         return Replace([node], constants={node.outputs[0]: weight})
     try:
         arrays = _evaluate(node, [source.read() for source in sources])

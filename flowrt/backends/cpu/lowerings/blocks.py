@@ -9,10 +9,11 @@ from flowrt.backends.cpu.rewrites.blocks import (
     product_weights,
     table_weights,
 )
-from flowrt_kernels.dtypes import INT64, Array
+from flowrt_kernels.dtypes import INT64
 from flowrt_kernels.simd.kernels.products.block_gather import block_gather
 from flowrt_kernels.simd.kernels.products.block_gemm import block_matmul
 from flowrt_kernels.simd.kernels.products.block_weights import PackedBlocks, pack_blocks
+from flowrt_kernels.simd.kernels.products.panel import PANEL
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import View
 
@@ -20,12 +21,12 @@ from flowrt_kernels.simd.runtime.view import View
 def _packed(site: Site, weights: BlockWeights) -> PackedBlocks:
     codes, scales, zeros, depth, bits, levels = weights
 
-    def pack(array: Array) -> PackedBlocks:
-        points = zeros.read() if zeros else None
-        return pack_blocks(array, scales.read(), points, depth, bits, levels)
+    def pack() -> PackedBlocks:
+        points, size = zeros.read() if zeros else None, codes.shape[2] * 8 // bits
+        return pack_blocks(codes.pieces(PANEL), scales.read(), points, depth, bits, size, levels)
 
     name = "blocks", scales.key, zeros and zeros.key, depth, bits, levels
-    return site.weights.form(codes, name, pack)
+    return site.weights.cached(codes, name, pack)
 
 
 @lowering("flowrt.BlockLinear")

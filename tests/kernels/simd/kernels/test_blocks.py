@@ -29,7 +29,10 @@ def weights(rng, depth, columns, bits, size, fractions=True):
     zeros = kinds[rng.integers(2 + fractions)]
     w = split_bytes(codes, bits).astype(np.float32)
     w = (w - (2 ** (bits - 1) if zeros is None else zeros[..., None])) * scales[..., None]
-    return pack_blocks(codes, scales, zeros, depth, bits), w.reshape(columns, -1)[:, :depth].T
+    pieces = np.split(codes, range(64, columns, 64))
+    return pack_blocks(pieces, scales, zeros, depth, bits, size), w.reshape(columns, -1)[
+        :, :depth
+    ].T
 
 
 @pytest.mark.parametrize("int8_rows", [False, True])
@@ -51,7 +54,7 @@ def test_codes_may_choose_among_levels(run, rng):
         codes, levels = rng.integers(0, 256, (n, -(-k // 32), 16), np.uint8), rng.random(16, "f")
         scales, x = rng.random(codes.shape[:2], "f"), rng.standard_normal((m, k), "f")
         w = (levels[split_bytes(codes, 4)] * scales[..., None]).reshape(n, -1)[:, :k]
-        got = run(block_matmul, x, pack_blocks(codes, scales, None, k, 4, levels.tolist()))
+        got = run(block_matmul, x, pack_blocks([codes], scales, None, k, 4, 32, levels.tolist()))
         assert_allclose(got, x.astype(float) @ w.T, atol=1e-5 * k**0.5)
 
 
@@ -75,7 +78,7 @@ def test_an_odd_value_stays_in_its_row(run, rng, int8_rows, rows, odd):
 def test_the_largest_byte_products_do_not_saturate(run, bits, code, zero):
     top, x = 2**bits - 1, np.float32([127, -127] * 4)[:7, None].repeat(256, 1)
     codes, zeros = np.full((3, 1, 32 * bits), code, np.uint8), np.full((3, 1), zero & top, np.uint8)
-    packed = pack_blocks(codes, np.ones((3, 1), np.float32), zeros, 256, bits)
+    packed = pack_blocks([codes], np.ones((3, 1), np.float32), zeros, 256, bits, 256)
     got = run(block_matmul, x, packed, int8_rows=True)
     assert_array_equal(got, x[:, :3] * 256 * (top if code else -top))
 
@@ -85,7 +88,7 @@ def test_the_largest_byte_products_do_not_saturate(run, bits, code, zero):
 )
 def test_only_what_is_needed_is_stored(scale, length):
     scales, middle = np.full((64, 1), scale, np.float32), np.full((64, 1), 8, np.uint8)
-    packed = pack_blocks(np.zeros((64, 1, 16), np.uint8), scales, middle, 32, 4)
+    packed = pack_blocks([np.zeros((64, 1, 16), np.uint8)], scales, middle, 32, 4, 32)
     assert sum(array.nbytes for array in packed.arrays) == 64 * (16 + length)
 
 

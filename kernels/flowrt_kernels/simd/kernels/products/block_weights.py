@@ -3,7 +3,7 @@
 A token reads every weight once, so they are kept in as few bytes as hold them exactly.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -90,30 +90,34 @@ class PackedBlocks:
 
 
 def pack_blocks(
-    codes: Array,
+    pieces: Iterable[Array],
     scales: Array,
     zeros: Array | None,
     depth: int,
     bits: int,
+    block_size: int,
     levels: Sequence[float] = (),
 ) -> PackedBlocks:
-    """`codes` are bytes [columns, blocks, bytes of a block], and the others [columns, blocks].
+    """`pieces` of the codes are [columns, blocks, bytes], and the others [columns, blocks].
 
-    Zero points are uint8 or floats. Codes of 4 bits may have 16 `levels` in their place.
+    Each piece but the last has whole panels of columns. Zero points are uint8 or floats. Codes of
+    4 bits may have 16 `levels` in their place.
     """
-    columns, _, length = codes.shape
-    words = np.ascontiguousarray(codes).reshape(columns, -1).view(FLOAT32)
-    panels = memory.aligned(memory.round_up(columns, PANEL) * words.shape[1], np.dtype(np.int32))
-    tape = Tape()
-    operands = tape.constant(words), words.shape, bits, tape.constant(panels)
-    tape.call(_pack, -(-columns // PANEL), operands, work=words.size)
-    tape.finish([]).run([])
+    columns, words = len(scales), scales.shape[1] * block_size * bits // 32
+    panels = rest = memory.aligned(memory.round_up(columns, PANEL) * words, np.dtype(np.int32))
+    for piece in pieces:
+        source = np.ascontiguousarray(piece).reshape(-1).view(FLOAT32).reshape(-1, words)
+        target, rest = np.split(rest, [memory.round_up(len(source), PANEL) * words])
+        tape, jobs = Tape(), len(target) // (PANEL * words)
+        tape.call(
+            _pack, jobs, tape.constant(source), source.shape, bits, tape.constant(target), work=0
+        )
+        tape.finish([]).run([])
     if zeros is not None and zeros.dtype == np.uint8 and (zeros == 2 ** (bits - 1)).all():
         zeros = None
     zeros = None if zeros is None else _as_panels(zeros)
     table = np.resize(np.array(levels, FLOAT32), _TABLE_FLOATS) if levels else None
-    sizes = depth, columns, bits, length * 8 // bits
-    return PackedBlocks(panels, _as_panels(scales), zeros, table, *sizes)
+    return PackedBlocks(panels, _as_panels(scales), zeros, table, depth, columns, bits, block_size)
 
 
 def _as_panels(values: Array) -> Array:
