@@ -39,6 +39,7 @@ class Graph:
         self._nodes: dict[Node, None] = {}
         self._producers: dict[str, Node] = {}
         self._consumers: dict[str, dict[Node, None]] = {}
+        self._order: list[Node] | None = None
         self._names_made = 0
 
     def __iter__(self) -> Iterator[Node]:
@@ -89,12 +90,13 @@ class Graph:
             if value in self._producers or value in self.constants:
                 raise InvalidGraph(f"{node} writes {value!r}, which is already defined")
             self._producers[value] = node
-        self._nodes[node] = None
+        self._nodes[node] = self._order = None
         for value in node.reads:
             self._consumers.setdefault(value, {})[node] = None
 
     def remove(self, node: Node) -> None:
         del self._nodes[node]
+        self._order = None
         for value in node.writes:
             del self._producers[value]
         for value in node.reads:
@@ -127,6 +129,18 @@ class Graph:
 
     def ordered(self) -> list[Node]:
         """The nodes in topological order: the same order in every process."""
+        if self._order is None:
+            self._order = self._sorted()
+        return list(self._order)
+
+    def _sorted(self) -> list[Node]:
+        by_position, missing = sorted(self, key=lambda node: node.position), set(self._producers)
+        for node in by_position:
+            if not missing.isdisjoint(node.reads):
+                break
+            missing.difference_update(node.writes)
+        else:  # The usual case, in which networkx would take far longer to find the same order.
+            return by_position
         dag = self.dag()
         try:
             return list(nx.lexicographical_topological_sort(dag, key=lambda node: node.position))

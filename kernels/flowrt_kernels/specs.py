@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -63,8 +64,8 @@ class Spec:
     def size(self) -> Dim | None:
         if self.shape is None:
             return None
-        size: Dim = math.prod(self.shape)
-        return size
+        symbolic = Size in map(type, self.shape)
+        return _symbolic_product(self.shape) if symbolic else math.prod(self.shape)
 
     @property
     def constant(self) -> Array | None:
@@ -106,3 +107,10 @@ def read_only(value: Value) -> Value:
         view.setflags(write=False)
         return view
     return [read_only(item) for item in value] if isinstance(value, list) else value
+
+
+@lru_cache(maxsize=512)
+def _symbolic_product(shape: Shape) -> Dim:
+    """It is slow, and a model's layers repeat a few shapes."""
+    size: Dim = math.prod(shape)
+    return size
