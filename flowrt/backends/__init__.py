@@ -40,4 +40,5 @@ def provider_name(device: str) -> str:
 
 def rewrite_names() -> list[str]:
     """Every name that `disabled_rewrites` may hold, in the order that they apply."""
-    return [*rule_names(), *(rule.name for stage in fusions.STAGES for rule in stage)]
+    on_cpu = [rule.name for stage in (*fusions.STAGES, fusions.INT8_STAGE) for rule in stage]
+    return list(dict.fromkeys([*rule_names(), *on_cpu]))

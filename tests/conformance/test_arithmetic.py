@@ -234,7 +234,7 @@ ONE_NODE = [
 # Operators that only rewrites make: nodes that become each one, an input, and the multiply-adds.
 WEIGHTS = {"b": B, "qb": QB, "filters": FILTERS, "zero": np.float32(0)}
 WEIGHTS |= {"blocks": codes(7, 1, 8), "scales": normal(7)}
-WEIGHTS |= {"qf": Q_FILTERS, "step": STEP, "code": ZERO}
+WEIGHTS |= {"qf": Q_FILTERS, "step": STEP, "code": ZERO, "large": normal(128, 128)}
 SOFTMAX = "t = Transpose<perm=[0,1,3,2]>(x)\n s = MatMul(x, t)\n p = Softmax(s)\n"
 FUSED = {
     "Linear": ("p = MatMul(x, b)\n y = Relu(p)", A, 105),
@@ -257,6 +257,7 @@ FUSED = {
         IMAGE,
         CONV,
     ),
+    "Int8Linear": ("y = MatMul(x, large)", normal(3, 128), 3 * 128 * 128),
     "BlockLinear": (f"y = {MS}MatMulNBits<K=5, N=7, block_size=16>(x, blocks, scales)", A, 105),
     "Attention": (SOFTMAX + "y = MatMul(p, x)", Q4, 3 * PER_KEY),
     "GuardedAttention": (
@@ -318,7 +319,8 @@ def test_a_product_counts_its_multiply_adds(node, multiply_adds, optimize):
 @pytest.mark.parametrize("name", FUSED)
 def test_a_fused_product_counts_what_its_parts_did(name):
     body, x, multiply_adds = FUSED[name]
-    planned, traced = counts(model_of(body, x), {"x": x})
+    precision = "int8" if name == "Int8Linear" else "float32"
+    planned, traced = counts(model_of(body, x), {"x": x}, precision=precision)
     assert (name, 2 * multiply_adds) in traced
     assert in_products(planned) == in_products(traced) == 2 * multiply_adds
 

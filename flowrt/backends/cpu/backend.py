@@ -68,6 +68,8 @@ class CpuBackend:
         if settings.kernels == NUMPY:
             return all_in_numpy(source, "options.kernels is 'numpy'")
         graph, stages = source.copy(), fusions.STAGES if settings.optimize else [TRANSLATIONS]
+        if settings.precision == "int8":
+            stages = [*stages, fusions.INT8_STAGE]
         inexact = fusions.NOT_STRICT if settings.strict_math else frozenset()
         try:
             rewrite(graph, *stages, disabled=settings.disabled_rewrites | inexact)

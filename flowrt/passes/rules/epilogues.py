@@ -56,7 +56,8 @@ def fuse_bias(graph: Graph, add: Node) -> Proposal:
         rank = graph.spec(product.outputs[0]).rank or 1
         if _FUSED_FORM[product.op] in (FUSED_CONV, QUANTIZED_CONV) or product.input(BIAS):
             continue
-        if is_row(graph, addend, column_count(graph, product), rank):
+        has_weights = product.inputs[1] in graph.constants
+        if has_weights and is_row(graph, addend, column_count(graph, product), rank):
             return _extended(graph, product, add, *_with_input(product, BIAS, addend))
     return None
 
@@ -145,7 +146,7 @@ def is_row(graph: Graph, value: str, columns: Dim, most_axes: int) -> bool:
 
 def column_axis(linear: Node) -> int:
     """The axis of a product's weights that becomes the last axis of its result."""
-    return 0 if linear.op == BLOCK_LINEAR or linear.attributes.get("transposed") else 1
+    return 0 if linear.op == BLOCK_LINEAR or linear.attributes.get("transposed") else -1
 
 
 def column_count(graph: Graph, linear: Node) -> int:

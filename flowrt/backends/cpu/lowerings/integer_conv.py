@@ -26,13 +26,13 @@ from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import View
 
 
-def _code_type(site: Site, index: int) -> DType:
+def code_type(site: Site, index: int) -> DType:
     dtype = site.spec(index).dtype
     site.require(dtype in (np.int8, np.uint8), "its codes are not known to be int8 or uint8")
     return np.dtype(dtype)
 
 
-def _parameter(site: Site, index: int, dtype: DType, filters: int = 1) -> Array:
+def parameter(site: Site, index: int, dtype: DType, filters: int = 1) -> Array:
     """A constant scale or zero point: one number, or else one for each of the `filters`."""
     weight = site.constant(index, "scales and zero points")
     site.require_type(dtype, index)
@@ -41,12 +41,12 @@ def _parameter(site: Site, index: int, dtype: DType, filters: int = 1) -> Array:
 
 
 def _filters(site: Site, index: int, zero_index: int) -> CodeFilters:
-    _code_type(site, 0)
+    code_type(site, 0)
     weight, window, groups = constant_filters(site, index)
-    dtype = _code_type(site, index)
+    dtype = code_type(site, index)
     zero = np.zeros(1, dtype)
     if site.node.input(zero_index):
-        zero = _parameter(site, zero_index, dtype, weight.shape[0])
+        zero = parameter(site, zero_index, dtype, weight.shape[0])
     name = "code filters", window, groups, zero.tobytes()
     return site.weights.form(weight, name, lambda w: pack_code_filters(w, zero, window, groups))
 
@@ -72,15 +72,15 @@ def scaled_convolution(site: Site) -> Lowered:
 @lowering("QLinearConv", FUSED_QLINEAR_CONV)
 def requantized_convolution(site: Site) -> Lowered:
     site.require_type(INT32, 8)
-    dtype, shape = _code_type(site, 7), site.constant(3, "weights").shape
+    dtype, shape = code_type(site, 7), site.constant(3, "weights").shape
     count, clip = shape[0] if shape else 1, site.node.attributes.get("clip") or ()
-    y_scale, y_zero = _parameter(site, 6, FLOAT32), _parameter(site, 7, dtype)
+    y_scale, y_zero = parameter(site, 6, FLOAT32), parameter(site, 7, dtype)
     with np.errstate(all="ignore"):
-        factors = _parameter(site, 1, FLOAT32) * _parameter(site, 4, FLOAT32, count) / y_scale
+        factors = parameter(site, 1, FLOAT32) * parameter(site, 4, FLOAT32, count) / y_scale
     factors, encoding, addition = np.resize(factors, count), encoding_of(y_zero, *clip), None
     if site.node.input(9):
-        scale, sum_scale = (_parameter(site, at, FLOAT32).item() for at in (10, 12))
-        zero, sum_zero = (_parameter(site, at, dtype) for at in (11, 13))
+        scale, sum_scale = (parameter(site, at, FLOAT32).item() for at in (10, 12))
+        zero, sum_zero = (parameter(site, at, dtype) for at in (11, 13))
         encoding, last = encoding_of(y_zero), encoding_of(sum_zero, *clip)
         addition = Addition(y_scale.item(), scale, zero.item(), sum_scale, last)
     filters = _filters(site, 3, 5)

@@ -8,7 +8,11 @@ from flowrt.backends.cpu.lowerings.formulas import FORMULA_OPS, Formula, as_form
 from flowrt.backends.cpu.lowerings.trees import split_tree_ensemble
 from flowrt.backends.cpu.rewrites import blocks, causal_conv, integer_conv, qdq, quantized
 from flowrt.backends.cpu.rewrites.attention import fuse_nan_guard
-from flowrt.backends.cpu.rewrites.joining import join_block_linears, join_linears
+from flowrt.backends.cpu.rewrites.joining import (
+    join_block_linears,
+    join_linears,
+    join_quantized_linears,
+)
 from flowrt.backends.cpu.rewrites.subnormals import flush_subnormal_bias
 from flowrt.graph import Graph, Node
 from flowrt.passes import Builder, Proposal, rule
@@ -100,8 +104,16 @@ STAGES = (
     (join_block_linears,),
     (quantized.make_quantized_linear, epilogues.make_linear, unflatten_linear, open_batch_norm),
     (epilogues.fuse_bias, epilogues.fuse_residual, fuse_activation),
-    (*qdq.AFTER_EPILOGUES, join_linears, fuse_elementwise, flush_subnormal_bias),
+    (
+        *qdq.AFTER_EPILOGUES,
+        join_linears,
+        join_quantized_linears,
+        fuse_elementwise,
+        flush_subnormal_bias,
+    ),
 )
+INT8_STAGE = (epilogues.make_linear, quantized.make_int8_linear)
+"""What `precision="int8"` adds, at any level of optimization."""
 NOT_STRICT = frozenset({flush_subnormal_bias.name})
 """The rewrites that `strict_math` turns off."""
 

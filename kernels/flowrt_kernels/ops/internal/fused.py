@@ -26,18 +26,18 @@ Params = Sequence[float | str]
 """The values of an activation's parameters, in the order of its `epilogue`."""
 
 
-def _finish(y: Array, residual: Array | None, activation: str, params: Params) -> Array:
+def finish(y: Array, residual: Array | None, activation: str, params: Params) -> Array:
     return activate(y if residual is None else y + residual, activation, params)
 
 
-def _infer_linear(call: Call) -> Spec:
+def infer_linear(call: Call) -> Spec:
     x, w = call[0], call[1]
     if not x.shape or w.shape is None:
         return Spec(x.dtype)
     return Spec(x.dtype, (*x.shape[:-1], w.shape[0 if call.attributes["transposed"] else 1]))
 
 
-@internal_op("Linear", infer=_infer_linear, rows=aligned(0, 3, core=1), flops=flop_rules.matmul)
+@internal_op("Linear", infer=infer_linear, rows=aligned(0, 3, core=1), flops=flop_rules.matmul)
 def linear(
     x: Array,
     w: Array,
@@ -51,7 +51,7 @@ def linear(
 ) -> Array:
     """activation(x @ w + bias + residual), where w is a matrix and the bias one row."""
     y = long_product(x, w.T if transposed else w)
-    return _finish(y if bias is None else y + bias, residual, activation, activation_params)
+    return finish(y if bias is None else y + bias, residual, activation, activation_params)
 
 
 @internal_op("FusedConv", infer=infer_conv, rows=leading(0, 3), flops=flop_rules.conv)
@@ -74,7 +74,7 @@ def fused_conv(
     """activation(Conv(x, w, bias) + residual), where the residual has the result's shape."""
     window = {"kernel_shape": kernel_shape, "pads": pads, "strides": strides}
     y = conv(x, w, bias, auto_pad=auto_pad, dilations=dilations, group=group, **window)
-    return _finish(y, residual, activation, activation_params)
+    return finish(y, residual, activation, activation_params)
 
 
 def _infer_quantized_linear(call: Call) -> Spec:
@@ -103,7 +103,7 @@ def quantized_linear(
     """As Linear, with `MatMulInteger(x, w, x_zero, w_zero) * scale` for the product."""
     y = exact_product(x, x_zero, matrix_weights(w, w_zero)).astype(FLOAT32)
     y = y if scale is None else y * scale
-    return _finish(y if bias is None else y + bias, residual, activation, activation_params)
+    return finish(y if bias is None else y + bias, residual, activation, activation_params)
 
 
 def _infer_attention(call: Call) -> Spec | Sequence[Spec]:

@@ -1,169 +1,177 @@
-"""Exact products of 8-bit codes with a constant matrix, four steps of the depth at a time.
+"""Exact matrix products of 8-bit codes, whose right side is packed beforehand or on each run."""
 
-The kernel multiplies unsigned rows by signed columns as they are. Zero points are taken out of
-the sums afterwards: `sum((a - p) * (w - q)) = sum(a * w) - q * sum(a) - p * sum(w - q)`.
-"""
-
-from dataclasses import dataclass
+import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from flowrt_kernels.dtypes import FLOAT32, Array, DType
+from flowrt_kernels.dtypes import DType
 from flowrt_kernels.ops.quantization.products import INT32
-from flowrt_kernels.simd.compiler.integers import (
-    ByteVector,
-    Int32Vector,
-    Int32Vectors,
-    add_byte_products,
-    add_small_byte_products,
-    as_floats,
-    load_bytes,
-    load_integers,
-    splat_word,
-    to_floats,
-)
-from flowrt_kernels.simd.compiler.kernel import inline, kernel
-from flowrt_kernels.simd.compiler.language import (
-    LANES,
-    LINE,
-    Bytes,
-    Floats,
-    Int32s,
-    load,
-    pinned,
-    prefetch,
-    splat,
-    stack,
-)
+from flowrt_kernels.ops.quantization.quantize import UINT8
+from flowrt_kernels.simd.compiler.integers import load_bytes, store_bytes
+from flowrt_kernels.simd.compiler.kernel import kernel
+from flowrt_kernels.simd.compiler.language import Bytes, Int32s
 from flowrt_kernels.simd.kernels.movement.copy import as_rows
-from flowrt_kernels.simd.kernels.pointwise.activation import NONE, Activation, activate_late
-from flowrt_kernels.simd.kernels.products.gemm import (
-    as_epilogue,
-    odd_lines,
-    per_column,
-    product_work,
-    row_blocks,
+from flowrt_kernels.simd.kernels.products.gemm import per_column, product_work
+from flowrt_kernels.simd.kernels.products.panel import PANEL
+from flowrt_kernels.simd.kernels.quantized.packing import (
+    EXTRA_ROWS,
+    PackedCodes,
+    pack_panels,
+    panel_words,
 )
-from flowrt_kernels.simd.kernels.products.panel import PANEL, Epilogue, finish_tile, shifted
-from flowrt_kernels.simd.runtime import memory
+from flowrt_kernels.simd.kernels.quantized.requantize import (
+    Output,
+    OutputViews,
+    sign_flip,
+    sums_output,
+)
+from flowrt_kernels.simd.kernels.quantized.tile import (
+    VECTOR_BYTES,
+    CodeRows,
+    multiply_panel,
+    needs_preparing,
+    prepare_rows,
+    prepared_pitch,
+)
 from flowrt_kernels.simd.runtime.tape import Tape
-from flowrt_kernels.simd.runtime.view import View
+from flowrt_kernels.simd.runtime.view import Shape, View, broadcast_shapes
 
-INT8: DType = np.dtype(np.int8)
-BYTE_TYPES = (INT8, np.dtype(np.uint8))
+BYTE_TYPES: tuple[DType, ...] = (np.dtype(np.int8), UINT8)
 
-# Byte products need spare registers for their partial results, so a tile is short.
-_ROWS = 8 if LANES == 16 else 4
-_SUMS = 2 * _ROWS
+MakeOutput = Callable[[Tape, Shape], OutputViews]
 
-# Two weights whose positive or negative parts add up to this, times 255 each, fit in 16 bits.
-_SMALL_PAIR = 128
+# A block of rows is multiplied by every panel, so it should fit half of a 512 KiB L2 cache. Short
+# blocks let each thread keep to the rows that it has just written, but each block reads all of B.
+_BLOCK_BYTES = 262_144
+_LEAST_BLOCK_ROWS, _MOST_BLOCK_ROWS = 48, 100
 
-
-@dataclass(frozen=True, slots=True)
-class PackedCodes:
-    """Panels of words, each holding four rows of one column. They end with two more rows:
-    `-sum(w - q)` and `-q` for each column.
-    """
-
-    panels: Array
-    depth: int
-    columns: int
-    small: bool
+# At a multiple of this stride, a tile's rows share one or two sets of the L1 cache.
+_CONFLICT_STRIDE = 2048
 
 
-def pack_codes(w: Array, zero: Array | None) -> PackedCodes:
-    """Pack a [depth, columns] matrix of bytes. `zero` is one code, or one for each column."""
-    depth, columns = w.shape
-    words, width = -(-depth // 4), memory.round_up(columns, PANEL)
-    shift = 0 if w.dtype == INT8 else 128
-    signed = np.zeros((4 * words, width), INT8)
-    signed[:depth, :columns] = (w ^ w.dtype.type(shift)).view(INT8)
-    zeros = np.zeros(width, np.int64)
-    zeros[:columns] = (0 if zero is None else zero.astype(np.int64).ravel()) - shift
-    table = np.empty((words + 2, width), INT32)
-    quads = signed.reshape(words, 4, width).transpose(0, 2, 1)
-    table[:words].view(INT8).reshape(words, width, 4)[...] = quads
-    table[words:] = np.stack([depth * zeros - signed.sum(0, np.int64), -zeros]).astype(INT32)
-    panels = memory.aligned(table.size, INT32)
-    panels[:] = table.reshape(words + 2, -1, PANEL).transpose(1, 0, 2).ravel()
-    pairs = signed[::2].astype(np.int16) + signed[1::2]
-    return PackedCodes(panels, depth, columns, bool(np.abs(pairs).max(initial=0) <= _SMALL_PAIR))
+class LeftSide(NamedTuple):
+    """A matrix of unsigned codes, laid out as `multiply_panel` reads it."""
+
+    codes: View
+    zero: View | None = None
+    flip: int = 0
+    """What makes `zero` unsigned."""
+    has_totals: bool = False
+    has_scales: bool = False
 
 
 def integer_matmul(
     tape: Tape,
-    x: View,
-    weights: PackedCodes,
+    a: View,
+    b: PackedCodes,
     zero: View | None = None,
-    *,
-    scale: View | None = None,
     bias: View | None = None,
-    residual: View | None = None,
-    activation: Activation = NONE,
+    output: MakeOutput = sums_output,
 ) -> View:
-    """The int32 sums or, given a `scale`, `activation(sums * scale + bias + residual)`."""
-    depth, columns = weights.depth, weights.columns
-    if x.shape[-1:] != (depth,) or x.dtype not in BYTE_TYPES:
-        raise ValueError(f"expected bytes that multiply [{depth},{columns}], got {x}")
-    if zero is not None and (zero.size != 1 or zero.dtype != x.dtype):
-        raise ValueError(f"the zero point of {x} must be one {x.dtype}, got {zero}")
-    shape = (*x.shape[:-1], columns)
-    a, words = as_rows(tape, x), -(-depth // 4)
-    rows, pitch = a.shape[0], odd_lines(words + 2)
-    staged = tape.empty((memory.round_up(rows, _ROWS), pitch))
-    flip = 128 if x.dtype == INT8 else 0
-    source = a, a.strides[0], rows, depth
-    tape.call(_stage, staged.shape[0], source, zero, flip, staged, pitch, work=a.size // 4)
-    result = tape.empty(shape, INT32 if scale is None else FLOAT32)
-    blocks = row_blocks(rows, words)
+    """The `output` of `(a - zero) @ b + bias`, from [..., depth] to [..., columns]."""
+    if a.shape[-1:] != (b.depth,):
+        raise ValueError(f"inner dimensions must match, got {a} and [{b.depth},{b.columns}]")
+    left = _left_side(tape, a, zero, needs_preparing(b), b.has_zero_points)
+    result = output(tape, (*a.shape[:-1], b.columns))
+    return multiply(tape, left, tape.constant(b.panels), b.depth, result, bias)
+
+
+def batched_integer_matmul(
+    tape: Tape,
+    a: View,
+    b: View,
+    a_zero: View | None = None,
+    b_zero: View | None = None,
+    bias: View | None = None,
+    output: MakeOutput = sums_output,
+) -> View:
+    """The same for matrices, or stacks of them that broadcast. `b_zero` may be a row."""
+    if min(a.ndim, b.ndim) < 2 or a.shape[-1] != b.shape[-2]:
+        raise ValueError(f"expected matrices whose inner dimensions match, got {a} and {b}")
+    if b.dtype not in BYTE_TYPES or (b_zero and b_zero.dtype != b.dtype):
+        raise ValueError(f"expected bytes with a zero point of their type, got {b} and {b_zero}")
+    batch, (depth, columns) = broadcast_shapes(a.shape[:-2], b.shape[:-2]), b.shape[-2:]
+    if math.prod(b.shape[:-2]) != 1:
+        b = b.broadcast_to((*batch, depth, columns))
+    count, stack = math.prod(b.shape[:-2]), b.shape[:-2]
+    panels = tape.empty((count * panel_words(depth, columns),), INT32)
+    filters = b.restrided((*stack, columns, depth, 1), (*b.strides[:-2], *b.strides[:-3:-1], 0))
+    pack_panels(tape, filters, b_zero and b_zero.broadcast_to((*stack, columns)), panels)
+    has_totals = b_zero is not None or b.dtype == UINT8
+    left = _left_side(tape, a.broadcast_to((*batch, *a.shape[-2:])), a_zero, True, has_totals)
+    result = output(tape, (*batch, a.shape[-2], columns))
+    return multiply(tape, left, panels, depth, result, bias, count)
+
+
+def _left_side(tape: Tape, a: View, zero: View | None, prepare: bool, has_totals: bool) -> LeftSide:
+    if a.dtype not in BYTE_TYPES or (zero and (zero.size != 1 or zero.dtype != a.dtype)):
+        raise ValueError(f"expected bytes with one zero point of their type, got {a} and {zero}")
+    rows, flip = as_rows(tape, a), sign_flip(a.dtype)
+    (count, depth), stride = rows.shape, rows.strides[0]
+    if not (prepare or flip or (stride % _CONFLICT_STRIDE == 0 and count > 8)):
+        return LeftSide(rows, zero)
+    copy = prepared_matrix(tape, count, depth)
+    target = copy, copy.strides[0], has_totals
+    tape.call(_prepare, count, rows, stride, depth, flip, target, work=copy.size // 4)
+    return LeftSide(copy, zero, flip, has_totals)
+
+
+def prepared_matrix(tape: Tape, rows: int, depth: int) -> View:
+    return tape.empty((rows, prepared_pitch(depth)), UINT8)
+
+
+def multiply(
+    tape: Tape,
+    left: LeftSide,
+    panels: View,
+    depth: int,
+    output: OutputViews,
+    bias: View | None = None,
+    matrices: int = 1,
+) -> View:
+    """Each of the packed `matrices` multiplies an equal share of the rows."""
+    codes, columns = left.codes, output.result.shape[-1]
+    rows = codes.shape[0] // max(matrices, 1)
+    height = min(_MOST_BLOCK_ROWS, max(_LEAST_BLOCK_ROWS, _BLOCK_BYTES // max(depth, 1)))
+    blocks = -(-rows // height)
     tape.call(
         _multiply,
-        blocks * -(-columns // PANEL),
-        (staged, pitch, tape.constant(weights.panels), words, weights.small),
-        (result, rows, columns, blocks, scale and per_column(tape, scale, columns)),
-        as_epilogue(tape, shape, bias, residual, activation),
-        work=product_work(rows, depth // 2, columns),
+        matrices * blocks * -(-columns // PANEL),
+        (left, codes.strides[0], panels, bias and per_column(tape, bias, columns)),
+        (rows, -(-depth // 4), columns, blocks, output.arguments),
+        work=matrices * product_work(rows, depth // 2, columns),
     )
-    return result
+    return output.result
 
 
 @kernel
-def _stage(
+def _prepare(
     lo: int,
     hi: int,
     thread: int,
     a: Bytes,
     stride: int,
-    rows: int,
     depth: int,
-    zero: Bytes,
     flip: int,
-    staged: Floats,
+    copy: Bytes,
     pitch: int,
+    has_totals: bool,
 ) -> None:
-    """Each row as unsigned bytes in whole words, then its zero point, then its sum."""
-    words = -(-depth // 4)
     for row in range(lo, hi):
-        source, target = a + row * stride, Bytes(staged + row * pitch)
-        count, total = depth if row < rows else 0, np.int32(0)
-        for k in range(count):
-            code = np.uint8(source[k] ^ flip)
-            target[k] = code  # type: ignore[assignment]
-            total = np.int32(total + code)
-        for k in range(count, 4 * words):
-            target[k] = 0
-        Int32s(target)[words] = (zero[0] if zero else 0) ^ flip
-        Int32s(target)[words + 1] = total  # type: ignore[assignment]
+        source, target = a + row * stride, copy + row * pitch
+        for at in range(0, depth, VECTOR_BYTES):
+            store_bytes(target + at, load_bytes(source + at, depth - at) ^ flip)
+    prepare_rows(CodeRows(copy + lo * pitch, pitch, -(-depth // 4), 0, has_totals), hi - lo, depth)
 
 
-class _Operands(NamedTuple):
-    a: Floats
-    pitch: int
-    panel: Bytes
-    words: int
-    small: bool
+class _LeftSide(NamedTuple):
+    codes: Bytes
+    zero: Bytes
+    flip: int
+    has_totals: bool
+    has_scales: bool
 
 
 @kernel
@@ -171,87 +179,32 @@ def _multiply(
     lo: int,
     hi: int,
     thread: int,
-    operands: _Operands,
-    c: Bytes,
+    left: _LeftSide,
+    pitch: int,
+    panels: Int32s,
+    bias: Int32s,
     rows: int,
+    words: int,
     columns: int,
     blocks: int,
-    scale: Floats,
-    epilogue: Epilogue,
+    output: Output,
 ) -> None:
-    """A job is one block of rows times one panel."""
-    a, pitch, panels, words, small = operands
-    across, tiles = -(-columns // PANEL), -(-rows // _ROWS)
+    """A job is one block of a matrix's rows times one panel."""
+    across, pairs, size = -(-columns // PANEL), -(-rows // 2), (words + EXTRA_ROWS) * PANEL
+    zero = (left.zero[0] if left.zero else 0) ^ left.flip
     for job in range(lo, hi):
-        block, column = job // across, job % across * PANEL
-        first = tiles * block // blocks * _ROWS
-        end = min(tiles * (block + 1) // blocks * _ROWS, rows)
-        panel, width = panels + 4 * column * (words + 2), min(PANEL, columns - column)
-        factors, row = scale + column if scale else scale, first
-        while row < end:
-            # A whole tile is quicker than more than a few rows taken one by one.
-            height = min(_ROWS, end - row) if end - row > _ROWS // 4 else 1
-            part = _Operands(a + row * pitch, pitch, panel, words, small)
-            target, ending = Floats(c) + row * columns + column, shifted(epilogue, row, column)
-            _tile(part, row == first, factors, target, columns, height, width, ending)
-            row += height
-        corner = Floats(c) + first * columns + column
-        activate_late(corner, columns, end - first, width, epilogue.activation)
-
-
-@inline
-def _tile(
-    operands: _Operands,
-    is_first: bool,
-    scale: Floats,
-    c: Floats,
-    stride: int,
-    height: int,
-    width: int,
-    epilogue: Epilogue,
-) -> None:
-    a, pitch, panel, words, small = operands
-    sums = stack(_SUMS)
-    ahead = (words + 2) * PANEL if is_first else 0
-    if height == 1:
-        _sum_tile(1, False, operands, ahead, Int32Vectors(sums))
-    elif small:
-        _sum_tile(_ROWS, True, operands, ahead, Int32Vectors(sums))
-    else:
-        _sum_tile(_ROWS, False, operands, ahead, Int32Vectors(sums))
-    for half in range(2):
-        last = Int32s(panel) + words * PANEL + half * LANES
-        factor = load(scale + half * LANES, width - half * LANES) if scale else splat(0.0)
-        for row in range(height):
-            zero, total = Int32s(a)[row * pitch + words], Int32s(a)[row * pitch + words + 1]
-            exact = Int32Vectors(sums)[2 * row + half] + load_integers(last) * zero
-            exact += load_integers(last + PANEL) * total
-            sums[2 * row + half] = to_floats(exact) * factor if scale else as_floats(exact)
-    finish_tile(sums, c, stride, height, width, epilogue)
-
-
-@inline
-def _sum_tile(
-    height: int, small: bool, operands: _Operands, ahead: int, result: Int32Vectors
-) -> None:
-    a, pitch, b = operands.a, operands.pitch, Floats(operands.panel)
-    sums = Int32Vectors(stack(_SUMS))
-    for i in range(2 * height):
-        sums[i] = Int32Vector(0)
-    top, bottom = a, a + 4 * pitch
-    for _ in range(operands.words):
-        for line in range(0, PANEL, LINE):
-            prefetch(b + ahead + line)
-        left, right = load_bytes(b), load_bytes(b + LANES)
-        for row in range(height):
-            codes = splat_word(top + row * pitch if row < 4 else bottom + (row - 4) * pitch)
-            sums[2 * row] = _add(small, sums[2 * row], codes, left)
-            sums[2 * row + 1] = _add(small, sums[2 * row + 1], codes, right)
-        top, bottom, b = pinned(top + 1), pinned(bottom + 1), b + PANEL
-    for i in range(2 * height):
-        result[i] = sums[i]
-
-
-@inline
-def _add(small: bool, sums: Int32Vector, a: ByteVector, b: ByteVector) -> Int32Vector:
-    return add_small_byte_products(sums, a, b) if small else add_byte_products(sums, a, b)
+        matrix, block, index = job // across // blocks, job // across % blocks, job % across
+        first = pairs * block // blocks * 2
+        count = min(pairs * (block + 1) // blocks * 2, rows) - first
+        row, own = matrix * rows + first, panels + matrix * across * size
+        multiply_panel(
+            CodeRows(left.codes + row * pitch, pitch, words, zero, left.has_totals),
+            count,
+            own + index * size,
+            own + (index + 1) % across * size,
+            bias,
+            output,
+            (row, index * PANEL),
+            min(PANEL, columns - index * PANEL),
+            left.has_scales,
+        )

@@ -26,7 +26,6 @@ from flowrt_kernels.simd.compiler.language import (
     Floats,
     Int32s,
     Vector,
-    Vectors,
     at_most,
     fma,
     high_half,
@@ -36,13 +35,13 @@ from flowrt_kernels.simd.compiler.language import (
     prefetch_near,
     rint,
     select,
+    stack,
 )
 from flowrt_kernels.simd.kernels.movement.copy import as_rows
 from flowrt_kernels.simd.kernels.pointwise.activation import NONE, Activation, activate_late
 from flowrt_kernels.simd.kernels.products.gemm import as_epilogue, per_column
 from flowrt_kernels.simd.kernels.products.panel import (
     PANEL,
-    TILE_ROWS,
     Epilogue,
     finish_tile,
     shifted,
@@ -181,14 +180,26 @@ def prefetch_output(output: Output, row: int, column: int, height: int) -> None:
 
 @inline
 def store_tile(
-    sums: Int32Vectors, output: Output, row: int, column: int, height: int, width: int
+    sums: Int32Vectors,
+    output: Output,
+    row: int,
+    column: int,
+    height: int,
+    width: int,
+    scales: int = 0,
+    scale_stride: int = 0,
 ) -> None:
-    """Store `height` rows of `width <= PANEL` sums, two vectors to a row. It overwrites `sums`."""
+    """Store `height` rows of `width <= PANEL` sums, two vectors to a row.
+
+    Floats may have a further factor for each row. `scales` is the address of the first.
+    """
     corner = row * output.stride + column
     if output.kind == _SUMS:
         _store_sums(sums, Int32s(output.result) + corner, output.stride, height, width)
+    elif output.kind == _FLOATS and width == PANEL:
+        _store_floats(sums, output, row, column, height, PANEL, Floats(scales), scale_stride)
     elif output.kind == _FLOATS:
-        _store_floats(sums, output, row, column, height, width)
+        _store_floats(sums, output, row, column, height, width, Floats(scales), scale_stride)
     elif width == PANEL:
         _store_codes(sums, output, row, column, height, PANEL)
     else:
@@ -210,18 +221,26 @@ def _factors(output: Output, column: int, width: int) -> tuple[Vector, Vector]:
 
 @inline
 def _store_floats(
-    sums: Int32Vectors, output: Output, row: int, column: int, height: int, width: int
+    sums: Int32Vectors,
+    output: Output,
+    row: int,
+    column: int,
+    height: int,
+    width: int,
+    scales: Floats,
+    scale_stride: int,
 ) -> None:
-    values, (left, right) = Vectors(sums), _factors(output, column, width)
-    for i in range(height):
-        values[2 * i] = rounded_product(to_floats(sums[2 * i]), left)
-        values[2 * i + 1] = rounded_product(to_floats(sums[2 * i + 1]), right)
+    """A row at a time, so that its values stay in registers."""
+    values, (left, right) = stack(2), _factors(output, column, width)
     target = Floats(output.result) + row * output.stride + column
-    for i in range(0, height, TILE_ROWS):
-        part, epilogue = min(TILE_ROWS, height - i), shifted(output.floats, row + i, column)
-        finish_tile(
-            values + 2 * i, target + i * output.stride, output.stride, part, width, epilogue
-        )
+    for i in range(height):
+        values[0] = rounded_product(to_floats(sums[2 * i]), left)
+        values[1] = rounded_product(to_floats(sums[2 * i + 1]), right)
+        if scales:
+            values[0] = rounded_product(values[0], scales[i * scale_stride])
+            values[1] = rounded_product(values[1], scales[i * scale_stride])
+        epilogue = shifted(output.floats, row + i, column)
+        finish_tile(values, target + i * output.stride, 0, 1, width, epilogue)
     activate_late(target, output.stride, height, width, output.floats.activation)
 
 

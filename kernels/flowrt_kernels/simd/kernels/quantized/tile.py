@@ -29,6 +29,7 @@ from flowrt_kernels.simd.compiler.language import (
     LINE,
     Bytes,
     Int32s,
+    address_of,
     pinned,
     prefetch,
     prefetch_near,
@@ -41,6 +42,9 @@ from flowrt_kernels.simd.kernels.quantized.requantize import Output, prefetch_ou
 
 VECTOR_BYTES = 4 * LANES
 _SUMS = 2 * TILE_ROWS
+
+ROW_ZERO, ROW_SCALE = 1, 2
+"""Where a row's own zero point and scale lie, if it has them, in words after its codes."""
 
 # The processor's own prefetcher lets a panel arrive late from the second-level cache.
 _LEAD = 8 * PANEL
@@ -103,10 +107,12 @@ def multiply_panel(
     output: Output,
     corner: tuple[int, int],
     width: int,
+    has_scales: bool = False,
 ) -> None:
     """Store `count` rows times a panel, plus any `bias`, from a `corner` of the output on.
 
-    Meanwhile the panel at `ahead` is brought into the second-level cache.
+    Meanwhile the panel at `ahead` is brought into the second-level cache. Rows that have their
+    own scales and zero points need a float output, and a panel without zero points.
     """
     start, pitch, words, zero, has_totals = rows
     sums, extra = Int32Vectors(stack(_SUMS)), panel + words * PANEL
@@ -127,12 +133,22 @@ def multiply_panel(
         else:
             _sum_any_tile(height, False, operands, left, right, sums)
         if has_totals:
-            for i in range(height):
-                total = Int32s(first + i * pitch)[words]
-                sums[2 * i] += load_integers(extra + PANEL) * total
-                sums[2 * i + 1] += load_integers(extra + PANEL + LANES) * total
-        store_tile(sums, output, corner[0] + row, corner[1], height, width)
+            _add_outer_product(sums, Int32s(first) + words, pitch // 4, extra + PANEL, height)
+        if has_scales:
+            _add_outer_product(sums, Int32s(first) + words + ROW_ZERO, pitch // 4, extra, height)
+        scales = address_of(Int32s(first) + words + ROW_SCALE) if has_scales else 0
+        store_tile(sums, output, corner[0] + row, corner[1], height, width, scales, pitch // 4)
         row, ahead = row + height, ahead + words * pace
+
+
+@inline
+def _add_outer_product(
+    sums: Int32Vectors, of_rows: Int32s, stride: int, of_columns: Int32s, height: int
+) -> None:
+    left, right = load_integers(of_columns), load_integers(of_columns + LANES)
+    for row in range(height):
+        sums[2 * row] += left * of_rows[row * stride]
+        sums[2 * row + 1] += right * of_rows[row * stride]
 
 
 class _Operands(NamedTuple):
