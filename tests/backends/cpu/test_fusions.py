@@ -71,7 +71,7 @@ def test_bias_residual_and_activation_join_the_product(activation):
         (
             "a = QuantizeLinear(x, step, code)\n y = DequantizeLinear(a, step, code)",
             "y",
-            "Elementwise",
+            "DequantizeLinear QuantizeLinear",
         ),
         (
             "v = Abs(row)\n a = BatchNormalization(x, row, v, row, v)\n y = Relu(a)",

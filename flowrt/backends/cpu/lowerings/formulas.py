@@ -65,8 +65,15 @@ def _logic(graph: Graph, node: Node) -> Formula | None:
 
 
 def _where(graph: Graph, node: Node) -> Formula | None:
-    typed = graph.spec(node.inputs[0]).dtype == np.bool and all_float32(graph, node.inputs[1:])
-    return _one_term("Where", node) if typed else None
+    condition, dtype, other = (graph.spec(value).dtype for value in node.inputs)
+    if condition != np.bool or dtype is None or dtype != other:
+        return None
+    if dtype in _CODE_TERMS:
+        floats = Term("ToFloat", (1,)), Term("ToFloat", (2,))
+        return Formula(
+            node.inputs, (*floats, Term("Where", (0, 3, 4)), Term(_CODE_TERMS[dtype], (5,)))
+        )
+    return _one_term("Where", node) if dtype == FLOAT32 else None
 
 
 def _cast(graph: Graph, node: Node) -> Formula | None:
@@ -77,39 +84,6 @@ def _cast(graph: Graph, node: Node) -> Formula | None:
     if target is None or target not in _CAST_TERMS or rounds_twice:
         return None
     return _one_term(_CAST_TERMS[target], node)
-
-
-def _has_one_scale(graph: Graph, node: Node, codes: str) -> bool:
-    """Whether it converts between float32 and bytes, with one scale and zero point for all."""
-    dtype, zero = graph.spec(codes).dtype, node.input(2)
-    if dtype not in _CODE_TERMS or (zero and graph.spec(zero).dtype != dtype):
-        return False
-    floats = [value for value in (*node.inputs[:2], *node.outputs) if value != codes]
-    shapes = {graph.spec(value).shape for value in node.reads[1:]}
-    single = shapes <= ({(), (1,)} if graph.spec(node.inputs[0]).rank else {()})
-    plain = not (node.attributes.get("block_size") or node.attributes.get("precision"))
-    return single and plain and all_float32(graph, floats)
-
-
-def _quantize(graph: Graph, node: Node) -> Formula | None:
-    dtype = graph.spec(node.outputs[0]).dtype
-    if dtype is None or not _has_one_scale(graph, node, node.outputs[0]):
-        return None
-    first = len(node.reads)
-    terms = [Term("Div", (0, 1)), Term("Round", (first,))]
-    if node.input(2):
-        terms += [Term("ToFloat", (2,)), Term("Add", (first + 1, first + 2))]
-    return Formula(node.reads, (*terms, Term(_CODE_TERMS[dtype], (first + len(terms) - 1,))))
-
-
-def _dequantize(graph: Graph, node: Node) -> Formula | None:
-    if not _has_one_scale(graph, node, node.inputs[0]):
-        return None
-    first = len(node.reads)
-    terms = [Term("ToFloat", (0,))]
-    if node.input(2):
-        terms += [Term("ToFloat", (2,)), Term("Sub", (first, first + 1))]
-    return Formula(node.reads, (*terms, Term("Mul", (first + len(terms) - 1, 1))))
 
 
 def _prelu(graph: Graph, node: Node) -> Formula | None:
@@ -140,10 +114,8 @@ _READERS: dict[str, Callable[[Graph, Node], Formula | None]] = {
     **dict.fromkeys([*formula.ON_FLOATS, "Sum"], _arithmetic),
     **dict.fromkeys(formula.ON_TRUTHS, _logic),
     "Cast": _cast,
-    "DequantizeLinear": _dequantize,
     "Pow": _power,
     "PRelu": _prelu,
-    "QuantizeLinear": _quantize,
     "Where": _where,
 }
 FORMULA_OPS = (*BY_OPERATOR, *_READERS, "flowrt.Elementwise")

@@ -23,7 +23,6 @@ from flowrt_kernels.simd.runtime.view import Shape, View
 _Finish = Callable[[Tape, View, Any], View | list[View]]
 
 _PAD_MODES = ("constant", "edge", "reflect", "wrap")
-_ZERO = np.zeros((), np.float32)
 
 
 def _require_numbers(site: Site) -> None:
@@ -155,7 +154,9 @@ def take_elements(site: Site) -> Lowered:
 def padding(site: Site) -> Lowered:
     node, rank, mode = site.node, site.rank(0), site.node.attribute("mode")
     site.require(node.operator.since >= 11, "the vector kernel takes Pad from opset 11 on")
-    site.require_float32(0, 2)
+    _require_numbers(site)
+    zero = np.zeros((), site.spec(0).dtype)
+    site.require_type(zero.dtype, 2)
     site.require(not node.input(3), "it names the axes to pad")
     if (pads := site.spec(1).constant) is None:
         raise Refusal("its pads are not constant")
@@ -165,7 +166,7 @@ def padding(site: Site) -> Lowered:
     borders = list(zip(pads[:rank].tolist(), pads[rank:].tolist(), strict=True))
 
     def launch(tape: Tape, x: View, value: View | None) -> View:
-        fill = tape.constant(_ZERO) if value is None else copy.reshape(tape, value, ())
+        fill = tape.constant(zero) if value is None else copy.reshape(tape, value, ())
         return pad(tape, x, borders, mode, fill)
 
     return Lowered(launch, site.inputs(0, 2), free=True)

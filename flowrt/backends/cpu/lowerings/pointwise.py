@@ -11,11 +11,9 @@ from flowrt_kernels.specs import MAX_CONTENT
 _LIMITS = {
     "Cast": "a cast to bool or a float of 16 or 32 bits, from one of the usual types",
     "Clip": "float32 and constant bounds, from opset 11 on",
-    "DequantizeLinear": "8-bit codes and one float32 scale",
     "Pow": "float32 and a constant exponent of -1, 0.5, 2, 3 or 4",
     "PRelu": "float32 and a slope that is known to broadcast to the input",
-    "QuantizeLinear": "8-bit codes and one float32 scale",
-    "Where": "float32 values",
+    "Where": "float32 or 8-bit values",
 }
 
 

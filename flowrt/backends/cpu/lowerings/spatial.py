@@ -6,6 +6,7 @@ from functools import partial
 from flowrt.backends.cpu.lowerings.concat_in_place import concat_slice_of
 from flowrt.backends.cpu.lowerings.formulas import fused_activation
 from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lowering
+from flowrt.backends.cpu.rewrites.qdq.groups import BYTE_TYPES
 from flowrt.graph import Weight
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.spatial.convolution import spatial_part
@@ -15,6 +16,8 @@ from flowrt_kernels.simd.kernels.convolution import winograd
 from flowrt_kernels.simd.kernels.convolution.conv import Filters, convolve, pack_filters
 from flowrt_kernels.simd.kernels.convolution.transposed import convolve_transposed, pack_transposed
 from flowrt_kernels.simd.kernels.convolution.volume import convolve_volume, pack_volume
+from flowrt_kernels.simd.kernels.quantized import pool as code_pool
+from flowrt_kernels.simd.kernels.quantized.resize import resize_bytes
 from flowrt_kernels.simd.kernels.spatial import pool
 from flowrt_kernels.simd.kernels.spatial.grid_sample import grid_sample
 from flowrt_kernels.simd.kernels.spatial.resize import resample
@@ -23,7 +26,7 @@ from flowrt_kernels.simd.runtime.view import Shape, View
 from flowrt_kernels.specs import Spec
 
 
-def _window(site: Site, kernel: Shape, most_axes: int = 2) -> Window:
+def sliding_window(site: Site, kernel: Shape, most_axes: int = 2) -> Window:
     """Faulty attributes are only refused here. The NumPy operator reports them, if it ever runs."""
     site.require(1 <= len(kernel) <= most_axes, f"its window has {len(kernel)} axes")
     stated = site.node.attributes.get("kernel_shape")
@@ -36,7 +39,7 @@ def _window(site: Site, kernel: Shape, most_axes: int = 2) -> Window:
 
 def constant_filters(site: Site, index: int = 1, most_axes: int = 2) -> tuple[Weight, Window, int]:
     weight, groups = site.constant(index, "weights"), site.node.attribute("group")
-    window = _window(site, weight.shape[2:], most_axes)
+    window = sliding_window(site, weight.shape[2:], most_axes)
     site.require(weight.size, "its weights are empty")
     site.require(groups >= 1 and not weight.shape[0] % groups, "its group is not valid")
     return weight, window, groups
@@ -109,11 +112,13 @@ def transposed_convolution(site: Site) -> Lowered:
 @lowering("MaxPool", "AveragePool")
 def pooling(site: Site) -> Lowered:
     node = site.node
-    site.require_float32()
-    window = _window(site, node.attribute("kernel_shape"))
+    if not (on_bytes := node.op == "MaxPool" and site.spec(0).dtype in BYTE_TYPES):
+        site.require_float32()
+    window = sliding_window(site, node.attribute("kernel_shape"))
     site.require(not any(node.outputs[1:]), "it also gives indices")
     if node.op == "MaxPool":
-        return Lowered(partial(pool.max_pool, window=window), site.inputs(0))
+        kernel = code_pool.max_pool if on_bytes else pool.max_pool
+        return Lowered(partial(kernel, window=window), site.inputs(0))
     padding = bool(node.attribute("count_include_pad"))
     return Lowered(partial(pool.average_pool, window=window, count_padding=padding), site.inputs(0))
 
@@ -132,7 +137,8 @@ def sampling(site: Site) -> Lowered:
 @lowering("Resize", "Upsample")
 def resize(site: Site) -> Lowered:
     node, get = site.node, site.node.attribute
-    site.require_float32(0)
+    if site.spec(0).dtype not in BYTE_TYPES:
+        site.require_float32(0)
     site.require(node.operator.since >= 9, "the vector kernel takes Upsample from opset 9 on")
     if node.operator.since < 11:
         site.require(get("mode") in ("nearest", "linear"), "its mode is not nearest or linear")
@@ -146,6 +152,8 @@ def resize(site: Site) -> Lowered:
 
     def launch(tape: Tape, x: View, scales: Array | None, sizes: Array | None) -> View:
         plan = plan_axes(x.shape, None, scales, sizes, axes, policy, method)
+        if x.dtype in BYTE_TYPES:
+            return resize_bytes(tape, x, passes(x.shape, plan, method), method)
         for axis, taps in passes(x.shape, plan, method):
             x = resample(tape, x, axis, taps)
         return x

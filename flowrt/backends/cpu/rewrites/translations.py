@@ -5,12 +5,15 @@ None joins two nodes. Each computes a weight at load, or puts one node in a form
 
 from flowrt.backends.cpu.lowerings.trees import split_tree_ensemble
 from flowrt.backends.cpu.rewrites import blocks, causal_conv, integer_conv, quantized
+from flowrt.backends.cpu.rewrites.qdq import movement, tables
 from flowrt.passes.rules import attention_ops, folding, vendor
 
 TRANSLATIONS = (
     folding.fold_constants,
     split_tree_ensemble,
     causal_conv.open_causal_conv,
+    tables.tabulate_activation,
+    movement.open_qlinear_choice,
     quantized.open_dynamic_product,
     quantized.open_integer_product,
     blocks.make_block_linear,

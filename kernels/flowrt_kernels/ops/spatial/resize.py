@@ -43,7 +43,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
 # A scale such as 2.5 or 1/8 is stored exactly. One with a longer fraction stands for a number
 # like 0.7, and is used in float32, where 10 * 0.7 is 7 and not a little less.
 _EXACT_DENOMINATOR = 1024
-_BLENDING_ERROR = 2**-13
+BLENDING_ERROR = 2**-13
 _MAX_FILTERED_CELLS = 2**16
 
 
@@ -65,6 +65,11 @@ class Method:
     exclude_outside: bool = False
     antialias: bool = False
     extrapolation: float = 0
+
+    @property
+    def truncates(self) -> bool:
+        """ONNX does not say how to round integers. ONNX Runtime's plain linear filter truncates."""
+        return self.mode == "linear" and not self.antialias
 
 
 def _scale(value: float) -> Fraction | float:
@@ -177,10 +182,9 @@ def _resample(x: Array, axes: dict[int, Axis], method: Method) -> Array:
 
 
 def _round(y: Array, method: Method) -> Array:
-    """ONNX does not say how to round. ONNX Runtime's plain linear filter truncates."""
-    if method.mode == "linear" and not method.antialias:
+    if method.truncates:
         # A blend of equal cells may fall a rounding error short of them.
-        return np.asarray(np.trunc(y + np.copysign(_BLENDING_ERROR, y)))
+        return np.asarray(np.trunc(y + np.copysign(BLENDING_ERROR, y)))
     return np.asarray(np.rint(y))
 
 

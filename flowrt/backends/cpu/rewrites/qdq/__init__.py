@@ -13,6 +13,7 @@ from flowrt.passes.rules.folding import fold_constants
 
 TO_CODES = (
     replace(fold_constants, roots=frozenset([*QUANTIZE, LOOKUP])),
+    tables.tabulate_activation,
     tables.tabulate,
     products.quantize_conv,
     products.quantize_product,

@@ -21,7 +21,7 @@ from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.spatial.resize import CROP
 
 _MOVES = (
-    *("DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "GlobalMaxPool", "MaxPool"),
+    *("DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "MaxPool"),
     *("Pad", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile"),
     *("Transpose", "Unsqueeze", "Upsample"),
 )
@@ -103,7 +103,11 @@ def open_qlinear_choice(graph: Graph, node: Node) -> Proposal:
     parameters = [
         graph.spec(value).constant for value in (*result, *operands[1::3], *operands[2::3])
     ]
-    if not operands or len(operands) % 3 or any(p is None or p.size != 1 for p in parameters):
+    if (
+        not operands
+        or len(operands) % 3
+        or any(p is None or p.shape not in ((), (1,)) for p in parameters)
+    ):
         return None
     build = Builder(graph, node)
     floats = [

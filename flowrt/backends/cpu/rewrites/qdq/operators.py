@@ -28,6 +28,8 @@ def quantize_arithmetic(graph: Graph, quantize: Node) -> Proposal:
         return None
     if group.node.op == "Sub":
         b = b._replace(scaling=Scaling(np.asarray(-b.scaling.scale), b.scaling.zero))
+    if b.scaling.zero.dtype == group.y.zero.dtype != group.x.scaling.zero.dtype:
+        group, b = group._replace(x=b), group.x
     build = Builder(graph, group.node)
     return _replace(
         graph, build, group, "Mul" if group.node.op == "Mul" else "Add", b.inputs(build)

@@ -14,7 +14,7 @@ from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.ops.internal.tables import every_code
 
 LOOKUP = "flowrt.Lookup"
-_QLINEAR = [f"com.microsoft.QLinear{name}" for name in ("Add", "LeakyRelu", "Mul", "Sigmoid")]
+_QLINEAR = [f"com.microsoft.QLinear{name}" for name in ("Add", "Mul")]
 # The longest spelling of an activation, with a Q and a DQ after each of its nodes, is shorter.
 _MOST_NODES = 32
 
@@ -35,6 +35,18 @@ def tabulate(graph: Graph, node: Node) -> Proposal:
     if chain == [node] and node.op == LOOKUP and y != x:
         return None
     return build.replace(with_sources(graph, [node], chain[:-1]), y)
+
+
+@rule("com.microsoft.QLinearLeakyRelu", "com.microsoft.QLinearSigmoid")
+def tabulate_activation(graph: Graph, node: Node) -> Proposal:
+    """The vector form of these operators, for a model that is otherwise run as it is written."""
+    dtype, parameters = graph.spec(node.inputs[0]).dtype, map(graph.spec, node.reads[1:])
+    if dtype is None or dtype not in BYTE_TYPES or any(p.constant is None for p in parameters):
+        return None
+    if (table := _evaluate(graph, [node], node.inputs[0], dtype)) is None:
+        return None
+    build = Builder(graph, node)
+    return build.replace([node], look_up(build, node.inputs[0], dtype, table))
 
 
 tabulate_clip = replace(tabulate, name="tabulate_clip", roots=frozenset(["Clip"]))

@@ -95,10 +95,10 @@ def _pool(
     while pixel < end:
         line, first = pixel // columns.windows, pixel % columns.windows
         image, row = line // rows.windows, line % rows.windows
-        top, height = _taps_within(rows, row, 0, rows.size)
-        padded_height = _taps_within(rows, row, -rows.before, rows.size + padding_after[0])[1]
+        top, height = taps_within(rows, row, 0, rows.size)
+        padded_height = taps_within(rows, row, -rows.before, rows.size + padding_after[0])[1]
         for column in range(first, min(first + end - pixel, columns.windows)):
-            left, width = _taps_within(columns, column, 0, columns.size)
+            left, width = taps_within(columns, column, 0, columns.size)
             start = x + image * image_step + top * rows.step + left * columns.step
             cells, target = (
                 _Cells(start, height, row_step, width, column_step),
@@ -107,7 +107,7 @@ def _pool(
             divisor = 1.0 * height * width
             if kind == _MEAN_WITH_PADDING:
                 low, high = -columns.before, columns.size + padding_after[1]
-                divisor = 1.0 * padded_height * _taps_within(columns, column, low, high)[1]
+                divisor = 1.0 * padded_height * taps_within(columns, column, low, high)[1]
             for channel in range(0, whole, _CHAINS * LANES):
                 _combine(_CHAINS, kind, cells, channel, LANES, divisor, target)
             for channel in range(whole, channels, LANES):
@@ -116,7 +116,7 @@ def _pool(
 
 
 @inline
-def _taps_within(axis: Axis, window: int, low: int, high: int) -> tuple[int, int]:
+def taps_within(axis: Axis, window: int, low: int, high: int) -> tuple[int, int]:
     """The first cell of a window that lies in `range(low, high)`, and how many do."""
     start = window * axis.stride - axis.before
     if start >= low and start + (axis.taps - 1) * axis.dilation < high:

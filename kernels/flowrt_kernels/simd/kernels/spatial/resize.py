@@ -7,7 +7,7 @@ import numpy as np
 from flowrt_kernels.dtypes import FLOAT32, INT64
 from flowrt_kernels.ops.spatial.interpolation import Taps
 from flowrt_kernels.simd.compiler.kernel import inline, kernel
-from flowrt_kernels.simd.compiler.language import LANES, Floats, Ints, lane, load, splat, store
+from flowrt_kernels.simd.compiler.language import LANES, Floats, Ints, fma, lane, load, splat, store
 from flowrt_kernels.simd.kernels.movement.copy import contiguous
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import View
@@ -85,7 +85,8 @@ def _blend(x: Floats, width: int, cells: Ints, weights: Floats, taps: int, targe
         value = splat(0.0)
         for tap in range(taps):
             if weights[tap] != 0:
-                value += load(x + cells[tap] * width + at, width - at) * weights[tap]
+                # The product is rounded as in NumPy, so that resized bytes round alike.
+                value += fma(load(x + cells[tap] * width + at, width - at), weights[tap], 0.0)
         if width == 1:
             target[0] = lane(value, 0)
         else:

@@ -1,0 +1,282 @@
+"""Quantizing, dequantizing, arithmetic and tables, item by item and in any layout.
+
+They take the same float32 steps as their NumPy kernels, division included, and so round alike.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from flowrt_kernels.dtypes import FLOAT32, DType
+from flowrt_kernels.simd.compiler import integers
+from flowrt_kernels.simd.compiler.integers import (
+    ByteVector,
+    Int32Vector,
+    load_bytes,
+    load_integers,
+    store_bytes,
+    store_integers,
+    to_floats,
+    to_integers,
+)
+from flowrt_kernels.simd.compiler.kernel import inline, kernel
+from flowrt_kernels.simd.compiler.language import (
+    LANES,
+    Bytes,
+    Floats,
+    Int16s,
+    Int32s,
+    Vector,
+    at_least,
+    at_most,
+    load,
+    rint,
+    splat,
+    stack,
+    store,
+)
+from flowrt_kernels.simd.kernels.pointwise.blocks import (
+    Block,
+    Size,
+    Tensors,
+    block_of,
+    divide,
+    locate,
+    row_of,
+)
+from flowrt_kernels.simd.kernels.quantized.requantize import Encoding, encode, rounded_product
+from flowrt_kernels.simd.runtime.tape import Tape
+from flowrt_kernels.simd.runtime.view import View
+
+# A job's floats take half of the 32 KiB first-level cache.
+_BLOCK = 4096
+
+
+class CodeType(NamedTuple):
+    """Integers of one or two bytes. XOR with `-lowest` makes them count from 0."""
+
+    size: int
+    lowest: int
+
+
+class Decoding(NamedTuple):
+    """How bytes become real values."""
+
+    lowest: int
+    zero: int
+    scale: float
+
+
+def code_type(dtype: DType) -> CodeType:
+    return CodeType(dtype.itemsize, int(np.iinfo(dtype).min))
+
+
+def quantize(tape: Tape, x: View, scale: View, zero: View) -> View:
+    """Codes of the zero point's type. The scale and the zero point broadcast to `x`."""
+    y, jobs, tensors = divide(tape, [x, scale, zero], zero.dtype, _BLOCK)
+    tape.call(_quantize, jobs, tensors, code_type(zero.dtype), work=y.size)
+    return y
+
+
+def dequantize(tape: Tape, x: View, scale: View, zero: View) -> View:
+    y, jobs, tensors = divide(tape, [x, scale, zero], FLOAT32, _BLOCK)
+    tape.call(_dequantize, jobs, tensors, code_type(x.dtype), work=y.size)
+    return y
+
+
+def quantize_images(tape: Tape, x: View, scale: float, encoding: Encoding, dtype: DType) -> View:
+    """Bytes with their channels last, from floats [batch, channels, pixels] with dense rows."""
+    y = tape.empty(x.shape, dtype, (0, 2, 1))
+    batch, channels, pixels = x.shape
+    width = -(-_BLOCK // (max(channels, 1) * LANES)) * LANES
+    jobs = batch * -(-pixels // width) if channels else 0
+    sizes = channels, pixels, width
+    tape.call(_quantize_images, jobs, x, x.strides[:2], y, sizes, scale, encoding, work=y.size)
+    return y
+
+
+def combine(
+    tape: Tape,
+    a: View,
+    b: View,
+    decodings: tuple[Decoding, Decoding],
+    scale: float,
+    encoding: Encoding,
+    multiply: bool,
+) -> View:
+    """The codes of the sum or the product of two tensors' real values, in the type of `a`."""
+    y, jobs, tensors = divide(tape, [a, b], a.dtype, _BLOCK)
+    tape.call(_combine, jobs, tensors, decodings, scale, encoding, multiply, work=y.size)
+    return y
+
+
+def look_up(tape: Tape, x: View, table: View) -> View:
+    if table.shape != (256,) or not table.is_contiguous:
+        raise ValueError(f"a table has 256 entries side by side, got {table}")
+    y, jobs, tensors = divide(tape, [x], table.dtype, 4 * _BLOCK)
+    tape.call(_look_up, jobs, tensors, table, work=y.size // 4)
+    return y
+
+
+@inline
+def _floats(block: Block, repeats: bool, row: int, at: int, count: int) -> Vector:
+    items = Floats(row_of(block, row))
+    return splat(items[0]) if repeats else load(items + at, count)
+
+
+@inline
+def _from_lowest(
+    kind: CodeType, block: Block, repeats: bool, row: int, at: int, count: int
+) -> Int32Vector:
+    """How far each code lies above its type's lowest."""
+    items = row_of(block, row)
+    if kind.size == 2:
+        wide = Int16s(items)
+        codes = (Int32Vector(wide[0]) if repeats else load_integers(wide + at, count)) & 0xFFFF
+    else:
+        codes = Int32Vector(items[0]) if repeats else load_integers(items + at, count)
+    return codes ^ -kind.lowest
+
+
+_Blocks = tuple[Block, Block, Block, Block]
+
+
+@inline
+def _conversion(tensors: Tensors, job: int) -> tuple[_Blocks, Size, bool]:
+    """The blocks and their size, and whether each row is dense with one scale and zero point."""
+    at, size = block_of(tensors, job)
+    x, scale, zero = locate(tensors, 0, at), locate(tensors, 1, at), locate(tensors, 2, at)
+    is_plain = scale.repeats and zero.repeats and not x.repeats
+    return (x, scale, zero, locate(tensors, 3, at)), size, is_plain
+
+
+@kernel
+def _quantize(lo: int, hi: int, thread: int, tensors: Tensors, kind: CodeType) -> None:
+    for job in range(lo, hi):
+        blocks, size, is_plain = _conversion(tensors, job)
+        if is_plain and kind.size == 1:
+            _quantize_block(True, CodeType(1, kind.lowest), blocks, size)
+        else:
+            _quantize_block(False, kind, blocks, size)
+
+
+@inline
+def _quantize_block(is_plain: bool, kind: CodeType, blocks: _Blocks, size: Size) -> None:
+    x, scales, zeros, y = blocks
+    highest = (1 << 8 * kind.size) - 1
+    for row in range(size[0]):
+        scale = _floats(scales, True, row, 0, 1)
+        zero = to_floats(_from_lowest(kind, zeros, True, row, 0, 1))
+        for at in range(0, size[1], LANES):
+            count = size[1] - at
+            if not is_plain:
+                scale = _floats(scales, scales.repeats, row, at, count)
+                zero = to_floats(_from_lowest(kind, zeros, zeros.repeats, row, at, count))
+            steps = rint(_floats(x, x.repeats and not is_plain, row, at, count) / scale) + zero
+            codes = to_integers(at_most(at_least(splat(0.0), steps), highest)) + kind.lowest
+            if kind.size == 2:
+                store_integers(Int16s(row_of(y, row)) + at, codes, count)
+            else:
+                store_integers(row_of(y, row) + at, codes, count)
+
+
+@kernel
+def _dequantize(lo: int, hi: int, thread: int, tensors: Tensors, kind: CodeType) -> None:
+    for job in range(lo, hi):
+        blocks, size, is_plain = _conversion(tensors, job)
+        if is_plain and kind.size == 1:
+            _dequantize_block(True, CodeType(1, kind.lowest), blocks, size)
+        else:
+            _dequantize_block(False, kind, blocks, size)
+
+
+@inline
+def _dequantize_block(is_plain: bool, kind: CodeType, blocks: _Blocks, size: Size) -> None:
+    x, scales, zeros, y = blocks
+    for row in range(size[0]):
+        scale, zero = _floats(scales, True, row, 0, 1), _from_lowest(kind, zeros, True, row, 0, 1)
+        for at in range(0, size[1], LANES):
+            count = size[1] - at
+            if not is_plain:
+                scale = _floats(scales, scales.repeats, row, at, count)
+                zero = _from_lowest(kind, zeros, zeros.repeats, row, at, count)
+            codes = _from_lowest(kind, x, x.repeats and not is_plain, row, at, count)
+            store(Floats(row_of(y, row)) + at, to_floats(codes - zero) * scale, count)
+
+
+@kernel
+def _quantize_images(
+    lo: int,
+    hi: int,
+    thread: int,
+    x: Floats,
+    strides: tuple[int, int],
+    y: Bytes,
+    sizes: tuple[int, int, int],
+    scale: float,
+    encoding: Encoding,
+) -> None:
+    """A job is `width` pixels. Four channels of a pixel make a word, which is stored at once."""
+    channels, pixels, width = sizes
+    words, across = Int32s(stack(1)), -(-pixels // width)
+    spill = -(-3 // channels)
+    for job in range(lo, hi):
+        image, start = job // across, job % across * width
+        for pixel in range(start, min(start + width, pixels), LANES):
+            count = min(LANES, pixels - pixel)
+            # A pixel's last word may reach into the next pixels, so it is stored before theirs.
+            whole = max(count - spill, 0)
+            for first in range((channels - 1) // 4 * 4, -1, -4):
+                packed, filled = Int32Vector(0), min(4, channels - first)
+                for i in range(filled):
+                    values = load(x + image * strides[0] + (first + i) * strides[1] + pixel, count)
+                    packed |= (encode(values / scale, encoding) & 255) << 8 * i
+                store_integers(words, packed)
+                target = y + (image * pixels + pixel) * channels + first
+                for i in range(whole):
+                    Int32s(target + i * channels)[0] = words[i]
+                for i in range(whole, count):
+                    for channel in range(filled):
+                        target[i * channels + channel] = Bytes(words + i)[channel]
+
+
+@kernel
+def _combine(
+    lo: int,
+    hi: int,
+    thread: int,
+    tensors: Tensors,
+    decodings: tuple[Decoding, Decoding],
+    scale: float,
+    encoding: Encoding,
+    multiply: bool,
+) -> None:
+    for job in range(lo, hi):
+        place, (rows, columns) = block_of(tensors, job)
+        a, b, y = locate(tensors, 0, place), locate(tensors, 1, place), locate(tensors, 2, place)
+        for row in range(rows):
+            for at in range(0, columns, LANES):
+                left = _real(decodings[0], a, row, at, columns - at)
+                right = _real(decodings[1], b, row, at, columns - at)
+                steps = (left * right if multiply else left + right) / scale
+                store_integers(row_of(y, row) + at, encode(steps, encoding), columns - at)
+
+
+@inline
+def _real(decoding: Decoding, block: Block, row: int, at: int, count: int) -> Vector:
+    codes = _from_lowest(CodeType(1, decoding.lowest), block, block.repeats, row, at, count)
+    return rounded_product(to_floats(codes - (decoding.zero - decoding.lowest)), decoding.scale)
+
+
+@kernel
+def _look_up(lo: int, hi: int, thread: int, tensors: Tensors, table: Bytes) -> None:
+    for job in range(lo, hi):
+        place, (rows, columns) = block_of(tensors, job)
+        x, y = locate(tensors, 0, place), locate(tensors, 1, place)
+        for row in range(rows):
+            source, target = row_of(x, row), row_of(y, row)
+            for at in range(0, columns, 4 * LANES):
+                codes = (
+                    ByteVector(source[0]) if x.repeats else load_bytes(source + at, columns - at)
+                )
+                store_bytes(target + at, integers.look_up(table, codes), columns - at)
