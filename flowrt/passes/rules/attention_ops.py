@@ -22,7 +22,7 @@ _MISFIT = Declined("the shapes of q, k and v are not known to fit")
 
 
 @dataclass(frozen=True)
-class _Heads:
+class Heads:
     """A value of shape [batch, count, length, width]."""
 
     value: str
@@ -32,10 +32,10 @@ class _Heads:
     width: int
 
 
-class _Operands(NamedTuple):
-    q: _Heads
-    k: _Heads
-    v: _Heads
+class Operands(NamedTuple):
+    q: Heads
+    k: Heads
+    v: Heads
 
 
 @rule("Attention")
@@ -55,7 +55,7 @@ def standardize_attention(graph: Graph, node: Node) -> Proposal:
     new = Builder(graph, node)
     counts = get("q_num_heads"), get("kv_num_heads"), get("kv_num_heads")
     parts = zip(node.inputs, counts, strict=False)
-    heads = _fitting(*(_as_heads(new, x, graph.spec(x).shape, count) for x, count in parts))
+    heads = _fitting(*(as_heads(new, x, graph.spec(x).shape, count) for x, count in parts))
     if heads is None:
         return _MISFIT
     bias = mask and _mask_as_bias(graph, new, mask, heads.k)
@@ -63,53 +63,67 @@ def standardize_attention(graph: Graph, node: Node) -> Proposal:
         bias = _sum(new, bias, _causal_bias(new, heads))
     fused = _attend(new, heads, bias, get("scale"))
     y = _zero_masked_rows(new, fused, bias, heads.v) if mask else fused
-    y = _joined(new, y, heads) if graph.spec(node.inputs[0]).rank == 3 else y
+    y = joined_heads(new, y, heads) if graph.spec(node.inputs[0]).rank == 3 else y
     return new.replace([node], y, *[""] * len(node.outputs[1:]), main=fused)
 
 
 @rule("com.microsoft.Attention", "com.microsoft.QAttention")
 def standardize_self_attention(graph: Graph, node: Node) -> Proposal:
     """For the operators that compute their own query, key and value projections."""
-    new = Builder(graph, node)
+    new, quantized = Builder(graph, node), node.operator.name == "QAttention"
+    mask, past, added = (
+        (node.input(5), node.input(8), "") if quantized else map(node.input, (3, 4, 5))
+    )
+    heads = None if past else self_attention_operands(graph, new, node)
+    return heads and _encoder_attention(graph, new, node, heads, mask, added)
+
+
+def self_attention_operands(graph: Graph, new: Builder, node: Node) -> Operands | None:
     if node.operator.name == "QAttention":
-        x, w, bias, x_scale, w_scale, mask, x_zero, w_zero, past = map(node.input, range(9))
-        floats, added = (bias, x_scale, w_scale), ""
+        x, w, bias, x_scale, w_scale, _, x_zero, w_zero = map(node.input, range(8))
+        floats = bias, x_scale, w_scale
         operands = x, w, x_scale, w_scale, x_zero, w_zero, bias
         projected = new.add("com.microsoft.MatMulIntegerToFloat", *operands)
     else:
-        x, w, bias, mask, past, added = map(node.input, range(6))
+        x, w, bias = map(node.input, range(3))
         floats = x, w, bias
         projected = _sum(new, new.add("MatMul", x, w), bias)
     tokens, matrix = graph.spec(x).shape or (), graph.spec(w).static_shape or ()
-    if past or len(tokens) != 3 or len(matrix) != 2 or not _all_float32(graph, *floats):
+    if len(tokens) != 3 or len(matrix) != 2 or not _all_float32(graph, *floats):
         return None
     widths = node.attributes.get("qkv_hidden_sizes") or (matrix[1] // 3,) * 3
     if len(widths) != 3 or sum(widths) != matrix[1] or not _has_length(graph, bias, matrix[1]):
         return None
     parts = zip(new.add_many("Split", 3, projected, new.ints(widths), axis=-1), widths, strict=True)
     count = node.attribute("num_heads")
-    heads = _fitting(*(_as_heads(new, part, (*tokens[:2], n), count) for part, n in parts))
-    return _encoder_attention(graph, new, node, heads, mask, added) if heads else _MISFIT
+    return _fitting(*(as_heads(new, part, (*tokens[:2], n), count) for part, n in parts))
 
 
 @rule("com.microsoft.MultiHeadAttention")
 def standardize_multi_head_attention(graph: Graph, node: Node) -> Proposal:
-    q, k, v, bias, mask, added = map(node.input, range(6))
-    shapes = [graph.spec(x).shape or () for x in (q, k, v)]
-    if any(node.inputs[6:]) or not _all_float32(graph, q, k, v, bias):
+    new = Builder(graph, node)
+    heads = None if any(node.inputs[6:]) else multi_head_operands(graph, new, node)
+    return heads and _encoder_attention(graph, new, node, heads, node.input(4), node.input(5))
+
+
+def multi_head_operands(graph: Graph, new: Builder, node: Node) -> Operands | None:
+    """Keys and values of rank 4 are a finished cache, so their bias is not added again."""
+    q, k, v, bias = map(node.input, range(4))
+    shapes, count = [graph.spec(x).shape or () for x in (q, k, v)], node.attribute("num_heads")
+    if [*map(len, shapes)] not in ([3, 3, 3], [3, 4, 4]) or not _all_float32(graph, q, k, v, bias):
         return None
-    widths = [shape[2] for shape in shapes if len(shape) == 3 and isinstance(shape[2], int)]
+    hidden = [shape[-1] * (count if len(shape) == 4 else 1) for shape in shapes]
+    widths = [width for width in hidden if isinstance(width, int)]
     if len(widths) != 3 or not _has_length(graph, bias, sum(widths)):
         return None
-    new, count = Builder(graph, node), node.attribute("num_heads")
     biases = new.add_many("Split", 3, bias, new.ints(widths)) if bias else ("", "", "")
+    biases = biases if len(shapes[1]) == 3 else (biases[0], "", "")
     parts = zip((q, k, v), biases, shapes, strict=True)
-    heads = _fitting(*(_as_heads(new, _sum(new, x, b), shape, count) for x, b, shape in parts))
-    return _encoder_attention(graph, new, node, heads, mask, added) if heads else _MISFIT
+    return _fitting(*(as_heads(new, _sum(new, x, b), shape, count) for x, b, shape in parts))
 
 
 def _encoder_attention(
-    graph: Graph, new: Builder, node: Node, heads: _Operands, mask: str, added: str
+    graph: Graph, new: Builder, node: Node, heads: Operands, mask: str, added: str
 ) -> Proposal:
     """The rewrite common to ONNX Runtime's operators, after q, k and v are split into heads."""
     if any(map(node.attributes.get, ("unidirectional", "do_rotary", "past_present_share_buffer"))):
@@ -122,42 +136,44 @@ def _encoder_attention(
         padding = _padding(graph, new, mask, heads)
         if padding is None or not math.isfinite(filler):
             return Declined("the mask has an unusual form")
-        bias = _sum(new, new.add("Where", padding, _number(new, filler), _number(new, 0)), added)
+        bias = padding_bias(new, padding, filler, added)
     fused = _attend(new, heads, bias, node.attribute("scale") or None)
     y = _zero_masked_rows(new, fused, bias, heads.v) if added else fused
-    return new.replace([node], _joined(new, y, heads), *[""] * len(node.outputs[1:]), main=fused)
+    return new.replace(
+        [node], joined_heads(new, y, heads), *[""] * len(node.outputs[1:]), main=fused
+    )
 
 
-def _as_heads(new: Builder, x: str, shape: Shape | None, count: int | None) -> _Heads | None:
+def as_heads(new: Builder, x: str, shape: Shape | None, count: int | None) -> Heads | None:
     match shape:
         case (batch, int(stored), length, int(width)) if width and count in (None, stored):
-            return _Heads(x, batch, stored, length, width)
+            return Heads(x, batch, stored, length, width)
         case (batch, length, int(hidden)) if count and 0 < count <= hidden and not hidden % count:
             parted = new.add("Reshape", x, new.ints([0, 0, count, hidden // count]))
             value = new.add("Transpose", parted, perm=_SWAP_HEADS_AND_TOKENS)
-            return _Heads(value, batch, count, length, hidden // count)
+            return Heads(value, batch, count, length, hidden // count)
     return None
 
 
-def _fitting(q: _Heads | None, k: _Heads | None, v: _Heads | None) -> _Operands | None:
+def _fitting(q: Heads | None, k: Heads | None, v: Heads | None) -> Operands | None:
     """`flowrt.Attention` would broadcast batches and heads that these operators refuse."""
     if q is None or k is None or v is None:
         return None
     fits = q.batch == k.batch == v.batch and k.count == v.count and k.count in (1, q.count)
-    return _Operands(q, k, v) if fits and q.count and q.width == k.width else None
+    return Operands(q, k, v) if fits and q.count and q.width == k.width else None
 
 
-def _attend(new: Builder, heads: _Operands, bias: str, scale: float | None) -> str:
+def _attend(new: Builder, heads: Operands, bias: str, scale: float | None) -> str:
     scale = 1 / math.sqrt(heads.q.width) if scale is None else scale
     return new.add("flowrt.Attention", *(part.value for part in heads), bias, scale=scale)
 
 
-def _joined(new: Builder, y: str, heads: _Operands) -> str:
+def joined_heads(new: Builder, y: str, heads: Operands) -> str:
     by_token = new.add("Transpose", y, perm=_SWAP_HEADS_AND_TOKENS)
     return new.add("Reshape", by_token, new.ints([0, 0, heads.q.count * heads.v.width]))
 
 
-def _mask_as_bias(graph: Graph, new: Builder, mask: str, k: _Heads) -> str:
+def _mask_as_bias(graph: Graph, new: Builder, mask: str, k: Heads) -> str:
     """Keys past the end of the mask are hidden, even if its length is 1."""
     spec, hidden = graph.spec(mask), _number(new, -math.inf)
     bias = new.add("Where", mask, _number(new, 0), hidden) if spec.dtype == BOOL else mask
@@ -170,13 +186,13 @@ def _mask_as_bias(graph: Graph, new: Builder, mask: str, k: _Heads) -> str:
     return new.add("Pad", bias, pads, hidden)
 
 
-def _causal_bias(new: Builder, heads: _Operands) -> str:
+def _causal_bias(new: Builder, heads: Operands) -> str:
     queries = new.add("Unsqueeze", _positions(new, heads.q), new.ints([1]))
     is_future = new.add("Greater", _positions(new, heads.k), queries)
     return new.add("Where", is_future, _number(new, -math.inf), _number(new, 0))
 
 
-def _padding(graph: Graph, new: Builder, mask: str, heads: _Operands) -> str | None:
+def _padding(graph: Graph, new: Builder, mask: str, heads: Operands) -> str | None:
     """True at padding, from each row's length or from zeros and ones."""
     spec, (q, k, _) = graph.spec(mask), heads
     if spec.dtype != np.int32:
@@ -193,18 +209,22 @@ def _padding(graph: Graph, new: Builder, mask: str, heads: _Operands) -> str | N
     return new.add("LessOrEqual", spread, new.constant(0, np.int32))
 
 
-def _zero_masked_rows(new: Builder, y: str, bias: str, v: _Heads) -> str:
+def padding_bias(new: Builder, padding: str, filler: float, added: str) -> str:
+    return _sum(new, new.add("Where", padding, _number(new, filler), _number(new, 0)), added)
+
+
+def _zero_masked_rows(new: Builder, y: str, bias: str, v: Heads) -> str:
     """A query that sees no key has weights of 0, where Softmax gives NaN."""
     peak = new.add("ReduceMax", bias, new.ints([-1]))
     is_blind = new.add("Equal", peak, _number(new, -math.inf))
     return new.add("Where", is_blind, weighted_by_zero(new, v.value), y)
 
 
-def _length(new: Builder, x: _Heads) -> str:
+def _length(new: Builder, x: Heads) -> str:
     return new.add("Shape", x.value, start=2, end=3)
 
 
-def _positions(new: Builder, x: _Heads) -> str:
+def _positions(new: Builder, x: Heads) -> str:
     return new.add("Range", new.ints(0), new.add("Squeeze", _length(new, x)), new.ints(1))
 
 

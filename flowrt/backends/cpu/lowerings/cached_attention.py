@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,8 +11,9 @@ from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
 from flowrt_kernels.dtypes import INT64
 from flowrt_kernels.simd.kernels.decoding.attention import Scoring, cached_attention
 from flowrt_kernels.simd.kernels.decoding.cache import CACHE_TYPES, Cache, checked
-from flowrt_kernels.simd.kernels.decoding.extents import counted_extents
+from flowrt_kernels.simd.kernels.decoding.extents import counted_extents, whole_extents
 from flowrt_kernels.simd.kernels.decoding.rotary import rotate
+from flowrt_kernels.simd.kernels.decoding.scatter import tensor_scatter
 from flowrt_kernels.simd.kernels.movement.copy import reshape
 from flowrt_kernels.simd.kernels.statistics.norm import layer_norm
 from flowrt_kernels.simd.runtime.growth import Recycler
@@ -142,3 +144,87 @@ def _normalized(tape: Tape, x: View, weight: View | None, epsilon: float) -> Vie
     by_token = x.transpose(_SWAP_HEADS_AND_TOKENS)
     y = layer_norm(tape, by_token, weight, epsilon=epsilon, centered=False)
     return y.transpose(_SWAP_HEADS_AND_TOKENS)
+
+
+@lowering("flowrt.CachedAttention")
+def attention_with_cache(site: Site) -> Lowered:
+    get = site.node.attribute
+    scoring = Scoring(*map(get, Scoring._fields))
+    any_length, recyclers = _takes_any_length(site, (4, 5)), (Recycler(), Recycler())
+
+    def cache(tape: Tape, past: View | None, new: View, recycler: Recycler) -> Cache:
+        if past is None:
+            return checked(tape, Cache(new))
+        added = new.shape[_TOKENS]
+        if any_length:
+            present = tape.extended(past, added, None, False, recycler)
+        else:
+            present = _lengthened(tape, past, new, lambda held: held + added)
+        return checked(tape, Cache(present, past, new))
+
+    def launch(tape: Tape, q: View, k: View, v: View, *optional: View | None) -> list[View]:
+        bias, past_k, past_v, lengths = optional
+        keys, values = cache(tape, past_k, k, recyclers[0]), cache(tape, past_v, v, recyclers[1])
+        extents = whole_extents(
+            tape, q.shape[_TOKENS], keys, values, lengths, bias, get("short_bias")
+        )
+        y = cached_attention(tape, q, keys, values, extents, scoring, bias)
+        return [y, keys.present, values.present]
+
+    growing = _growing(site, (4, 5), 3) if any_length else {}
+    return Lowered(launch, site.inputs(*range(7)), growing=growing)
+
+
+@lowering("TensorScatter")
+def write_to_cache(site: Site) -> Lowered:
+    dtype, mode = site.spec(0).dtype, site.node.attribute("mode")
+    site.require(
+        dtype is not None and not dtype.hasobject, "its elements are not known to be numbers"
+    )
+    site.require(mode in ("linear", "circular"), "its mode is unknown")
+    site.require_type(INT64, 2)
+    axis, in_place = site.node.attribute("axis"), site.may_overwrite(0)
+    launch = partial(tensor_scatter, axis=axis, circular=mode == "circular", in_place=in_place)
+    return Lowered(launch, site.inputs(0, 1, 2))
+
+
+@lowering("RotaryEmbedding")
+def rotary_embedding(site: Site) -> Lowered:
+    get = site.node.attribute
+    site.require_float32(0, 1, 2)
+    site.require_type(INT64, 3)
+
+    def launch(tape: Tape, x: View, cos: View, sin: View, positions: View | None) -> View:
+        heads = x if x.ndim == 4 else _split_heads(tape, x, get("num_heads"))
+        width = get("rotary_embedding_dim") or heads.shape[3]
+        if not cos.shape or 2 * cos.shape[-1] != width or (positions and positions.ndim != 2):
+            raise ValueError(f"each token needs half of {width} angles, got {cos} at {positions}")
+        y = rotate(tape, heads, cos, sin, positions, get("interleaved") != 0)
+        return y if x.ndim == 4 else _merge_heads(tape, y)
+
+    return Lowered(launch, site.inputs(0, 1, 2, 3), kind=site.kind)
+
+
+@lowering("com.microsoft.RotaryEmbedding")
+def microsoft_rotary_embedding(site: Site) -> Lowered:
+    get, count = site.node.attribute, site.node.attribute("num_heads")
+    site.require_float32(0, 2, 3)
+    site.require_type(INT64, 1)
+    site.require(not get("is_packed_batching") and get("scale") == 1, "it is packed or scaled")
+    site.require(site.rank(2) == site.rank(3) == 2, "its caches are not matrices")
+    site.require(
+        count or not get("rotary_embedding_dim") or site.rank(0) == 4, "it has no num_heads"
+    )
+
+    def launch(tape: Tape, x: View, positions: View, cos: View, sin: View) -> View:
+        width = get("rotary_embedding_dim") or 2 * cos.shape[-1]
+        if width % 2 or not 0 < width <= 2 * cos.shape[-1]:
+            raise ValueError(f"the rotated width must be even and fit {cos}, got {width}")
+        heads = x if x.ndim == 4 else _split_heads(tape, x, count or x.shape[-1] // width)
+        if positions.ndim < 2:
+            positions = reshape(tape, positions, ())
+        cos, sin = (table.slice(1, 0, width // 2) for table in (cos, sin))
+        y = rotate(tape, heads, cos, sin, positions, get("interleaved") != 0)
+        return y if x.ndim == 4 else _merge_heads(tape, y)
+
+    return Lowered(launch, site.inputs(0, 1, 2, 3), kind=site.kind)

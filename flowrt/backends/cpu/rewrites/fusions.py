@@ -6,7 +6,14 @@ import numpy as np
 
 from flowrt.backends.cpu.lowerings.formulas import FORMULA_OPS, Formula, as_formula
 from flowrt.backends.cpu.lowerings.trees import split_tree_ensemble
-from flowrt.backends.cpu.rewrites import blocks, causal_conv, integer_conv, qdq, quantized
+from flowrt.backends.cpu.rewrites import (
+    blocks,
+    cached_attention,
+    causal_conv,
+    integer_conv,
+    qdq,
+    quantized,
+)
 from flowrt.backends.cpu.rewrites.attention import fuse_nan_guard
 from flowrt.backends.cpu.rewrites.joining import (
     join_block_linears,
@@ -87,6 +94,7 @@ def fuse_elementwise(graph: Graph, node: Node) -> Proposal:
 STAGES = (
     qdq.TO_CODES,
     qdq.TO_FLOATS,
+    cached_attention.TRANSLATIONS,
     (
         integer_conv.standardize_qlinear_conv,
         integer_conv.make_quantized_conv,
@@ -101,6 +109,7 @@ STAGES = (
         causal_conv.open_causal_conv,
     ),
     (fuse_nan_guard, blocks.make_block_linear, blocks.decode_bnb4_weights, epilogues.fuse_bias),
+    (cached_attention.fuse_cache, cached_attention.keep_cache_float16),
     (join_block_linears,),
     (quantized.make_quantized_linear, epilogues.make_linear, unflatten_linear, open_batch_norm),
     (epilogues.fuse_bias, epilogues.fuse_residual, fuse_activation),

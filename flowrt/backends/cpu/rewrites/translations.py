@@ -4,7 +4,13 @@ None joins two nodes. Each computes a weight at load, or puts one node in a form
 """
 
 from flowrt.backends.cpu.lowerings.trees import split_tree_ensemble
-from flowrt.backends.cpu.rewrites import blocks, causal_conv, integer_conv, quantized
+from flowrt.backends.cpu.rewrites import (
+    blocks,
+    cached_attention,
+    causal_conv,
+    integer_conv,
+    quantized,
+)
 from flowrt.backends.cpu.rewrites.qdq import movement, tables
 from flowrt.passes.rules import attention_ops, folding, vendor
 
@@ -28,4 +34,5 @@ TRANSLATIONS = (
     attention_ops.standardize_attention,
     attention_ops.standardize_self_attention,
     attention_ops.standardize_multi_head_attention,
+    *cached_attention.TRANSLATIONS,
 )

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from flowrt_kernels.ops.internal.cached_attention import GUARD_ALL, GUARD_MASKED
 from flowrt_kernels.simd.compiler.kernel import inline, kernel, noinline
 from flowrt_kernels.simd.compiler.language import (
     LANES,
@@ -57,9 +58,6 @@ _JOBS = 16
 
 # Where a row's peak starts. From minus infinity, a span that is all masked would give NaN.
 _LOWEST = float(np.finfo(np.float32).min)
-
-# What a row gives if Softmax makes its weights NaN: NaN; zeros if its keys are all masked; zeros.
-UNGUARDED, GUARD_MASKED, GUARD_ALL = range(3)
 
 
 class Scoring(NamedTuple):
