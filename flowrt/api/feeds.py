@@ -32,6 +32,13 @@ class FeedChecker:
             if spec.kind == "optional" and name not in model.defaults
         }
         self._required = model.inputs.keys() - self._defaults - self._absent.keys()
+        numbers: dict[object, int] = {}
+        self._declarations = {
+            name: numbers.setdefault(
+                (spec.shape, spec.element and spec.element.shape), len(numbers)
+            )
+            for name, spec in model.inputs.items()
+        }
         self._seen = BoundedCache[Variant](_SHAPES_REMEMBERED)
 
     def check(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Value], Variant]:
@@ -85,13 +92,18 @@ class FeedChecker:
         raise (MissingInput if missing else InvalidArgument)("; ".join([*faults, known]))
 
     def variant_for(self, names: Collection[str], shapes: Shapes) -> Variant:
+        # Inputs that are declared and fed alike, as a decoder's many caches are, are checked once.
+        distinct: dict[tuple[int, tuple[int, ...]], str] = {}
         for name, shape in shapes.items():
+            distinct.setdefault((self._declarations[name], shape), name)
+        typical = {name: shape for (_, shape), name in distinct.items()}
+        for name, shape in typical.items():
             declared = self._declared[name]
             _check_shape(name, declared.element or declared, shape)
         variant = Variant(
             overridden=self._defaults.intersection(names),
             empty=any(0 in shape for shape in shapes.values()),
-            untied=self.disagreement(shapes) is not None,
+            untied=self.disagreement(typical) is not None,
             unshaped=frozenset(n for n in self._scalars.intersection(names) if shapes.get(n) != ()),
         )
         return USUAL if variant == USUAL else variant

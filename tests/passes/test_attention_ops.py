@@ -64,7 +64,7 @@ def test_other_plain_forms(inputs, body):
         (TOKENS, f"y = {SELF}<num_heads=2, unidirectional=1>(q, w, b)"),
         (TOKENS, f"y, z = {SELF}<num_heads=2>(q, w, b)"),
         ("float[2,S,8] q, int32[4] m", f"y = {SELF}<num_heads=2>(q, w, b, m)"),
-        ("float[B,S,8] q, float[B,2,T,4] k", f"y = {MULTI}<num_heads=2>(q, k, k)"),
+        ("float[B,S,8] q, float[B,T,2,2,4] k", f"y = {MULTI}<num_heads=2>(q, k)"),
     ],
 )
 def test_near_misses(inputs, body):

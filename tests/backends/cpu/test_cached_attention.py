@@ -10,9 +10,9 @@ from flowrt.errors import FlowrtError
 from tests.support import assert_match, normal, options, parse, run
 
 HEADS = """
-    q4 = Reshape(q, by_head)  qh = Transpose<perm=[0,2,1,3]>(q4)
-    k4 = Reshape(k, by_head)  kh = Transpose<perm=[0,2,1,3]>(k4)
-    v4 = Reshape(v, by_head)  vh = Transpose<perm=[0,2,1,3]>(v4)
+    q3 = Tanh(q)  q4 = Reshape(q3, by_head)  qh = Transpose<perm=[0,2,1,3]>(q4)
+    k3 = Tanh(k)  k4 = Reshape(k3, by_head)  kh = Transpose<perm=[0,2,1,3]>(k4)
+    v3 = Tanh(v)  v4 = Reshape(v3, by_head)  vh = Transpose<perm=[0,2,1,3]>(v4)
     keys = Concat<axis=2>(past_k, kh)  values = Concat<axis=-2>(past_v, vh)
 """
 REPEAT = """
@@ -182,7 +182,8 @@ def test_a_fixed_buffer_is_written_in_place(recorded, dtype):
 @pytest.mark.parametrize("optimize", ["ORT_DISABLE_ALL", "ORT_ENABLE_ALL"])
 def test_a_stacked_cache(recorded, optimize):
     text = """g (float[N,S,16] x, int32[N,T] mask, float[2,N,2,P,8] past) => (y, present) {
-        y, present = com.microsoft.Attention<num_heads=2, unidirectional=1>(x, w, b, mask, past) }"""
+        y, present = com.microsoft.Attention<num_heads=2, unidirectional=1>(x, w, b, mask, past)
+    }"""
     model = parse(text, w=normal(16, 48) / 4, b=normal(48))
     steps = [
         {"x": normal(2, new, 16), "past": normal(2, 2, 2, held, 8)}
