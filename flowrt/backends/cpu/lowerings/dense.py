@@ -1,13 +1,15 @@
 """Matrix products, attention and the normalizations of rows."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 from flowrt.backends.cpu.lowerings.formulas import fused_activation
 from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
 from flowrt.passes.rules.epilogues import MOST_PACKED_BYTES
+from flowrt_kernels.dtypes import Array
 from flowrt_kernels.simd.kernels.movement.copy import reshape
-from flowrt_kernels.simd.kernels.products import gemm
+from flowrt_kernels.simd.kernels.products import bfloat16, gemm, narrow
 from flowrt_kernels.simd.kernels.products.attention import attention
 from flowrt_kernels.simd.kernels.products.batched import batched_matmul
 from flowrt_kernels.simd.kernels.statistics.norm import layer_norm
@@ -46,14 +48,20 @@ def general_product(site: Site) -> Lowered:
 def _packed_product(site: Site, transposed: int, operands: list[str]) -> Lowered:
     """`operands` are the left side, the bias and the residual."""
     weight, activation = site.constant(1, "weights"), fused_activation(site.node)
-    packed = site.packed(
-        weight, ("panels", transposed), lambda w: gemm.pack(w.T if transposed else w)
-    )
+    depth, columns = weight.shape[:: -1 if transposed else 1]
+    paired = site.uses_bfloat16 and bfloat16.pays(depth, columns)
+    matmul: Callable[..., View] = partial(bfloat16.matmul, depth=depth) if paired else narrow.matmul
+
+    def pack(w: Array) -> gemm.Packed:
+        w = w.T if transposed else w
+        return gemm.pack(bfloat16.pair_weights(w, 0)) if paired else narrow.pack(w)
+
+    packed = site.packed(weight, ("panels", transposed), pack)
 
     def launch(tape: Tape, x: View, bias: View | None, residual: View | None) -> View:
-        return gemm.matmul(tape, x, packed, bias=bias, residual=residual, activation=activation)
+        return matmul(tape, x, packed, bias=bias, residual=residual, activation=activation)
 
-    kind = site.node.op, packed.depth, packed.columns, activation
+    kind = site.node.op, depth, columns, packed.panels.dtype, activation
     return Lowered(launch, operands, kind=kind, held=[packed.panels])
 
 

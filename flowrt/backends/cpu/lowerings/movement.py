@@ -12,11 +12,15 @@ import numpy as np
 from flowrt.backends.cpu.lowerings.concat_in_place import as_channel_concat
 from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lowering
 from flowrt.backends.cpu.runtime.shape_only import shape_only_array
-from flowrt_kernels.dtypes import INT64, STRING, Array, DType
+from flowrt_kernels.dtypes import FLOAT32, INT64, STRING, Array, DType
+from flowrt_kernels.ops.internal.fused import Term
 from flowrt_kernels.registry import Operator
 from flowrt_kernels.simd.kernels.movement import copy, gather
 from flowrt_kernels.simd.kernels.movement.concat import concatenate
 from flowrt_kernels.simd.kernels.movement.pad import pad
+from flowrt_kernels.simd.kernels.pointwise import elementwise
+from flowrt_kernels.simd.kernels.pointwise.formula import assemble
+from flowrt_kernels.simd.kernels.products.storage import LEAST_NARROWED, narrowest
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import Shape, View
 
@@ -139,7 +143,28 @@ def take(site: Site) -> Lowered:
             lambda tape, x: gather.select(x, axis, int(index)), site.inputs(0), free=True
         )
     site.require_type(INT64, 1)
+    if (table := _narrow_table(site)) is not None:
+        widen = assemble([Term("ToFloat", (0,))], [table.dtype])
+
+        def launch(tape: Tape, indices: View) -> View:
+            rows = gather.gather(tape, tape.constant(table), indices, axis)
+            return elementwise.evaluate(tape, widen, [rows])
+
+        return Lowered(launch, site.inputs(1), held=[table])
     return Lowered(lambda tape, x, i: gather.gather(tape, x, i, axis), site.inputs(0, 1), free=True)
+
+
+def _narrow_table(site: Site) -> Array | None:
+    """The first input in 16 bits, if it was computed from such a constant, as by a Cast."""
+    weight = site.weight(0)
+    if (
+        weight is None
+        or not weight.steps
+        or weight.dtype != FLOAT32
+        or weight.size < LEAST_NARROWED
+    ):
+        return None
+    return site.weights.form(weight, "narrow", lambda w: None if (t := narrowest(w)) is w else t)
 
 
 @lowering("GatherElements")

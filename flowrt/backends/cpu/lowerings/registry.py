@@ -9,6 +9,7 @@ from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.weights import Form, WeightStore
 from flowrt_kernels.dtypes import FLOAT32, Array, DType
 from flowrt_kernels.registry import OVERWRITE
+from flowrt_kernels.simd.compiler import integers
 from flowrt_kernels.simd.kernels.products.subnormals import without_subnormals
 from flowrt_kernels.specs import Spec
 
@@ -56,6 +57,10 @@ class Site:
     def kind(self) -> str:
         """The `Lowered.kind` of a launch that depends on nothing but operator and attributes."""
         return repr((self.node.op, self.node.operator.since, self.node.attributes))
+
+    @property
+    def uses_bfloat16(self) -> bool:
+        return self.settings.precision == "bfloat16" and integers.HAS_BFLOAT16_PRODUCTS
 
     def spec(self, index: int) -> Spec:
         return self.graph.spec(self.node.input(index))

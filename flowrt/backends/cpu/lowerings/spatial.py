@@ -1,5 +1,6 @@
 """Convolution, pooling, resizing and sampling."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -13,9 +14,15 @@ from flowrt_kernels.ops.spatial.convolution import spatial_part
 from flowrt_kernels.ops.spatial.resize import CROP, Method, passes, plan_axes
 from flowrt_kernels.ops.spatial.windows import Window
 from flowrt_kernels.simd.kernels.convolution import winograd
-from flowrt_kernels.simd.kernels.convolution.conv import Filters, convolve, pack_filters
+from flowrt_kernels.simd.kernels.convolution.conv import (
+    Filters,
+    convolve,
+    pack_bfloat16_filters,
+    pack_filters,
+)
 from flowrt_kernels.simd.kernels.convolution.transposed import convolve_transposed, pack_transposed
 from flowrt_kernels.simd.kernels.convolution.volume import convolve_volume, pack_volume
+from flowrt_kernels.simd.kernels.products import bfloat16
 from flowrt_kernels.simd.kernels.quantized import pool as code_pool
 from flowrt_kernels.simd.kernels.quantized.resize import resize_bytes
 from flowrt_kernels.simd.kernels.spatial import pool
@@ -62,12 +69,18 @@ def convolution(site: Site) -> Lowered:
     if len(weight.shape) == 5:
         site.require(groups == 1, "it is a 3-D convolution with groups")
         return _volume_convolution(site, weight, window)
-    side = 0
+    # A layer of few channels sees the raw signal, whose rounding costs the most accuracy.
+    side, (count, channels, *kernel) = 0, weight.shape
+    paired = (
+        site.uses_bfloat16 and groups == 1 and bfloat16.pays(channels, count * math.prod(kernel))
+    )
     if groups == 1 and _allows_winograd(site):
-        side = winograd.tile_side(weight.shape, window, _output_size(site))
+        side = winograd.tile_side(weight.shape, window, _output_size(site), paired)
 
     def pack(w: Array) -> Filters:
-        return pack_filters(w, window, groups, side if side and winograd.suits(w) else 0)
+        if side and winograd.suits(w):
+            return pack_filters(w, window, groups, side)
+        return pack_bfloat16_filters(w, window) if paired else pack_filters(w, window, groups)
 
     filters = site.packed(weight, ("filters", window, groups, side), pack)
     slot = concat_slice_of(site.graph, site.node.outputs[0])

@@ -7,14 +7,15 @@ The method is chosen when the weights are packed, and then serves inputs of ever
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.dtypes import FLOAT16, FLOAT32, Array
 from flowrt_kernels.ops.spatial.convolution import check_filters
 from flowrt_kernels.ops.spatial.windows import Window, WindowGrid
+from flowrt_kernels.simd.kernels.convolution.bfloat16 import convolve_pairs
 from flowrt_kernels.simd.kernels.convolution.depthwise import convolve_depthwise, pack_depthwise
 from flowrt_kernels.simd.kernels.convolution.direct import convolve_directly, pack_direct
 from flowrt_kernels.simd.kernels.convolution.grouped import (
@@ -22,12 +23,14 @@ from flowrt_kernels.simd.kernels.convolution.grouped import (
     has_narrow_groups,
     pack_grouped,
 )
+from flowrt_kernels.simd.kernels.convolution.narrow import direct_float16
 from flowrt_kernels.simd.kernels.convolution.windows import CHANNELS_LAST
 from flowrt_kernels.simd.kernels.convolution.winograd import convolve_winograd, pack_winograd
 from flowrt_kernels.simd.kernels.movement.concat import ConcatSlice, images_in
 from flowrt_kernels.simd.kernels.movement.copy import contiguous
 from flowrt_kernels.simd.kernels.pointwise.activation import NONE, Activation
-from flowrt_kernels.simd.kernels.products.gemm import EpilogueViews, Packed, as_epilogue, matmul
+from flowrt_kernels.simd.kernels.products import bfloat16, narrow, storage
+from flowrt_kernels.simd.kernels.products.gemm import EpilogueViews, Packed, as_epilogue
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import Shape, View
 
@@ -44,6 +47,8 @@ class Filters:
     method: _Method
     weights: Packed
     zeros: Array
+    matmul: Callable[..., View] = narrow.matmul
+    """What reads the weights in place of `method`, if the window is one pixel."""
 
 
 def check_weights(w: Array, window: Window, groups: int) -> None:
@@ -69,12 +74,21 @@ def pack_filters(w: Array, window: Window, groups: int = 1, winograd_side: int =
     elif has_narrow_groups(w.shape, groups):
         method, weights = convolve_grouped, pack_grouped(w)
     else:
-        method, weights = (
-            partial(convolve_directly, _skips_padding(w, window)),
-            pack_direct(w, groups),
-        )
+        weights = pack_direct(w, groups)
+        weights = replace(weights, panels=storage.narrowest(weights.panels, [FLOAT16]))
+        multiply = direct_float16 if weights.panels.dtype == FLOAT16 else None
+        method = partial(convolve_directly, _skips_padding(w, window), multiply=multiply)
     zeros = np.zeros(groups * w.shape[1] * w.shape[-1], FLOAT32)
     return Filters(w.shape, window, groups, method, weights, zeros)
+
+
+def pack_bfloat16_filters(w: Array, window: Window) -> Filters:
+    """As `pack_filters` without groups, for products in bfloat16."""
+    check_weights(w, window, 1)
+    method = partial(convolve_pairs, _skips_padding(w, window))
+    weights, zeros = pack_direct(bfloat16.pair_weights(w, 1), 1), np.zeros(w[0].size, FLOAT32)
+    multiply = partial(bfloat16.matmul, depth=w.shape[1])
+    return Filters(w.shape, window, 1, method, weights, zeros, multiply)
 
 
 def convolve(
@@ -100,7 +114,9 @@ def convolve(
         return y
     if filters.groups == 1 and _is_pointwise(window):
         x, weights, pixels = x.transpose(order), filters.weights, _as_pixels(y)
-        matmul(tape, x, weights, bias=bias, residual=residual, activation=activation, into=pixels)
+        filters.matmul(
+            tape, x, weights, bias=bias, residual=residual, activation=activation, into=pixels
+        )
         return y
     epilogue = as_epilogue(tape, (shape[0], *shape[2:], shape[1]), bias, residual, activation)
     zeros = tape.constant(filters.zeros)

@@ -6,15 +6,15 @@ import numpy as np
 
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.spatial.windows import Window, WindowGrid
-from flowrt_kernels.simd.compiler.kernel import inline, kernel, noinline
+from flowrt_kernels.simd.compiler.kernel import Kernel, inline, kernel, noinline
 from flowrt_kernels.simd.compiler.language import (
     LANES,
     LINE,
+    AnyFloats,
     Floats,
     Ints,
     Vectors,
     address_of,
-    fma,
     load,
     pinned,
     prefetch,
@@ -45,6 +45,7 @@ from flowrt_kernels.simd.kernels.products.panel import (
     TILE_ROWS,
     Epilogue,
     finish_tile,
+    multiply_add,
     next_row,
     prefetch_tile,
     shifted,
@@ -89,8 +90,12 @@ def convolve_directly(
     grid: WindowGrid,
     zeros: View,
     epilogue: EpilogueViews,
+    multiply: Kernel | None = None,
 ) -> None:
-    """Fill the channels-last `y`. `zeros` is as long as a row of a window."""
+    """Fill the channels-last `y`. `zeros` is as long as a row of a window.
+
+    `multiply` takes the place of `_direct`.
+    """
     _direct.load()
     channels, filters = x.shape[1], y.shape[1]
     groups, pixels = filters // weights.columns, y.size // filters
@@ -115,10 +120,10 @@ def convolve_directly(
     for part in range(slices):
         first, end = taps * part // slices, taps * (part + 1) // slices
         tape.call(
-            _direct,
+            multiply or _direct,
             blocks * panels,
-            (x, zeros, image_step, rows, columns),
-            (tape.constant(weights.panels), y, y.strides[-1], pixels, blocks),
+            (tape.constant(weights.panels), x, zeros, image_step, rows, columns),
+            (y, y.strides[-1], pixels, blocks),
             (first, end - first, run, groups, weights.columns, skips_padding),
             (table_scratch(tape, taps, pitch), pitch),
             slice_epilogue(epilogue, y, y.strides[-1], part, slices),
@@ -181,48 +186,55 @@ def _interleave(
             target[cell * channels + channel] = source[cell * step + channel * channel_step]
 
 
+class Layer(NamedTuple):
+    """Some `taps` of a convolution, each `run` deep. A group has `columns`."""
+
+    sweep: SlidingWindows
+    y: Floats
+    y_stride: int
+    pixels: int
+    blocks: int
+    first_tap: int
+    taps: int
+    run: int
+    groups: int
+    columns: int
+    skips_padding: bool
+    scratch: Scratch
+    pitch: int
+    epilogue: Epilogue
+
+
 @kernel
-def _direct(
-    lo: int,
-    hi: int,
-    thread: int,
-    sweep: SlidingWindows,
-    weights: Floats,
-    y: Floats,
-    y_stride: int,
-    pixels: int,
-    blocks: int,
-    first_tap: int,
-    taps: int,
-    run: int,
-    groups: int,
-    columns: int,
-    skips_padding: bool,
-    scratch: Scratch,
-    pitch: int,
-    epilogue: Epilogue,
+def _direct(lo: int, hi: int, thread: int, weights: Floats, layer: Layer) -> None:
+    convolve_blocks(lo, hi, thread, weights, layer, False)
+
+
+@inline
+def convolve_blocks(
+    lo: int, hi: int, thread: int, weights: AnyFloats, layer: Layer, paired: bool
 ) -> None:
-    """A job is one block of pixels times some `taps` of one panel. A group has `columns`."""
-    table, across = Ints(thread_scratch(scratch, thread)), -(-columns // PANEL)
-    panel_floats = sweep.rows.taps * sweep.columns.taps * run * PANEL
-    skipped = address_of(sweep.padding) if skips_padding else 0
+    """A job is one block of pixels times one panel."""
+    sweep, y, y_stride, pixels, blocks, first_tap, taps, run, groups, columns = layer[:10]
+    table, pitch = Ints(thread_scratch(layer.scratch, thread)), layer.pitch
+    across, start = -(-columns // PANEL), weights + first_tap * run * PANEL
+    panel_items = sweep.rows.taps * sweep.columns.taps * run * PANEL
+    skipped = address_of(sweep.padding) if layer.skips_padding else 0
     for job in range(lo, hi):
         block, panel = job // (groups * across), job % (groups * across)
         first, end = pixels * block // blocks, pixels * (block + 1) // blocks
         if job == lo or panel == 0:
             locate(sweep, first, end - first, table, pitch)
         group, column = panel // across, panel % across * PANEL
-        channel, start = group * columns + column, weights + first_tap * run * PANEL
-        _multiply(
-            _TapRows(table + first_tap * pitch, pitch, taps, group * run, run, skipped),
-            start + panel * panel_floats,
-            start + (panel + 1) % (groups * across) * panel_floats,
-            y + first * y_stride + channel,
-            y_stride,
-            end - first,
-            min(PANEL, columns - column),
-            shifted(epilogue, first, channel),
-        )
+        channel, width = group * columns + column, min(PANEL, columns - column)
+        a = _TapRows(table + first_tap * pitch, pitch, taps, group * run, run, skipped)
+        b = start + panel * panel_items
+        ahead = start + (panel + 1) % (groups * across) * panel_items
+        c, ending = y + first * y_stride + channel, shifted(layer.epilogue, first, channel)
+        if paired:
+            _multiply_paired(a, b, ahead, _Block(c, y_stride, end - first, width, ending))
+        else:
+            _multiply_plain(a, b, ahead, _Block(c, y_stride, end - first, width, ending))
 
 
 class _TapRows(NamedTuple):
@@ -236,18 +248,28 @@ class _TapRows(NamedTuple):
     skipped: int  # A tap is left out of a tile whose rows all have this address for it.
 
 
+class _Block(NamedTuple):
+    c: Floats
+    stride: int
+    rows: int
+    width: int
+    epilogue: Epilogue
+
+
 @noinline
-def _multiply(
-    a: _TapRows,
-    panel: Floats,
-    ahead: Floats,
-    c: Floats,
-    stride: int,
-    rows: int,
-    width: int,
-    epilogue: Epilogue,
-) -> None:
+def _multiply_plain(a: _TapRows, panel: AnyFloats, ahead: AnyFloats, block: _Block) -> None:
+    _multiply(a, panel, ahead, block, False)
+
+
+@noinline
+def _multiply_paired(a: _TapRows, panel: AnyFloats, ahead: AnyFloats, block: _Block) -> None:
+    _multiply(a, panel, ahead, block, True)
+
+
+@inline
+def _multiply(a: _TapRows, panel: AnyFloats, ahead: AnyFloats, block: _Block, paired: bool) -> None:
     """As `multiply_panel`. A tile may read one more row of the table than it stores."""
+    c, stride, rows, width, epilogue = block
     table, pitch, taps, start, run, skipped = a
     sums = stack(_SUMS)
     tiles = -(-rows // TILE_ROWS)
@@ -259,21 +281,21 @@ def _multiply(
         prefetch_tile(target, stride, height, part)
         a = _TapRows(table + row, pitch, taps, start, run, skipped)
         if width <= LANES and height >= TILE_ROWS - 1:
-            _sum_tile(TILE_ROWS, False, a, panel, ahead, pace, sums)
+            _sum_tile(TILE_ROWS, False, a, panel, ahead, pace, sums, paired)
         elif TILE_ROWS > 6 and height >= 11:
-            _sum_tile(12, True, a, panel, ahead, pace, sums)
+            _sum_tile(12, True, a, panel, ahead, pace, sums, paired)
         elif TILE_ROWS > 6 and height >= 9:
-            _sum_tile(10, True, a, panel, ahead, pace, sums)
+            _sum_tile(10, True, a, panel, ahead, pace, sums, paired)
         elif TILE_ROWS > 6 and height >= 7:
-            _sum_tile(8, True, a, panel, ahead, pace, sums)
+            _sum_tile(8, True, a, panel, ahead, pace, sums, paired)
         elif height == 6:
-            _sum_tile(6, True, a, panel, ahead, pace, sums)
+            _sum_tile(6, True, a, panel, ahead, pace, sums, paired)
         elif height == 5:
-            _sum_tile(5, True, a, panel, ahead, pace, sums)
+            _sum_tile(5, True, a, panel, ahead, pace, sums, paired)
         elif height >= 3:
-            _sum_tile(4, True, a, panel, ahead, pace, sums)
+            _sum_tile(4, True, a, panel, ahead, pace, sums, paired)
         else:
-            _sum_tile(2, True, a, panel, ahead, pace, sums)
+            _sum_tile(2, True, a, panel, ahead, pace, sums, paired)
         finish_tile(sums, target, stride, height, width, part)
         activate_late(target, stride, height, width, epilogue.activation)
         row += height
@@ -282,7 +304,14 @@ def _multiply(
 
 @inline
 def _sum_tile(
-    height: int, wide: bool, a: _TapRows, panel: Floats, ahead: Floats, pace: int, result: Vectors
+    height: int,
+    wide: bool,
+    a: _TapRows,
+    panel: AnyFloats,
+    ahead: AnyFloats,
+    pace: int,
+    result: Vectors,
+    paired: bool,
 ) -> None:
     table, pitch, taps, start, run, skipped = a
     sums, sources = stack(_SUMS), Ints(stack(TILE_ROWS))
@@ -300,7 +329,7 @@ def _sum_tile(
                 prefetch(ahead)
             for k in range(_UNROLL):
                 panel = pinned(panel)
-                _add_products(height, wide, sources, at + k, panel + k * PANEL, sums)
+                _add_products(height, wide, sources, at + k, panel + k * PANEL, sums, paired)
             panel, ahead = panel + _UNROLL * PANEL, ahead + pace
             if wide:
                 at += _UNROLL
@@ -308,7 +337,7 @@ def _sum_tile(
                 for row in range(height):
                     sources[row] = address_of(pinned(Floats(sources[row]) + _UNROLL))
         for k in range(run % _UNROLL):
-            _add_products(height, wide, sources, at + k, panel, sums)
+            _add_products(height, wide, sources, at + k, panel, sums, paired)
             panel += PANEL
         table += pitch
     for i in range(2 * height):
@@ -317,11 +346,11 @@ def _sum_tile(
 
 @inline
 def _add_products(
-    height: int, wide: bool, sources: Ints, at: int, b: Floats, sums: Vectors
+    height: int, wide: bool, sources: Ints, at: int, b: AnyFloats, sums: Vectors, paired: bool
 ) -> None:
     left, right = next_row(b) if wide else (load(b), load(b))
     for row in range(height):
         value = Floats(sources[row])[at]
-        sums[2 * row] = fma(value, left, sums[2 * row])
+        sums[2 * row] = multiply_add(value, left, sums[2 * row], paired)
         if wide:
-            sums[2 * row + 1] = fma(value, right, sums[2 * row + 1])
+            sums[2 * row + 1] = multiply_add(value, right, sums[2 * row + 1], paired)

@@ -98,15 +98,18 @@ class Layer(NamedTuple):
     epilogue: Epilogue
 
 
-def tile_side(shape: Shape, window: Window, output: Shape | None) -> int:
-    """The fastest side for ungrouped weights of this shape, or 0 if direct convolution is."""
+def tile_side(shape: Shape, window: Window, output: Shape | None, paired: bool = False) -> int:
+    """The fastest side for ungrouped weights of this shape, or 0 if direct convolution is.
+
+    Direct convolution is twice as fast if it may multiply bfloat16 values that are `paired`.
+    """
     if window.kernel != (3, 3) or window.strides != (1, 1) or window.dilations != (1, 1):
         return 0
     height, width = output or _LARGE_IMAGE
     pairs = shape[0] * shape[1]
     if min(shape[:2]) < _LEAST_CHANNELS or pairs < _LEAST_PAIRS or height * width < _LEAST_PIXELS:
         return 0
-    costs = {0: 0.75 * 9 * height * width}  # The transforms must be paid for too.
+    costs = {0: (0.33 if paired else 0.75) * 9 * height * width}  # Transforms cost time too.
     for side in (2, 4):
         cells, tiles = (side + 2) ** 2, -(-height // side) * -(-width // side)
         if cells * pairs <= _MOST_WEIGHTS:

@@ -2,10 +2,16 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from flowrt_kernels.dtypes import FLOAT32, Array
-from flowrt_kernels.simd.compiler.kernel import inline, kernel
-from flowrt_kernels.simd.compiler.language import LANES, LINE, Floats
+from flowrt_kernels.simd.compiler.kernel import Kernel, inline, kernel
+from flowrt_kernels.simd.compiler.language import (
+    LANES,
+    LINE,
+    AnyFloats,
+    Floats,
+)
 from flowrt_kernels.simd.kernels.movement.copy import as_rows, contiguous, copy_floats, reshape
 from flowrt_kernels.simd.kernels.pointwise.activation import NONE, Activation
 from flowrt_kernels.simd.kernels.products.panel import (
@@ -91,14 +97,16 @@ def matmul(
     residual: View | None = None,
     activation: Activation = NONE,
     into: View | None = None,
+    kernels: tuple[Kernel, Kernel] | None = None,
 ) -> View:
     """[..., depth] to [..., columns]. `bias` broadcasts to a row, `residual` to the result.
 
     There may be gaps between the result's rows. `into` is a matrix that is to hold it.
+    `kernels` take the place of `_gemv` and `_gemm`.
     """
     depth, columns = weights.depth, weights.columns
-    if x.shape[-1:] != (depth,):
-        raise ValueError(f"inner dimensions must match, got {x} and float32[{depth},{columns}]")
+    check_depth(x, depth, columns)
+    for_few, for_many = kernels or (_gemv, _gemm)
     shape = (*x.shape[:-1], columns)
     a = as_rows(tape, x)
     rows, panels = a.shape[0], tape.constant(weights.panels)
@@ -106,12 +114,17 @@ def matmul(
     epilogue = as_epilogue(tape, shape, bias, residual, activation)
     tape.may_overwrite(result, epilogue[1], a, epilogue[0])
     if rows <= FEW_ROWS:
-        operands = a, a.strides[0], panels, result, result.strides[0], rows, depth, columns
+        operands = panels, a, a.strides[0], result, result.strides[0], rows, depth, columns
         jobs = -(-columns // (STREAMS * PANEL))
-        tape.call(_gemv, jobs, operands, epilogue, work=product_work(rows, depth, columns))
+        tape.call(for_few, jobs, operands, epilogue, work=product_work(rows, depth, columns))
     else:
-        _multiply_in_slices(tape, a, panels, result, epilogue)
+        _multiply_in_slices(tape, for_many, a, panels, result, epilogue)
     return reshape(tape, result, shape)
+
+
+def check_depth(x: View, depth: int, columns: int) -> None:
+    if x.shape[-1:] != (depth,):
+        raise ValueError(f"inner dimensions must match, got {x} and float32[{depth},{columns}]")
 
 
 def padded_rows(tape: Tape, shape: Shape) -> View:
@@ -123,7 +136,7 @@ def padded_rows(tape: Tape, shape: Shape) -> View:
 
 
 def _multiply_in_slices(
-    tape: Tape, a: View, panels: View, c: View, epilogue: EpilogueViews
+    tape: Tape, multiply: Kernel, a: View, panels: View, c: View, epilogue: EpilogueViews
 ) -> None:
     """A call takes one slice of the depth, so a thread keeps its block of A from job to job."""
     (rows, depth), columns = a.shape, c.shape[1]
@@ -134,12 +147,12 @@ def _multiply_in_slices(
         blocks = row_blocks(rows, stop - start)
         block_floats = -(-rows // blocks) * odd_lines(stop - start)
         tape.call(
-            _gemm,
+            multiply,
             blocks * -(-columns // PANEL),
-            (a.slice(1, start, stop), a.strides[0], panels.slice(0, start * PANEL, None), depth),
+            (panels.slice(0, start * PANEL, None), a.slice(1, start, stop), a.strides[0]),
             (c, c.strides[0], rows, stop - start, columns),
             slice_epilogue(epilogue, c, c.strides[0], part, slices),
-            (blocks, tape.scratch(block_floats if has_cache_conflicts(a.strides[0]) else 0)),
+            (depth, blocks, tape.scratch(block_floats if has_cache_conflicts(a.strides[0]) else 0)),
             work=product_work(rows, stop - start, columns),
         )
 
@@ -199,49 +212,57 @@ def _pack(
         pack_panel(source, strides[0], strides[1], depth, width, panels + column * depth)
 
 
+class Operands(NamedTuple):
+    """All of a product but its panels, whose type depends on the kernel."""
+
+    a: Floats
+    a_stride: int
+    c: Floats
+    c_stride: int
+    rows: int
+    depth: int
+    columns: int
+    epilogue: Epilogue
+
+
+class Blocks(NamedTuple):
+    """One slice of a product's `whole_depth`, with its rows in a `number` of blocks."""
+
+    operands: Operands
+    whole_depth: int
+    number: int
+    scratch: Scratch
+
+
 @kernel
-def _gemv(
-    lo: int,
-    hi: int,
-    thread: int,
-    a: Floats,
-    a_stride: int,
-    panels: Floats,
-    c: Floats,
-    c_stride: int,
-    rows: int,
-    depth: int,
-    columns: int,
-    epilogue: Epilogue,
-) -> None:
+def _gemv(lo: int, hi: int, thread: int, panels: Floats, product: Operands) -> None:
+    multiply_rows(lo, hi, panels, product, False)
+
+
+@kernel
+def _gemm(lo: int, hi: int, thread: int, panels: Floats, product: Blocks) -> None:
+    multiply_blocks(lo, hi, thread, panels, product, False)
+
+
+@inline
+def multiply_rows(lo: int, hi: int, panels: AnyFloats, product: Operands, paired: bool) -> None:
     """A job is every row times `STREAMS` panels."""
+    a, a_stride, c, c_stride, rows, depth, columns, epilogue = product
     for job in range(lo, hi):
         column = job * STREAMS * PANEL
         b, width = panels + column * depth, min(STREAMS * PANEL, columns - column)
         for row in range(rows):
             target, ending = c + row * c_stride + column, shifted(epilogue, row, column)
-            multiply_panels(a + row * a_stride, b, target, depth, width, ending)
+            multiply_panels(a + row * a_stride, b, target, depth, width, ending, paired)
 
 
-@kernel
-def _gemm(
-    lo: int,
-    hi: int,
-    thread: int,
-    a: Floats,
-    a_stride: int,
-    panels: Floats,
-    whole_depth: int,
-    c: Floats,
-    c_stride: int,
-    rows: int,
-    depth: int,
-    columns: int,
-    epilogue: Epilogue,
-    blocks: int,
-    scratch: Scratch,
+@inline
+def multiply_blocks(
+    lo: int, hi: int, thread: int, panels: AnyFloats, product: Blocks, paired: bool
 ) -> None:
     """A job is one block of rows times `depth` rows of one panel."""
+    operands, whole_depth, blocks, scratch = product
+    a, a_stride, c, c_stride, rows, depth, columns, epilogue = operands
     across = -(-columns // PANEL)
     for block in range(lo // across, (hi - 1) // across + 1):
         row, end = rows * block // blocks, rows * (block + 1) // blocks
@@ -265,6 +286,7 @@ def _gemm(
                 shifted(epilogue, row, column),
                 gap=(following - column) * whole_depth - depth * PANEL,
                 cold=column == 0 and stride == a_stride,
+                paired=paired,
             )
 
 

@@ -2,14 +2,17 @@
 
 A panel is `PANEL` columns of B, stored row after row and padded with zeros, so the inner loop
 reads it straight through. A needs no packing: its values are broadcast from where they lie.
+Where `paired` is true, each item of A and B is two bfloat16 values: see `bfloat16`.
 """
 
 from typing import NamedTuple
 
+from flowrt_kernels.simd.compiler.integers import ByteVector, add_bfloat16_products
 from flowrt_kernels.simd.compiler.kernel import inline, noinline
 from flowrt_kernels.simd.compiler.language import (
     LANES,
     LINE,
+    AnyFloats,
     Floats,
     Vector,
     Vectors,
@@ -107,22 +110,21 @@ class _Product(NamedTuple):
 
     a: Floats
     a_stride: int
-    panel: Floats
+    panel: AnyFloats
     c: Floats
     c_stride: int
     depth: int
     width: int
     epilogue: Epilogue
-    pace: int  # How far the prefetch moves in each step of the depth.
     cold: bool
     near: bool
 
 
-@noinline
+@inline
 def multiply_panel(
     a: Floats,
     a_stride: int,
-    panel: Floats,
+    panel: AnyFloats,
     c: Floats,
     c_stride: int,
     rows: int,
@@ -132,35 +134,59 @@ def multiply_panel(
     gap: int = 0,
     cold: bool = False,
     near: bool = False,
+    paired: bool = False,
 ) -> None:
     """`C[rows, width] = epilogue(A[rows, depth] @ panel)`, where `width <= PANEL`.
 
-    Meanwhile it prefetches the next panel, which starts `gap` floats after the end of this one.
+    Meanwhile it prefetches the next panel, which starts `gap` items after the end of this one.
     It prefetches A too if that is `cold`, not yet in this core's cache, and C unless it is `near`.
     """
+    product = _Product(a, a_stride, panel, c, c_stride, depth, width, epilogue, cold, near)
+    if paired:
+        _multiply_paired(product, rows, panel + depth * PANEL + gap)
+    else:
+        _multiply_plain(product, rows, panel + depth * PANEL + gap)
+
+
+@noinline
+def _multiply_paired(product: _Product, rows: int, ahead: AnyFloats) -> None:
+    _multiply_tiles(product, rows, ahead, True)
+
+
+@noinline
+def _multiply_plain(product: _Product, rows: int, ahead: AnyFloats) -> None:
+    _multiply_tiles(product, rows, ahead, False)
+
+
+@inline
+def _multiply_tiles(product: _Product, rows: int, ahead: AnyFloats, paired: bool) -> None:
     if rows <= 0:
         return
+    _, a_stride, _, c, c_stride, depth, width, epilogue, _, _ = product
     tiles = -(-rows // (SHORT_TILE if has_cache_conflicts(a_stride) else TILE_ROWS))
-    pace = -(-PANEL // tiles)
-    product = _Product(a, a_stride, panel, c, c_stride, depth, width, epilogue, pace, cold, near)
-    ahead = panel + depth * PANEL + gap
+    pace = -(-PANEL // tiles)  # How far the prefetch moves in each step of the depth.
     # Even heights: 13 rows go faster as 5 + 4 + 4 than as 6 + 6 + 1.
     short, tall_tiles = rows // tiles, rows % tiles
     row = 0
     for tile in range(tiles):
         height = short + (tile < tall_tiles)
         if TILE_ROWS > 6 and height > 6:
-            _multiply_one_of_six(6, height, row, product, ahead)
+            _multiply_one_of_six(6, height, (row, ahead, pace, paired), product)
         else:
-            _multiply_one_of_six(0, height, row, product, ahead)
+            _multiply_one_of_six(0, height, (row, ahead, pace, paired), product)
         activate_late(c + row * c_stride, c_stride, height, width, epilogue.activation)
         row += height
         ahead += depth * pace
 
 
+_Tile = tuple[int, AnyFloats, int, bool]
+"""Its first row, where it prefetches and at what pace, and whether its items are paired."""
+
+
 @inline
-def _multiply_tile(height: int, row: int, product: _Product, ahead: Floats) -> None:
-    a, a_stride, b, c, c_stride, depth, width, epilogue, pace, cold, near = product
+def _multiply_tile(height: int, tile: _Tile, product: _Product) -> None:
+    a, a_stride, b, c, c_stride, depth, width, epilogue, cold, near = product
+    row, ahead, pace, paired = tile
     a, c, epilogue = a + row * a_stride, c + row * c_stride, shifted(epilogue, row, 0)
     sums = stack(_SUMS)
     for i in range(2 * height):
@@ -176,18 +202,18 @@ def _multiply_tile(height: int, row: int, product: _Product, ahead: Floats) -> N
             for k in range(_PREFETCH_EVERY, _UNROLL, _PREFETCH_EVERY):
                 prefetch(ahead + k * pace)
             if cold:  # Four turns use a line of each row, and fetch one for each row below.
-                turn = address_of(b) // (4 * _UNROLL * PANEL) % 4
+                turn = address_of(b) // (address_of(b + _UNROLL * PANEL) - address_of(b)) % 4
                 for part in range(-(-height // 4)):
                     prefetch(rows[0] + (height + turn + 4 * part) * a_stride)
         # Written out, because LLVM will not unroll a loop this long.
-        rows = _step(height, rows, 0, a_stride, b, sums)
-        rows = _step(height, rows, 1, a_stride, b, sums)
-        rows = _step(height, rows, 2, a_stride, b, sums)
-        rows = _step(height, rows, 3, a_stride, b, sums)
+        rows = _step(height, rows, 0, a_stride, b, sums, paired)
+        rows = _step(height, rows, 1, a_stride, b, sums, paired)
+        rows = _step(height, rows, 2, a_stride, b, sums, paired)
+        rows = _step(height, rows, 3, a_stride, b, sums, paired)
         rows = rows[0] + _UNROLL, rows[1] + _UNROLL, rows[2] + _UNROLL, rows[3] + _UNROLL
         b, ahead = b + _UNROLL * PANEL, ahead + _UNROLL * pace
     for k in range(depth % _UNROLL):
-        add_products(height, rows[0] + k, a_stride, b + k * PANEL, sums)
+        add_products(height, rows[0] + k, a_stride, b + k * PANEL, sums, paired)
     finish_tile(sums, c, c_stride, height, width, epilogue)
 
 
@@ -207,19 +233,21 @@ _Rows = tuple[Floats, Floats, Floats, Floats]
 
 
 @inline
-def _step(height: int, rows: _Rows, k: int, stride: int, b: Floats, sums: Vectors) -> _Rows:
+def _step(
+    height: int, rows: _Rows, k: int, stride: int, b: AnyFloats, sums: Vectors, paired: bool
+) -> _Rows:
     """As `add_products`, with the order and the addressing pinned."""
     left, right = next_row(b + k * PANEL)
     return (
-        _add_three(height, rows[0], k, stride, left, right, sums),
-        _add_three(height - 3, rows[1], k, stride, left, right, sums + 6),
-        _add_three(height - 6, rows[2], k, stride, left, right, sums + 12),
-        _add_three(height - 9, rows[3], k, stride, left, right, sums + 18),
+        _add_three(height, rows[0], k, stride, left, right, sums, paired),
+        _add_three(height - 3, rows[1], k, stride, left, right, sums + 6, paired),
+        _add_three(height - 6, rows[2], k, stride, left, right, sums + 12, paired),
+        _add_three(height - 9, rows[3], k, stride, left, right, sums + 18, paired),
     )
 
 
 @inline
-def next_row(panel: Floats) -> tuple[Vector, Vector]:
+def next_row(panel: AnyFloats) -> tuple[Vector, Vector]:
     """One row of a panel that is being read straight through."""
     if LANES == 16:
         prefetch_near(panel + _LEAD)
@@ -229,19 +257,32 @@ def next_row(panel: Floats) -> tuple[Vector, Vector]:
 
 @inline
 def _add_three(
-    height: int, a: Floats, k: int, stride: int, left: Vector, right: Vector, sums: Vectors
+    height: int,
+    a: Floats,
+    k: int,
+    stride: int,
+    left: Vector,
+    right: Vector,
+    sums: Vectors,
+    paired: bool,
 ) -> Floats:
     """Add the products of up to three rows, and return `a` for the next step to pin again."""
     if height <= 0:
         return a
     a = pinned(a)
-    _add_column(min(height, 3), a, k, stride, left, right, sums)
+    _add_column(min(height, 3), a, k, stride, left, right, sums, paired)
     return a
 
 
 @inline
 def multiply_panels(
-    a: Floats, panels: Floats, c: Floats, depth: int, width: int, epilogue: Epilogue
+    a: Floats,
+    panels: AnyFloats,
+    c: Floats,
+    depth: int,
+    width: int,
+    epilogue: Epilogue,
+    paired: bool = False,
 ) -> None:
     """One row of A times up to `STREAMS` panels side by side, which have `width` columns in all."""
     sums, part = stack(_SUMS), stack(_SUMS)
@@ -253,7 +294,8 @@ def multiply_panels(
             part[i] = splat(0.0)
         for k in range(start, min(start + LONGEST_SUM, depth)):
             for i in range(STREAMS):  # Streams past the last panel repeat it.
-                add_products(1, a + k, 0, panels + (min(i, last) * depth + k) * PANEL, part + 2 * i)
+                b = panels + (min(i, last) * depth + k) * PANEL
+                add_products(1, a + k, 0, b, part + 2 * i, paired)
         for i in range(2 * STREAMS):
             sums[i] += part[i]
     for i in range(STREAMS):
@@ -266,20 +308,36 @@ def multiply_panels(
 
 
 @inline
-def add_products(height: int, a: Floats, stride: int, b: Floats, sums: Vectors) -> None:
+def add_products(
+    height: int, a: Floats, stride: int, b: AnyFloats, sums: Vectors, paired: bool = False
+) -> None:
     """Add one column of A times one row of a panel. A row of the tile is two of the sums."""
     left, right = next_row(b)
-    _add_column(height, a, 0, stride, left, right, sums)
+    _add_column(height, a, 0, stride, left, right, sums, paired)
 
 
 @inline
 def _add_column(
-    height: int, a: Floats, k: int, stride: int, left: Vector, right: Vector, sums: Vectors
+    height: int,
+    a: Floats,
+    k: int,
+    stride: int,
+    left: Vector,
+    right: Vector,
+    sums: Vectors,
+    paired: bool,
 ) -> None:
     for row in range(height):
         value = a[k + row * stride]
-        sums[2 * row] = fma(value, left, sums[2 * row])
-        sums[2 * row + 1] = fma(value, right, sums[2 * row + 1])
+        sums[2 * row] = multiply_add(value, left, sums[2 * row], paired)
+        sums[2 * row + 1] = multiply_add(value, right, sums[2 * row + 1], paired)
+
+
+@inline
+def multiply_add(a: float, b: Vector, sums: Vector, paired: bool) -> Vector:
+    if paired:
+        return add_bfloat16_products(sums, ByteVector(splat(a)), ByteVector(b))
+    return fma(a, b, sums)
 
 
 @inline
@@ -326,19 +384,17 @@ def _add_rows(sums: Vectors, terms: Floats, stride: int, height: int, width: int
 
 
 @inline
-def _multiply_one_of_six(
-    above: int, height: int, row: int, product: _Product, ahead: Floats
-) -> None:
+def _multiply_one_of_six(above: int, height: int, tile: _Tile, product: _Product) -> None:
     """Each height has its own code, in which the sums are registers."""
     if height == above + 6:
-        _multiply_tile(above + 6, row, product, ahead)
+        _multiply_tile(above + 6, tile, product)
     elif height == above + 5:
-        _multiply_tile(above + 5, row, product, ahead)
+        _multiply_tile(above + 5, tile, product)
     elif height == above + 4:
-        _multiply_tile(above + 4, row, product, ahead)
+        _multiply_tile(above + 4, tile, product)
     elif height == above + 3:
-        _multiply_tile(above + 3, row, product, ahead)
+        _multiply_tile(above + 3, tile, product)
     elif height == above + 2:
-        _multiply_tile(above + 2, row, product, ahead)
+        _multiply_tile(above + 2, tile, product)
     else:
-        _multiply_tile(above + 1, row, product, ahead)
+        _multiply_tile(above + 1, tile, product)
