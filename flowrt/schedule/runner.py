@@ -1,13 +1,13 @@
 """Where a session's work goes: this process, or a cluster."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, Protocol
 
 from flowrt.errors import InvalidArgument
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.local.runner import LocalRunner
 from flowrt.schedule.local.schedulers import LOCAL_SCHEDULERS
-from flowrt.schedule.serialization import Releasable
+from flowrt.schedule.serialization import PortableModel, Releasable
 from flowrt.schedule.sharding import Shapes, Sharding
 from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import Run, Values
@@ -36,6 +36,21 @@ class Runner(Protocol):
 
     def width(self) -> int:
         """How many batches should be under way at once."""
+
+    def map_tasks(
+        self, model: PortableModel, function: Callable[..., Any], items: Iterable[Any], run: Run
+    ) -> Generator[tuple[Any, Any], None, None]:
+        """Each item with `function(engine, runner, run, item)`, as the calls finish.
+
+        On a cluster each call is a task, which may run more than once, even at the same time.
+        Closing the generator cancels the calls that are left.
+        """
+
+    def runs_tasks_remotely(self, executable: Executable) -> bool:
+        """Whether `map_tasks` calls its function on workers, and not in this process."""
+
+    def ask_workers(self, question: Callable[[], Any], run: Run) -> dict[str, Any]:
+        """What `question()` returns or raises on each worker that responds, by address."""
 
     def keep_on_workers(self, name: str, value: Releasable) -> bool:
         """Whether the workers that Dask collections go to now have this, as a plugin."""

@@ -36,6 +36,15 @@ class Releasable(Protocol):
         """Free what this has made in the process that unpickled it."""
 
 
+class PortableModel(Protocol):
+    """A session's engine, as the layers below the API see it."""
+
+    token: str
+
+    def open(self) -> Any:
+        """The engine in this process."""
+
+
 def dumps(value: object, set_aside: Callable[[object], object] = lambda _: None) -> bytes:
     """Custom operators and back ends go by value, with all of the user's code that they call.
 

@@ -6,10 +6,11 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from distributed import Client
 
@@ -21,7 +22,7 @@ from flowrt.schedule.cluster.roster import Roster
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.local.runner import LocalRunner
 from flowrt.schedule.overlap import MAX_WIDTH, overlapped
-from flowrt.schedule.serialization import Releasable
+from flowrt.schedule.serialization import PortableModel, Releasable
 from flowrt.schedule.sharding import (
     Shapes,
     Sharding,
@@ -98,6 +99,23 @@ class ClusterRunner:
             return 1
         with self._connected() as dispatcher:
             return max(_QUEUED, sum(m.threads + _QUEUED for m in dispatcher.roster.members()))
+
+    def map_tasks(
+        self, model: PortableModel, function: Callable[..., Any], items: Iterable[Any], run: Run
+    ) -> Generator[tuple[Any, Any], None, None]:
+        engine = model.open()
+        for item in items:
+            yield item, function(engine, self, run, item)
+
+    def runs_tasks_remotely(self, executable: Executable) -> bool:
+        return False
+
+    def ask_workers(self, question: Callable[[], Any], run: Run) -> dict[str, Any]:
+        with self._connected() as dispatcher:
+            check = run.context.check_stopped
+            dispatcher.roster.wait_for_one(check)
+            workers = [member.address for member in dispatcher.roster.members()]
+            return dispatcher.connection.ask_workers(question, workers, check)
 
     def keep_on_workers(self, name: str, value: Releasable) -> bool:
         """Put the value on every worker, if this is the cluster that Dask collections go to."""

@@ -1,13 +1,14 @@
 """Run in this process: whole, in batch shards or as parallel branches, whichever is quickest."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 from flowrt.partition.batching.proof import SeparateRows
 from flowrt.schedule.costs import TASK_SECONDS, Estimate, side_by_side
 from flowrt.schedule.executable import Executable
-from flowrt.schedule.serialization import Releasable
+from flowrt.schedule.serialization import PortableModel, Releasable
 from flowrt.schedule.sharding import (
     Shapes,
     Sharding,
@@ -69,6 +70,22 @@ class LocalRunner:
     def width(self) -> int:
         """One batch already fills the threads."""
         return 1
+
+    def map_tasks(
+        self, model: PortableModel, function: Callable[..., Any], items: Iterable[Any], run: Run
+    ) -> Generator[tuple[Any, Any], None, None]:
+        engine = model.open()
+        for item in items:
+            yield item, function(engine, self, run, item)
+
+    def runs_tasks_remotely(self, executable: Executable) -> bool:
+        return False
+
+    def ask_workers(self, question: Callable[[], Any], run: Run) -> dict[str, Any]:
+        try:
+            return {"": question()}
+        except Exception as error:
+            return {"": error}
 
     def keep_on_workers(self, name: str, value: Releasable) -> bool:
         return False
