@@ -29,8 +29,8 @@ from flowrt_kernels.simd.kernels.quantized.tile import (
 from flowrt_kernels.simd.runtime.tape import Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import View
 
-# A block of patches is multiplied by every panel, so it should fit a quarter of a 512 KiB L2 cache.
-_BLOCK_BYTES = 131_072
+# A block of patches is multiplied by every panel, so it had best fit half of a 32 KiB L1 cache.
+_BLOCK_BYTES = 16_384
 _LEAST_BLOCK, _MOST_BLOCK = 60, 192
 _ENOUGH_JOBS = 48
 
