@@ -153,6 +153,7 @@ def deliver(
     for name, result, target in zip(names, results, targets, strict=True):
         if (
             target is not None
+            and result is not target._value
             and target.is_tensor()
             and describe(result) != describe(target._value)
         ):

@@ -19,6 +19,7 @@ from flowrt_kernels.simd.compiler.language import (
     Float16s,
     Floats,
     Ints,
+    address_of,
     lane,
     load,
     splat,
@@ -34,8 +35,9 @@ from flowrt_kernels.simd.kernels.decoding.cache import (
     carry_rows,
     convert_rows,
     present_rows,
+    stored_rows,
 )
-from flowrt_kernels.simd.kernels.decoding.rows import add_values, score_keys
+from flowrt_kernels.simd.kernels.decoding.rows import multiply_rows
 from flowrt_kernels.simd.kernels.movement.copy import contiguous, with_dense_rows
 from flowrt_kernels.simd.kernels.pointwise.functions import exp_of_negative, tanh
 from flowrt_kernels.simd.kernels.products.attention import even_part, multiply_packed, pack_matrix
@@ -51,10 +53,11 @@ from flowrt_kernels.simd.runtime.view import View
 _FEW_ROWS = 12
 # A block is short, so that a causal mask hides little of what it computes.
 _BLOCK_ROWS = 96
-# Keys at a time. Those that are read in place stay in the L1 cache, and panels in the L2.
-_SPAN, _PACKED_SPAN = 64, 256
-# Keys are divided into parts until a sample has this many jobs.
-_JOBS = 16
+# Keys at a time. They, their values and a block's scores stay in the L2 cache.
+_SPAN = 256
+_PITCH = odd_lines(_SPAN)
+# Keys are divided into parts until a sample has this many jobs, or a part has only so many keys.
+_JOBS, _LEAST_PART = 16, 64
 
 # Where a row's peak starts. From minus infinity, a span that is all masked would give NaN.
 _LOWEST = float(np.finfo(np.float32).min)
@@ -89,8 +92,7 @@ class _Plan(NamedTuple):
     height: int
     blocks: int
     parts: int
-    span: int
-    pitch: int  # Of the scores.
+    least_part: int
     sum_pitch: int  # A row of sums is `width` weighted values, the peak, and the total weight.
 
 
@@ -127,8 +129,8 @@ def cached_attention(
             carry(tape, cache, extents)
     sums = tape.empty((batch * plan.heads, plan.parts, plan.rows, plan.sum_pitch))
     widest = max(depth, plan.width)
-    panels = max(packed_size(depth, plan.span), packed_size(plan.span, plan.width))
-    floats = plan.height * (plan.pitch + round_up(depth, LINE)) + panels + plan.span * widest
+    panels = max(packed_size(depth, _SPAN), packed_size(_SPAN, plan.width))
+    floats = plan.height * (_PITCH + round_up(depth, LINE)) + panels + _SPAN * widest
     left, right = (MAX_BYTES if n < 0 else min(n, MAX_BYTES) for n in scoring[2:4])
     seen = max(TYPICAL_LENGTH, queries)
     tape.call(
@@ -149,13 +151,13 @@ def cached_attention(
 
 def _plan(heads: int, group: int, queries: int, depth: int, width: int) -> _Plan:
     rows = group * queries
-    height, span = max(rows, 1), _SPAN
+    height, least_part = max(rows, 1), _LEAST_PART
     if rows > _FEW_ROWS:
-        height, span = even_part(rows, _BLOCK_ROWS, TILE_ROWS), _PACKED_SPAN
+        height, least_part = even_part(rows, _BLOCK_ROWS, TILE_ROWS), _SPAN
     blocks = -(-rows // height)
     parts = -(-_JOBS // max(1, heads * blocks))
-    pitches = odd_lines(span), round_up(width + 2, LINE)
-    return _Plan(heads, group, rows, depth, width, height, blocks, parts, span, *pitches)
+    pitch = round_up(width + 2, LINE)
+    return _Plan(heads, group, rows, depth, width, height, blocks, parts, least_part, pitch)
 
 
 def _bias(
@@ -190,8 +192,8 @@ def _attend(
     scratch: Scratch,
 ) -> None:
     """A job is one key head's block of rows, with one part of the keys."""
-    scores = Matrix(thread_scratch(scratch, thread), plan.pitch, 1)
-    query = Matrix(scores.start + plan.height * plan.pitch, -(-plan.depth // LINE) * LINE, 1)
+    scores = Matrix(thread_scratch(scratch, thread), _PITCH, 1)
+    query = Matrix(scores.start + plan.height * _PITCH, -(-plan.depth // LINE) * LINE, 1)
     room = query.start + plan.height * query.row_stride
     for job in range(lo, hi):
         head, part = job // (plan.parts * plan.blocks), job % plan.parts
@@ -200,7 +202,7 @@ def _attend(
         start, length = extents[2 * sample], extents[2 * sample + 1]
         low = _visible(scoring, start + row // plan.group, length)[0]
         high = _visible(scoring, start + (row + rows - 1) // plan.group, length)[1]
-        share = max(plan.span, -(-(high - low) // (plan.parts * LANES)) * LANES)
+        share = max(plan.least_part, -(-(high - low) // (plan.parts * LANES)) * LANES)
         begin, end = low + part * share, min(high, low + (part + 1) * share)
         if plan.blocks == 1:
             for cache in (keys, values):
@@ -215,11 +217,12 @@ def _attend(
                 _row(sums, i)[plan.width + 1] = 0.0
                 source = q + _offset(q_strides, plan, head, row + i)
                 _add_scaled(source, scoring.scale, _row(query, i), plan.depth, False)
-        for first in range(begin, end, plan.span):
-            count = min(plan.span, end - first)
+        for first in range(begin, end, _SPAN):
+            count = min(_SPAN, end - first)
             if plan.blocks == 1:
                 carry_rows(keys, head, start, first, first + count)
-            _multiply(query, rows, keys, head, (first, count), True, scores, plan, room)
+            coming = stored_rows(values, head, first)
+            _multiply(query, rows, keys, head, (first, count), True, scores, plan, room, coming)
             for i in range(rows):
                 seen = _visible(scoring, start + (row + i) // plan.group, length)
                 terms = bias.start
@@ -229,7 +232,8 @@ def _attend(
                 _weigh(line, (first, count), seen, added, scoring, _row(sums, i), plan.width)
             if plan.blocks == 1:
                 carry_rows(values, head, start, first, first + count)
-            _multiply(scores, rows, values, head, (first, count), False, sums, plan, room)
+            coming = stored_rows(keys, head, first + count)
+            _multiply(scores, rows, values, head, (first, count), False, sums, plan, room, coming)
 
 
 @inline
@@ -273,24 +277,21 @@ def _multiply(
     c: Matrix,
     plan: _Plan,
     room: Floats,
+    coming: Bytes,
 ) -> None:
-    """`c = a @ keys.T` or `c += a @ values`, for a span of the cache."""
+    """`c = a @ keys.T` or `c += a @ values`, for a span of the cache. It may prefetch `coming`."""
     first, count = span
     source: Bytes = present_rows(cache, head) + first * cache.strides[2]
     size = plan.depth if are_keys else plan.width
     stride = cache.strides[2] // (2 if cache.is_half else 4)
     if plan.rows <= _FEW_ROWS:
-        for i in range(rows):
-            if are_keys and cache.is_half:
-                score_keys(_row(a, i), Float16s(source), stride, count, size, _row(c, i))
-            elif are_keys:
-                score_keys(_row(a, i), Floats(source), stride, count, size, _row(c, i))
-            elif cache.is_half:
-                add_values(_row(a, i), Float16s(source), stride, count, size, _row(c, i))
-            else:
-                add_values(_row(a, i), Floats(source), stride, count, size, _row(c, i))
+        ahead, sizes = address_of(coming) - address_of(source), (rows, count, size)
+        if cache.is_half:
+            multiply_rows(a, Float16s(source), stride, c, sizes, are_keys, ahead)
+        else:
+            multiply_rows(a, Floats(source), stride, c, sizes, are_keys, ahead)
         return
-    wide, panels = Floats(source), room + plan.span * max(plan.depth, plan.width)
+    wide, panels = Floats(source), room + _SPAN * max(plan.depth, plan.width)
     if cache.is_half:
         convert_rows(Float16s(source), stride, room, count, size)
         wide, stride = room, size

@@ -96,6 +96,13 @@ def past_rows(cache: CacheRows, head: int) -> Bytes:
 
 
 @inline
+def stored_rows(cache: CacheRows, head: int, first: int) -> Bytes:
+    """Where old tokens lie before they are carried."""
+    rows = past_rows(cache, head) if is_carried(cache) else present_rows(cache, head)
+    return rows + first * cache.strides[2]
+
+
+@inline
 def is_carried(cache: CacheRows) -> bool:
     return cache.added >= 0 and address_of(cache.past) != address_of(cache.present)
 
