@@ -144,10 +144,10 @@ def stft(
     if not 0 < length <= samples:
         raise ValueError(f"a frame must have 1 to {samples} samples, got {length}")
     frames = sliding_window_view(signal, length, 1)[:, :: _count(frame_step, "frame_step")]
-    if window is not None:
-        frames = frames * window
+    # In float32 a faint bin often cancels to exactly 0, and a model's `imaginary / real` is NaN.
+    frames = frames * (np.ones(1) if window is None else window.astype(np.float64))
     spectrum = (np.fft.rfft if onesided and np.isrealobj(signal) else np.fft.fft)(frames)
-    return _as_parts(spectrum[..., : length // 2 + 1] if onesided else spectrum)
+    return _as_parts(spectrum[..., : length // 2 + 1] if onesided else spectrum).astype(x.dtype)
 
 
 def _infer_window(call: Call) -> Spec:

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from flowrt.errors import FlowrtError
+from flowrt_kernels.registry import require_operator
 from tests.kernels.ops.nodes import Node, evaluate
 from tests.support import normal
 
@@ -62,3 +63,10 @@ def test_mel_weights(counts, edges):
 def test_refusals(name, inputs, attributes, message):
     with pytest.raises(FlowrtError, match=message):
         evaluate(name, *inputs, **attributes)
+
+
+@pytest.mark.parametrize("window", [None, np.ones(4, np.float32)])
+def test_a_faint_bin_of_an_stft_does_not_cancel_to_zero(window):
+    signal = np.float32([[1, 1, 2**-30, 0]])
+    spectrum = require_operator("STFT").kernel(signal, np.array(1), window, np.array(4))
+    assert (spectrum.dtype, spectrum[0, 0, 2, 0]) == (np.float32, 2**-30)
