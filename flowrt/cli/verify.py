@@ -13,7 +13,7 @@ from flowrt.cli.inputs import complete_inputs
 from flowrt.cli.output import print_json, print_table, say
 from flowrt.errors import InvalidArgument
 from flowrt.formats.load import as_onnx_file
-from flowrt.observe.compare import MATCH_TOLERANCE
+from flowrt.observe.compare import MATCH_TOLERANCE, cosine, largest_error
 from flowrt.observe.verify import diagnosis, runners
 
 
@@ -45,7 +45,7 @@ def verify(
     inputs: flags.Inputs = None,
     against: Annotated[
         Reference | None,
-        Option(help="What to compare with. By default numpy, or cpu for another --device."),
+        Option(help="What to compare with. By default numpy, or cpu with --device or --precision."),
     ] = None,
     tolerance: Annotated[
         float, Option(help="The difference allowed, as a share of a tensor's largest value.")
@@ -55,10 +55,15 @@ def verify(
     shared: flags.SessionFlags,
     json: flags.Json = False,
 ) -> None:
-    """Find the first tensor at which two ways of running a model disagree."""
+    """Find the first tensor at which two ways of running a model disagree.
+
+    With --precision, report what it costs in accuracy against float32.
+    """
     if not 0 <= tolerance < math.inf:
         raise InvalidArgument(f"--tolerance must be a finite number from 0 up, got {tolerance}")
-    against = against or (Reference.NUMPY if shared.device.startswith("cpu") else Reference.CPU)
+    is_exact = shared.precision == "float32"
+    is_plain = is_exact and shared.device.startswith("cpu")
+    against = against or (Reference.NUMPY if is_plain else Reference.CPU)
     with shared.open(model) as session, ExitStack() as stack:
         feeds = complete_inputs(session, inputs, dims)
         oracle = runners.NumpyRunner(session._engine.model, *session._engine.feeds.check(feeds))
@@ -70,6 +75,11 @@ def verify(
             onnx_file = stack.enter_context(as_onnx_file(oracle.model.path))
             reference = runners.OnnxruntimeRunner(onnx_file, feeds)
         subject = runners.SessionRunner(session, feeds)
+        if not is_exact:
+            names = [*oracle.model.outputs]
+            results = subject.compute(names), reference.compute(names)
+            _report_cost(*results, shared.precision, against, json)
+            return
         verdict = diagnosis.verify(subject, reference, oracle, tolerance)
     if json:
         settings = {"match": verdict.cause is None, "against": against, "tolerance": tolerance}
@@ -79,6 +89,26 @@ def verify(
         _print_cause(verdict, tolerance)
     if verdict.cause is not None:
         raise Exit(1)
+
+
+def _report_cost(
+    actual: runners.Values, expected: runners.Values, precision: str, against: Reference, json: bool
+) -> None:
+    errors = {name: largest_error(actual[name], value) for name, value in expected.items()}
+    cosines = {name: cosine(actual[name], value) for name, value in expected.items()}
+    if json:
+        found = {"errors": _without_infinities(errors), "cosines": cosines}
+        print_json({"precision": precision, "against": against} | found)
+        return
+    rows = [
+        (name, f"{errors[name]:.1e}", "-" if cosines[name] is None else f"{cosines[name]:.6f}")
+        for name in sorted(errors, key=lambda name: -errors[name])[:_MOST_ROWS]
+    ]
+    title = f"{precision} against float32 on {_DESCRIPTIONS[against]}"
+    print_table(title, ("output", ">error", ">cosine"), rows)
+    say("An error is the largest difference, as a share of the output's largest value.")
+    if math.inf in errors.values():
+        say("It is inf where shapes, whole numbers or the places of NaN and infinity differ.")
 
 
 def _without_infinities(data: Any) -> Any:

@@ -39,6 +39,18 @@ def largest_error(actual: Value, reference: Value) -> float:
     return difference / scale if scale else math.inf if difference else 0.0
 
 
+def cosine(actual: Value, reference: Value) -> float | None:
+    """The cosine of the angle between two float tensors of one shape. None if they have none."""
+    if not (isinstance(actual, np.ndarray) and isinstance(reference, np.ndarray)):
+        return None
+    if actual.shape != reference.shape or "float" not in reference.dtype.name:
+        return None
+    got, wanted = actual.astype(np.float64).ravel(), reference.astype(np.float64).ravel()
+    with np.errstate(all="ignore"):
+        found = float(got @ wanted / (np.linalg.norm(got) * np.linalg.norm(wanted)))
+    return found if math.isfinite(found) else None
+
+
 def worst_element(actual: Value, reference: Value) -> str:
     """Where two values that do not match are furthest apart, in words."""
     arrays = isinstance(actual, np.ndarray) and isinstance(reference, np.ndarray)

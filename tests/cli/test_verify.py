@@ -9,6 +9,7 @@ from flowrt.backends.cpu.lowerings import registry
 from flowrt.backends.cpu.rewrites import fusions
 from flowrt.passes import bypass, pipeline, rule
 from flowrt.passes.rules import epilogues
+from flowrt_kernels.ops.internal.int8_linear import int8_linear
 from flowrt_kernels.registry import Operator
 from tests.observe.models import layers
 from tests.support import normal, parse
@@ -141,3 +142,23 @@ def test_external_weights_reach_onnxruntime(flowrt_command, tmp_path):
 )
 def test_the_real_models_pass(flowrt_command, model_path, name, against):
     assert flowrt_command("verify", model_path(name), "--against", against).code == 0
+
+
+@pytest.mark.parametrize("against", ["", "--against=numpy", "--against=onnxruntime"])
+def test_a_lower_precision_is_measured_and_does_not_fail(flowrt_command, tmp_path, against):
+    x, w = normal(9, 128), normal(128, 128, seed=1)
+    body = "y = MatMul(x, w)\n size = Shape(y)"
+    model = parse(f"g (float[N,128] x) => (float[] y, int64[] size) {{ {body} }}", w=w)
+    onnx.save(model, tmp_path / "m.onnx")
+    np.save(tmp_path / "x.npy", x)
+    command = "verify", "m.onnx", "--precision=int8", "-i", "x=x.npy", *against.split()
+    result = flowrt_command(*command, "--json")
+    found, y, exact = json.loads(result.out), int8_linear(x, w), x @ w
+    error = abs(y - exact).max() / abs(exact).max()
+    distance = 1 - (y * exact).sum(dtype=float) / np.sqrt((y**2.0).sum() * (exact**2.0).sum())
+    assert result.code == 0
+    assert found["errors"] == {"y": pytest.approx(error, rel=1e-3), "size": 0}
+    assert found["cosines"] == {"y": pytest.approx(1 - distance, abs=1e-6), "size": None}
+    text = flowrt_command(*command)
+    assert text.code == 0
+    assert f"{error:.1e}" in text.out
