@@ -20,6 +20,10 @@ WEIGHTS = {
     "r4": normal(2, 24, 6),
     "r3": normal(2, 24, 8),
     "b": normal(2, 48),
+    "qw": RNG.integers(-128, 128, (2, 40, 24), np.int8),
+    "qr": RNG.integers(-128, 128, (2, 6, 24), np.int8),
+    "qs": np.float32([0.002, 0.003]),
+    "qz": np.int8([0, 3]),
     "pads": [0, 1, 50, 2, 0, 3],
     "image": [-1, 8, 5, 3],
     "axes": [1],
@@ -33,7 +37,9 @@ DYNAMIC = "q, s, z = DynamicQuantizeLinear(x)\n"
 BLOCKS = "y = com.microsoft.MatMulNBits<K=40, N=9, block_size=16>(x, nibbles, block_scales"
 WARP = "i = Reshape(x, image)\n p = Reshape(x, points)\n"
 BOTH_WAYS = 'direction="bidirectional"'
+QUANTIZED_LSTM = 'y, h = com.microsoft.DynamicQuantizeLSTM<{}>(x,qw,qr,b,"","","","",qs,qz,qs,qz)'
 NATIVE = [
+    QUANTIZED_LSTM.format(BOTH_WAYS),
     DYNAMIC + "y = MatMulInteger(q, codes, z, zeros)",
     DYNAMIC + "p = MatMulInteger(q, codes, z)\n c = Cast<to=1>(p)\n f = Mul(s, scales)\n"
     "m = Mul(f, c)\n a = Add(m, bias)\n y = Relu(a)",
@@ -59,6 +65,7 @@ NATIVE = [
     WARP + 'y = GridSample<align_corners=1, padding_mode="border">(i, p)',
 ]
 PLAIN = [
+    QUANTIZED_LSTM.format(f"clip=0.5, {BOTH_WAYS}"),
     WARP + 'y = GridSample<padding_mode="reflection">(i, p)',
     f"y = LSTM<hidden_size=6, clip=0.5, {BOTH_WAYS}>(x, w, r4, b)",
     f'y = GRU<hidden_size=8, activations=["Tanh","Tanh","Tanh","Tanh"], {BOTH_WAYS}>(x, w, r3)',

@@ -3,8 +3,10 @@ from functools import partial
 import numpy as np
 import pytest
 
+from flowrt_kernels.ops.microsoft.recurrent import dynamic_quantize_lstm
 from flowrt_kernels.ops.recurrent.cells import gru, lstm, rnn
 from flowrt_kernels.simd.kernels.products import recurrent
+from flowrt_kernels.simd.kernels.products.integer_lstm import integer_lstm, pack_integer_layer
 from flowrt_kernels.simd.runtime.recording import KernelError
 
 TWINS = {
@@ -62,3 +64,27 @@ def test_what_is_not_finite_stays_in_its_sequence(run, rng, kind, spoiler):
 def test_a_length_outside_the_sequence_is_refused(run, rng, length):
     with pytest.raises(KernelError, match="between 0 and 3"):
         check(run, rng, recurrent.LSTM, "forward", 3, 2, 4, 4, np.int32([3, length]))
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+@pytest.mark.parametrize("direction", DIRECTIONS)
+def test_a_quantized_lstm_equals_its_twin(run, rng, direction, dtype):
+    count = len(DIRECTIONS[direction])
+    sizes = [(0, 2, 3, 4), (3, 0, 3, 4), (4, 1, 40, 64), (3, 14, 5, 7), (2, 3, 70, 33)]
+    for steps, batch, width, n in sizes * 2:
+        x, bias = rng.standard_normal((steps, batch, width), "f"), rng.random((count, 8 * n), "f")
+        w, r = (rng.integers(0, 256, (count, k, 4 * n), np.uint8).view(dtype) for k in (width, n))
+        shape, parameters = (count, 4 * n)[: rng.integers(1, 3)], []
+        for _ in "wr":
+            zero = rng.integers(0, 9, shape) * rng.integers(2) + 128 * (dtype == np.uint8)
+            parameters += rng.random(shape, "f") / 400, zero.astype(dtype)
+        lengths = rng.integers(0, steps + 1, batch, np.int32) if rng.integers(2) else None
+        initial = [rng.random((count, batch, n), "f") if rng.integers(2) else None for _ in "hc"]
+        layer = pack_integer_layer(DIRECTIONS[direction], w, r, bias, *parameters)
+        inputs = x, w, r, bias, lengths, *initial, None, *parameters
+        expected = dynamic_quantize_lstm(*inputs, direction=direction)(*inputs)
+        actual = run(integer_lstm, x, layer, lengths, initial)
+        for got, wanted in zip(actual, expected, strict=True):
+            # A state that differs in its last bit may round to the next code, but seldom does.
+            np.testing.assert_allclose(got, wanted, atol=2e-3)
+            assert (abs(got - wanted) > 1e-5).sum() <= got.size / 4

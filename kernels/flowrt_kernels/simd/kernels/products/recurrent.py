@@ -85,8 +85,8 @@ def recur(
         raise ValueError(f"X must have rank 3, got {x}")
     (steps, batch), directions, hidden = x.shape[:2], len(layer.backwards), layer.hidden
     shape = (directions, batch, hidden)
-    given = [_checked(tape, "an initial state", part, shape) for part in initial]
-    lengths = _checked(tape, "sequence_lens", lengths, (batch,))
+    given = [checked(tape, "an initial state", part, shape) for part in initial]
+    lengths = checked(tape, "sequence_lens", lengths, (batch,))
     projected = matmul(tape, x, layer.input_weights, bias=tape.constant(layer.input_bias))
     projected = as_rows(tape, projected)
     # Exporters join the directions along the last axis next, which this order makes free.
@@ -120,7 +120,7 @@ def recur(
     return [y, h[steps % 2], c] if c else [y, h[steps % 2]]
 
 
-def _checked(tape: Tape, name: str, x: View | None, shape: Shape) -> View | None:
+def checked(tape: Tape, name: str, x: View | None, shape: Shape) -> View | None:
     if x is not None and x.shape != shape:
         raise ValueError(f"{name} must have shape {list(shape)}, got {list(x.shape)}")
     return x and contiguous(tape, x)
@@ -167,7 +167,7 @@ def _begin(
             return True
         for part in range(2 if state[1] else 1):  # A sequence of length 0 has no state.
             is_given = bool(initial[part]) and (length > 0 or steps == 0)
-            _copy_row(initial[part] + at if is_given else Floats(0), state[part] + at, hidden)
+            copy_row(initial[part] + at if is_given else Floats(0), state[part] + at, hidden)
     return False
 
 
@@ -237,12 +237,12 @@ def _step(
     for row in range(rows):
         cell, result = row * n + unit, y + row * directions * n + unit
         if lengths and t >= lengths[first + row]:
-            _copy_row(h + cell, new_h + cell, count)
-            _copy_row(Floats(0), result, count)
+            copy_row(h + cell, new_h + cell, count)
+            copy_row(Floats(0), result, count)
             continue
-        both = _Gates(x + row * x_stride + unit, n, products + row * pitch + unit, span, count)
-        _update(kind, both, bias + direction * n + unit, h + cell, new_h + cell, c + cell)
-        _copy_row(new_h + cell, result, count)
+        both = Gates(x + row * x_stride + unit, n, products + row * pitch + unit, span, count)
+        update(kind, both, bias + direction * n + unit, h + cell, new_h + cell, c + cell)
+        copy_row(new_h + cell, result, count)
 
 
 @noinline
@@ -263,7 +263,7 @@ def _multiply(
             multiply_panels(a + row * depth, panels + at * depth, target, depth, width, plain())
 
 
-class _Gates(NamedTuple):
+class Gates(NamedTuple):
     """One sample's two products, how far apart the gates lie in each, and the units to update."""
 
     of_input: Floats
@@ -274,22 +274,22 @@ class _Gates(NamedTuple):
 
 
 @inline
-def _of_input(gates: _Gates, gate: int, at: int) -> Vector:
+def _of_input(gates: Gates, gate: int, at: int) -> Vector:
     return load_pair(gates.of_input + gate * gates.hidden + at, gates.units - at)
 
 
 @inline
-def _of_state(gates: _Gates, gate: int, at: int) -> Vector:
-    return load_pair(gates.of_state + gate * gates.span + at)
+def _of_state(gates: Gates, gate: int, at: int) -> Vector:
+    return load_pair(gates.of_state + gate * gates.span + at, gates.units - at)
 
 
 @inline
-def _both(gates: _Gates, gate: int, at: int) -> Vector:
+def _both(gates: Gates, gate: int, at: int) -> Vector:
     return _of_input(gates, gate, at) + _of_state(gates, gate, at)
 
 
 @inline
-def _update(kind: int, gates: _Gates, bias: Floats, h: Floats, new_h: Floats, c: Floats) -> None:
+def update(kind: int, gates: Gates, bias: Floats, h: Floats, new_h: Floats, c: Floats) -> None:
     for at in range(0, gates.units, PANEL):
         count = gates.units - at
         if kind == RNN:
@@ -316,7 +316,7 @@ def _reset(of_input: Floats, of_state: Floats, h: Floats, result: Floats, hidden
 
 
 @inline
-def _copy_row(source: Floats, target: Floats, count: int) -> None:
+def copy_row(source: Floats, target: Floats, count: int) -> None:
     """A null source is zeros."""
     for at in range(0, count, LANES):
         store(target + at, load(source + at, count - at) if source else splat(0.0), count - at)
