@@ -7,7 +7,7 @@ import math
 import uuid
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -122,14 +122,15 @@ class Weight:
 
         The length of each but the last is a multiple of `multiple`.
         """
-        if self.load_range is None or self.nbytes <= PIECE_BYTES:
+        if self.nbytes <= PIECE_BYTES:
             yield self.read()
             return
         row = self.size // self.shape[0]
         step = max(PIECE_BYTES // (row * multiple * self.dtype.itemsize), 1) * multiple * row
+        read_all = cache(lambda: self.read().reshape(-1))
+        load = self.load_range or (lambda start, stop: read_all()[start:stop])
         for start in range(0, self.size, step):
-            flat = self.load_range(start, min(start + step, self.size))
-            yield flat.reshape(-1, *self.shape[1:])
+            yield load(start, min(start + step, self.size)).reshape(-1, *self.shape[1:])
 
     @property
     def size(self) -> int:

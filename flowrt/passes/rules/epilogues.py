@@ -25,8 +25,6 @@ _ON_CODES = (QUANTIZED_CONV, QUANTIZED_LINEAR, BLOCK_LINEAR)
 _FUSED_FORM = {"Conv": FUSED_CONV} | {op: op for op in (LINEAR, FUSED_CONV, *_ON_CODES)}
 BIAS, RESIDUAL = 2, 3
 
-# Packing holds a matrix twice for a moment. A larger one is used as it is.
-MOST_PACKED_BYTES = 256 * 2**20
 _MAX = float(np.finfo(FLOAT32).max)
 
 
@@ -34,7 +32,7 @@ _MAX = float(np.finfo(FLOAT32).max)
 def make_linear(graph: Graph, node: Node) -> Proposal:
     """A product with a constant matrix, which can be packed once."""
     weight = graph.constants.get(node.inputs[1])
-    if weight is None or len(weight.shape) != 2 or weight.nbytes > MOST_PACKED_BYTES:
+    if weight is None or len(weight.shape) != 2:
         return None
     if not all_float32(graph, node.inputs):
         return None

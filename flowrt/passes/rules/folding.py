@@ -12,7 +12,7 @@ from flowrt.graph.weights import digest
 from flowrt.passes.matching import is_op
 from flowrt.passes.proposal import Declined, Proposal, Replace, rule
 from flowrt.passes.rules.cleanup import fingerprint
-from flowrt_kernels.dtypes import FLOAT32, STRING, Array
+from flowrt_kernels.dtypes import FLOAT32, STRING, Array, DType
 from flowrt_kernels.specs import Value
 
 # A folded result has at most this many elements, or else no more than its inputs together.
@@ -52,19 +52,7 @@ def fold_constants(graph: Graph, node: Node) -> Proposal:
     sources = [graph.constants[value] for value in node.reads]
     if _can_wait(graph, node):
         spec = graph.spec(node.outputs[0])
-        if is_op(node, *_RESHAPES):
-            reshaped = sources[0].reshaped(spec.static_shape or ())
-            return Replace([node], constants={node.outputs[0]: reshaped})
-        weight = Weight.derived(
-            _recipe(node, 0),
-            lambda *arrays: _evaluate(node, arrays)[0],
-            *sources,
-            dtype=np.dtype(spec.dtype),
-            shape=spec.static_shape or (),
-        )
-        swaps = len(weight.shape) == 2 and tuple(node.attributes.get("perm") or (1, 0)) == (1, 0)
-        if swaps and is_op(node, "Transpose"):
-            weight = replace(weight, transpose_of=sources[0])
+        weight = _lazy_result(node, sources, np.dtype(spec.dtype), spec.static_shape or ())
         return Replace([node], constants={node.outputs[0]: weight})
     try:
         arrays = _evaluate(node, [source.read() for source in sources])
@@ -80,6 +68,30 @@ def fold_constants(graph: Graph, node: Node) -> Proposal:
         if value
     }
     return Replace([node], constants=constants)
+
+
+def _lazy_result(node: Node, sources: list[Weight], dtype: DType, shape: tuple[int, ...]) -> Weight:
+    """It keeps what lets a back end pack a large matrix without a second copy."""
+
+    def compute(*arrays: Array) -> Array:
+        result: Array = _evaluate(node, arrays)[0]
+        return result
+
+    first = sources[0]
+    if is_op(node, *_RESHAPES):
+        return first.reshaped(shape)
+    weight = Weight.derived(_recipe(node, 0), compute, *sources, dtype=dtype, shape=shape)
+    if not weight.steps:  # The chain was too long, and has been computed.
+        return weight
+    if is_op(node, "Transpose") and len(shape) == 2:
+        swaps = tuple(node.attributes.get("perm") or (1, 0)) == (1, 0)
+        return replace(weight, transpose_of=first if swaps else None)
+    if is_op(node, "Cast") and first.transpose_of:
+        cast = _lazy_result(node, [first.transpose_of], dtype, shape[::-1])
+        return replace(weight, transpose_of=cast)
+    if is_op(node, "Cast") and (load := first.load_range):
+        return replace(weight, load_range=lambda start, stop: compute(load(start, stop)))
+    return weight
 
 
 def _recipe(node: Node, output: int) -> str:

@@ -5,11 +5,10 @@ from collections.abc import Callable
 from functools import partial
 
 from flowrt.backends.cpu.lowerings.formulas import fused_activation
+from flowrt.backends.cpu.lowerings.matrices import packed_matrix
 from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
-from flowrt.passes.rules.epilogues import MOST_PACKED_BYTES
-from flowrt_kernels.dtypes import Array
 from flowrt_kernels.simd.kernels.movement.copy import reshape
-from flowrt_kernels.simd.kernels.products import bfloat16, gemm, narrow
+from flowrt_kernels.simd.kernels.products import bfloat16, narrow
 from flowrt_kernels.simd.kernels.products.attention import attention
 from flowrt_kernels.simd.kernels.products.batched import batched_matmul
 from flowrt_kernels.simd.kernels.statistics.norm import layer_norm
@@ -27,7 +26,7 @@ def linear(site: Site) -> Lowered:
 def product(site: Site) -> Lowered:
     site.require_float32()
     weight = site.weight(1)
-    if weight is None or len(weight.shape) != 2 or weight.nbytes > MOST_PACKED_BYTES:
+    if weight is None or len(weight.shape) != 2:
         return Lowered(batched_matmul, site.inputs(0, 1))
     return _packed_product(site, 0, [site.node.inputs[0], "", ""])
 
@@ -36,9 +35,8 @@ def product(site: Site) -> Lowered:
 def general_product(site: Site) -> Lowered:
     node, get = site.node, site.node.attribute
     site.require_float32()
-    weight = site.constant(1, "weights")
+    site.constant(1, "weights")
     site.require(site.rank(0) == site.rank(1) == 2, "its operands are not matrices")
-    site.require(weight.nbytes <= MOST_PACKED_BYTES, "its weights are too large to pack")
     site.require(get("alpha") == get("beta") == 1, "its alpha or beta is not 1")
     site.require(not get("transA"), "it transposes its first operand")
     # The kernel's residual broadcasts as Gemm's C does, while its bias must be a row.
@@ -51,12 +49,7 @@ def _packed_product(site: Site, transposed: int, operands: list[str]) -> Lowered
     depth, columns = weight.shape[:: -1 if transposed else 1]
     paired = site.uses_bfloat16 and bfloat16.pays(depth, columns)
     matmul: Callable[..., View] = partial(bfloat16.matmul, depth=depth) if paired else narrow.matmul
-
-    def pack(w: Array) -> gemm.Packed:
-        w = w.T if transposed else w
-        return gemm.pack(bfloat16.pair_weights(w, 0)) if paired else narrow.pack(w)
-
-    packed = site.packed(weight, ("panels", transposed), pack)
+    packed = packed_matrix(site, weight, bool(transposed), paired)
 
     def launch(tape: Tape, x: View, bias: View | None, residual: View | None) -> View:
         return matmul(tape, x, packed, bias=bias, residual=residual, activation=activation)

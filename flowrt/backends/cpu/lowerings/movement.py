@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from flowrt.backends.cpu.lowerings.concat_in_place import as_channel_concat
+from flowrt.backends.cpu.lowerings.matrices import tied_table
 from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lowering
 from flowrt.backends.cpu.runtime.shape_only import shape_only_array
 from flowrt_kernels.dtypes import FLOAT32, INT64, STRING, Array, DType
@@ -20,6 +21,7 @@ from flowrt_kernels.simd.kernels.movement.concat import concatenate
 from flowrt_kernels.simd.kernels.movement.pad import pad
 from flowrt_kernels.simd.kernels.pointwise import elementwise
 from flowrt_kernels.simd.kernels.pointwise.formula import assemble
+from flowrt_kernels.simd.kernels.products.large import gather_columns
 from flowrt_kernels.simd.kernels.products.storage import LEAST_NARROWED, narrowest
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import Shape, View
@@ -143,6 +145,8 @@ def take(site: Site) -> Lowered:
             lambda tape, x: gather.select(x, axis, int(index)), site.inputs(0), free=True
         )
     site.require_type(INT64, 1)
+    if axis in (0, -2) and (tied := tied_table(site)):
+        return Lowered(lambda tape, indices: gather_columns(tape, tied, indices), site.inputs(1))
     if (table := _narrow_table(site)) is not None:
         widen = assemble([Term("ToFloat", (0,))], [table.dtype])
 

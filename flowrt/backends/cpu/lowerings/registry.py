@@ -75,9 +75,11 @@ class Site:
 
     def packed(self, weight: Weight, name: Hashable, pack: Callable[[Array], Form]) -> Form:
         """A form of a product's float32 weights, made once for the session."""
-        if self.settings.strict_math:
-            return self.weights.form(weight, name, pack)
-        return self.weights.form(weight, name, lambda w: pack(without_subnormals(w)))
+        return self.weights.form(weight, name, lambda w: pack(self.flushed(w)))
+
+    def flushed(self, weights: Array) -> Array:
+        """A product's float32 weights, without subnormal ones unless `strict_math` is set."""
+        return weights if self.settings.strict_math else without_subnormals(weights)
 
     def inputs(self, *indices: int) -> list[str]:
         return [self.node.input(index) for index in indices]

@@ -38,7 +38,7 @@ def gather(tape: Tape, x: View, indices: View, axis: int) -> View:
         (contiguous(tape, x), contiguous(tape, indices), result),
         (size, count, piece, pieces, run),
         work=result.size + pieces,
-        problem=_out_of_range(axis, size),
+        problem=out_of_range(axis, size),
     )
     return result
 
@@ -56,12 +56,12 @@ def gather_elements(tape: Tape, x: View, indices: View, axis: int) -> View:
         (x, indices, result, itemsize, x.shape[axis], x.strides[axis] * itemsize, row),
         (tape.table([number for loop in reversed(outer) for number in loop]), len(outer)),
         work=2 * result.size,
-        problem=_out_of_range(axis, x.shape[axis]),
+        problem=out_of_range(axis, x.shape[axis]),
     )
     return result
 
 
-def _out_of_range(axis: int, size: int) -> str:
+def out_of_range(axis: int, size: int) -> str:
     if not size:
         return f"axis {axis} is empty, so no index is in range"
     return f"indices on axis {axis} must lie in [{-size}, {size - 1}]"
