@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-
-import networkx as nx
+from graphlib import CycleError, TopologicalSorter
 
 from flowrt.errors import InvalidGraph
+from flowrt.graph.lazy_networkx import nx
 from flowrt.graph.node import Node
 from flowrt.graph.weights import Weight
-from flowrt_kernels.locks import after_fork, renew_cached_properties
 from flowrt_kernels.specs import Spec
 
 _NOTHING_KNOWN = Spec()
 _CYCLE_NODES_SHOWN = 12
-
-after_fork(lambda: renew_cached_properties(nx.Graph, nx.DiGraph))
 
 
 class Graph:
@@ -139,13 +137,24 @@ class Graph:
             if not missing.isdisjoint(node.reads):
                 break
             missing.difference_update(node.writes)
-        else:  # The usual case, in which networkx would take far longer to find the same order.
+        else:  # The usual case, in which a search would take far longer to find the same order.
             return by_position
-        dag = self.dag()
+        writers = {value: rank for rank, node in enumerate(by_position) for value in node.writes}
+        sorter = TopologicalSorter[int]()
+        for rank, node in enumerate(by_position):
+            sorter.add(rank, *[writers[value] for value in node.reads if value in writers])
         try:
-            return list(nx.lexicographical_topological_sort(dag, key=lambda node: node.position))
-        except nx.NetworkXUnfeasible:
-            raise InvalidGraph(f"the graph has a cycle: {_show_cycle(dag)}") from None
+            sorter.prepare()
+        except CycleError:
+            raise InvalidGraph(f"the graph has a cycle: {_show_cycle(self.dag())}") from None
+        order: list[Node] = []
+        ready: list[int] = []
+        while sorter.is_active():
+            for rank in sorter.get_ready():
+                heapq.heappush(ready, rank)
+            order.append(by_position[first := heapq.heappop(ready)])
+            sorter.done(first)
+        return order
 
     def copy(self) -> Graph:
         """An independent copy for editing. Weights are shared."""

@@ -10,8 +10,6 @@ from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, Protocol
 
-import networkx as nx
-
 from flowrt.device.backend import device_kind
 from flowrt.device.description import StepDescription
 from flowrt.device.simulated import Floorplan, SimulatedBackend
@@ -19,6 +17,7 @@ from flowrt.device.work import assume_sizes, byte_count, sizes_in, subgraph_work
 from flowrt.display.names import counted
 from flowrt.display.units import format_seconds
 from flowrt.graph import Node
+from flowrt.graph.lazy_networkx import nx
 from flowrt.observe.pictures.group_tree import GroupTree
 from flowrt.observe.pictures.picture import Picture
 from flowrt.partition.transfer import Transfer

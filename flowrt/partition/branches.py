@@ -7,10 +7,9 @@ components are independent. So this searches for the intervals that gain most fr
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from networkx.utils import UnionFind
-
 from flowrt.device.backend import Partition, device_kind
 from flowrt.graph import Graph, Node
+from flowrt.graph.lazy_networkx import nx
 from flowrt.graph.regions import extract
 from flowrt.partition.plan import TaskPlan
 from flowrt.partition.transfer import Transfer
@@ -90,7 +89,7 @@ class _Components:
     def __init__(self, graph: Graph, seconds: Seconds) -> None:
         self._graph = graph
         self._seconds = seconds
-        self.roots: UnionFind[Node] = UnionFind()
+        self.roots: nx.utils.UnionFind[Node] = nx.utils.UnionFind()
         self.times: dict[Node, float] = {}
 
     def add(self, node: Node) -> float:

@@ -3,11 +3,10 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-import networkx as nx
-
 from flowrt.device.backend import Backend, RemoteBackend
 from flowrt.device.work import assume_sizes, byte_count, with_sizes
 from flowrt.graph import Graph, Node
+from flowrt.graph.lazy_networkx import nx
 from flowrt.graph.regions import extract
 
 

@@ -66,7 +66,7 @@ print(*set(results))
 
 
 @forks
-def test_a_child_forked_inside_a_cached_property_of_networkx_can_load():
+def test_a_child_forked_inside_a_cached_property_of_networkx_can_use_it():
     program = """
 inside, forked = threading.Event(), threading.Event()
 
@@ -75,9 +75,12 @@ def pause(frame, event, argument):
         inside.set()
         forked.wait()
 
-thread = threading.Thread(target=lambda: (sys.setprofile(pause), load()))
+def work():
+    return load().plan().graph.in_degree
+
+thread = threading.Thread(target=lambda: (sys.setprofile(pause), work()))
 thread.start()
-print(inside.wait(60), in_child(load))
+print(inside.wait(60), in_child(work))
 forked.set()
 """
     assert printed(IN_CHILD + program) == ["True", "0"]

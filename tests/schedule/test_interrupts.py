@@ -124,7 +124,8 @@ def test_ctrl_c_in_a_first_import_or_compile_spoils_no_later_one(tmp_path):
     program = """
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for module, work in {
-        "networkx.classes.graph": load,
+        "onnx.serialization": load,
+        "networkx.classes.graph": lambda: load().plan().graph,
         "scipy.special._basic": lambda: load("y = Erf(x)").run(None, {"x": x}),
         "dask.base": lambda: load(shards=2).run(None, {"x": x}),
         "numba.core.types.abstract": lambda: load("y = Softmax(x)", "float").run(
@@ -138,5 +139,5 @@ def test_ctrl_c_in_a_first_import_or_compile_spoils_no_later_one(tmp_path):
             print("interrupted", module in sys.modules)
         work()
     """
-    assert printed(program, FLOWRT_CACHE=str(tmp_path)) == ["interrupted", "True"] * 4
+    assert printed(program, FLOWRT_CACHE=str(tmp_path)) == ["interrupted", "True"] * 5
     assert any(path.name.startswith("softmax") for path in tmp_path.iterdir())

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-import networkx as nx
 from onnx import FunctionProto, GraphProto, ModelProto, NodeProto
 
 from flowrt.formats.onnx.declarations import domain_name
 from flowrt.formats.onnx.protos import all_graphs, subgraphs
+from flowrt.graph.lazy_networkx import nx
 
 _FIRST_IR_WITH_PLAIN_INITIALIZERS = 4
 

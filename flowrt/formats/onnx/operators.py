@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-import networkx as nx
 from onnx import AttributeProto, FunctionProto, ModelProto, NodeProto, OperatorSetIdProto, defs
 
 from flowrt import errors
 from flowrt.formats.limits import MAX_INLINED_NODES
 from flowrt.formats.onnx.declarations import domain_name, printable, text
 from flowrt.formats.onnx.versions import NEWEST_OPSETS
+from flowrt.graph.lazy_networkx import nx
 from flowrt_kernels.registry import Operator, all_operators, find_operator
 
 _Name = tuple[str, str, str]  # domain, operator, overload
@@ -125,6 +125,8 @@ def _missing_line(domain: str, op: str, opset: int, count: int) -> str:
 
 def _check_expansion(nodes: Sequence[NodeProto], functions: Mapping[_Name, FunctionProto]) -> None:
     """Refuse recursive functions and exponential inlining, before any inlining starts."""
+    if not functions:
+        return
     uses = {name: Counter(map(_called, _nested(f.node))) for name, f in functions.items()}
     calls: nx.DiGraph[_Name] = nx.DiGraph()
     calls.add_nodes_from(functions)

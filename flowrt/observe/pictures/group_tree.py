@@ -13,9 +13,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-import networkx as nx
-
 from flowrt.display.names import split_scopes
+from flowrt.graph.lazy_networkx import nx
 from flowrt.observe.pictures.repeats import stretches
 
 Kind = Literal[

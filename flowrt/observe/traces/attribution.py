@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
-import networkx as nx
-
+from flowrt.graph.lazy_networkx import nx
 from flowrt.observe.traces.timings import NodeTime, StepKey
 from flowrt_kernels.registry import Operator
 

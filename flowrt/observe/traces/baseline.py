@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import networkx as nx
-
 from flowrt.errors import InvalidArgument, NoSuchFile
+from flowrt.graph.lazy_networkx import nx
 from flowrt.observe.traces.timings import NodeTime
 from flowrt.observe.traces.trace_file import FORMAT_VERSION, NODE_SUFFIX, VERSION_KEY
 

@@ -1,7 +1,10 @@
 """What a session keeps is bounded, and a size that cannot be had is an error that names a node."""
 
 import gc
+import subprocess
+import sys
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -74,3 +77,11 @@ def test_a_huge_size_names_its_node(nodes, size, optimize):
     feeds = {"x": normal(1, 1, 1, 1), "n": np.array([1, 1, size, 1])}
     with pytest.raises(Fail, match=r"node '(huge|Expand_0)'"):
         run(model, feeds, optimize=optimize)
+
+
+def test_a_run_does_not_import_networkx():
+    program = "import sys, flowrt, numpy; s = flowrt.InferenceSession(sys.argv[1]); "
+    program += "s.run(None, {s.get_inputs()[0].name: numpy.ones((1, 1, 8, 8), 'f')}); "
+    program += "print('networkx' in sys.modules)"
+    model = Path(flowrt.__file__).parent / "demo" / "digits.onnx"
+    assert subprocess.check_output([sys.executable, "-c", program, model], text=True) == "False\n"
