@@ -74,8 +74,7 @@ def steps(model, flips=0.0, **fields):
         assert error.max() <= 1.01 * WEIGHTS["t"]
         assert (error > 1e-5 * np.abs(wanted).max()).mean() <= flips
     rows = session.profile(feeds, 1).node_times()
-    lacking = [row.op for row in rows if "no vector kernel" in row.kernel_reason]
-    assert set(lacking) <= {"QLinearMatMul", "QGemm", "MatMulIntegerToFloat"}
+    assert [row.op for row in rows if "no vector kernel" in row.kernel_reason] == []
     return " ".join(sorted(row.op for row in rows if row.op not in _UNCOUNTED))
 
 
@@ -135,6 +134,10 @@ def test_groups_that_round_as_they_are_written(body, expected, zero):
         ("c = Add(a, b)\n r = Relu(c)", "Lookup QLinearAdd"),
         ("r = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(a)", "QLinearAveragePool"),
         ("r = AveragePool<kernel_shape=[3,3], dilations=[2,2]>(a)", "AveragePool"),
+        (
+            "r = AveragePool<kernel_shape=[1280,1280], strides=[1280,1280], ceil_mode=1>(a)",
+            "QLinearAveragePool",
+        ),
         ("r = GlobalAveragePool(a)", "QLinearGlobalAveragePool"),
         ("r = ReduceMean<keepdims=0>(a, axes)", "QLinearReduceMean"),
         ("r = Softmax<axis=1>(a)", "QLinearSoftmax"),

@@ -17,8 +17,8 @@ from flowrt_kernels.ops.pointwise import activations
 from flowrt_kernels.ops.pointwise.logic import where
 from flowrt_kernels.ops.quantization import quantize
 from flowrt_kernels.ops.quantization.quantize import centered, encode, single
-from flowrt_kernels.ops.spatial.pooling import average_pool
-from flowrt_kernels.ops.spatial.windows import Ints
+from flowrt_kernels.ops.spatial.pooling import cells_per_window, window_sums
+from flowrt_kernels.ops.spatial.windows import Ints, Window
 from flowrt_kernels.ops.tensor.slicing import concat
 from flowrt_kernels.registry import BatchAxis, Call, require_operator
 from flowrt_kernels.specs import Spec
@@ -263,15 +263,15 @@ def qlinear_average_pool(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Array:
-    pool = partial(
-        average_pool,
-        kernel_shape=kernel_shape,
-        auto_pad=auto_pad,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        pads=pads,
-        strides=strides,
-    )
+    window = Window.of(kernel_shape, strides, None, pads, auto_pad, ceil_mode)
+
+    def pool(whole: Array) -> Array:
+        sums = window_sums(whole.astype(np.float64), window).astype(FLOAT32)
+        cells = (
+            cells_per_window(window, whole.shape[2:], bool(count_include_pad)) if sums.size else 1
+        )
+        return sums / np.asarray(cells, FLOAT32)
+
     return _averaged(_in_layout(pool, channels_last), x, (x_scale, x_zero, y_scale, y_zero))
 
 

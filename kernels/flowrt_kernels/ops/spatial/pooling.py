@@ -131,6 +131,14 @@ def _max_and_argmax(x: Array, numbers: Array, axis: int, line: Line) -> tuple[Ar
     return peaks, _pool_axis(np.minimum, no_cell, numbers, axis, line, candidates)
 
 
+def window_sums(x: Array, window: Window) -> Array:
+    sums = widen(x)
+    for axis, line in _lines(window, x):
+        long = min(line.kernel, line.size) > _SHORT_SUM
+        sums = _pool_axis(np.add, 0, sums, axis, line, dtype=np.dtype(np.float64) if long else None)
+    return sums
+
+
 def cells_per_window(window: Window, shape: Ints, count_padding: bool) -> Array:
     """An average's divisors. What `ceil_mode` reads beyond the padding never counts."""
     grid = window.place(shape)
@@ -160,10 +168,7 @@ def average_pool(
     strides: Ints | None = None,
 ) -> Array:
     window = Window.of(kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
-    sums = widen(x)
-    for axis, line in _lines(window, x):
-        long = min(line.kernel, line.size) > _SHORT_SUM
-        sums = _pool_axis(np.add, 0, sums, axis, line, dtype=np.dtype(np.float64) if long else None)
+    sums = window_sums(x, window)
     if sums.size:
         sums = sums / cells_per_window(window, x.shape[2:], bool(count_include_pad)).astype(
             sums.dtype

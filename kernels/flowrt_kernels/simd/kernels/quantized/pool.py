@@ -42,8 +42,8 @@ from flowrt_kernels.simd.kernels.spatial.pool import taps_within
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import View
 
-MOST_CELLS = 2**16
-"""The sum of this many codes is exact in float32. No window that is averaged may have more."""
+MOST_CELLS = 2**23
+"""The sum of this many codes fits 32 bits. No window that is averaged may have more."""
 
 # A job's results take a part of the 32 KiB first-level cache.
 _BLOCK_BYTES = 4096
@@ -82,7 +82,10 @@ def _launch(tape: Tape, x: View, window: Window, kind: int, averaging: Averaging
     x, grid = channels_last(tape, x), window.place(x.shape[2:])
     y = tape.empty(x.shape[:2] + grid.output, x.dtype, CHANNELS_LAST[x.ndim])
     (rows, columns), channels = axes_of(x, window, grid), x.shape[1]
-    width, cells = -(-_BLOCK_BYTES // max(channels, 1)), math.prod(window.kernel)
+    width, cells = (
+        -(-_BLOCK_BYTES // max(channels, 1)),
+        math.prod(map(min, window.kernel, x.shape[2:])),
+    )
     tape.call(
         _pool,
         x.shape[0] * rows.windows * -(-columns.windows // width),
@@ -221,9 +224,9 @@ def _mean(
 
 @inline
 def _row_total(x: Bytes, count: int, flip: int) -> int:
-    total, vectors = 0, count // LANES
-    for first in range(0, vectors, MOST_CELLS):
-        cells = _Cells(x + first * LANES, 1, 0, min(MOST_CELLS, vectors - first), LANES)
+    total, vectors, part = 0, count // LANES, MOST_CELLS // LANES
+    for first in range(0, vectors, part):
+        cells = _Cells(x + first * LANES, 1, 0, min(part, vectors - first), LANES)
         total += integer_total(_sums(cells, flip, 0, LANES))
     for at in range(vectors * LANES, count):
         total += x[at] ^ flip
