@@ -124,7 +124,7 @@ def test_ctrl_c_in_a_first_import_or_compile_spoils_no_later_one(tmp_path):
     program = """
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for module, work in {
-        "onnx.serialization": load,
+        "llvmlite.binding.ffi": load,
         "networkx.classes.graph": lambda: load().plan().graph,
         "scipy.special._basic": lambda: load("y = Erf(x)").run(None, {"x": x}),
         "dask.base": lambda: load(shards=2).run(None, {"x": x}),

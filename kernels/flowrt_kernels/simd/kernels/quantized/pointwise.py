@@ -12,6 +12,7 @@ from flowrt_kernels.simd.compiler import integers
 from flowrt_kernels.simd.compiler.integers import (
     ByteVector,
     Int32Vector,
+    as_floats,
     load_bytes,
     load_integers,
     store_bytes,
@@ -30,6 +31,7 @@ from flowrt_kernels.simd.compiler.language import (
     at_least,
     at_most,
     load,
+    pinned,
     rint,
     splat,
     stack,
@@ -50,6 +52,11 @@ from flowrt_kernels.simd.runtime.view import View
 
 # A job's floats take half of the 32 KiB first-level cache.
 _BLOCK = 4096
+# A job of `quantize_images` writes a cache line or more of each of these, which all fit that cache.
+_PIXELS = 256
+_PIXEL_VECTORS = _PIXELS // LANES
+# A byte that is put in the low bits of this float32 is added to it.
+_TWO_TO_23, _TWO_TO_23_BITS = 2**23, 0x4B000000
 
 
 class CodeType(NamedTuple):
@@ -88,9 +95,8 @@ def quantize_images(tape: Tape, x: View, scale: float, encoding: Encoding, dtype
     """Bytes with their channels last, from floats [batch, channels, pixels] with dense rows."""
     y = tape.empty(x.shape, dtype, (0, 2, 1))
     batch, channels, pixels = x.shape
-    width = -(-_BLOCK // (max(channels, 1) * LANES)) * LANES
-    jobs = batch * -(-pixels // width) if channels else 0
-    sizes = channels, pixels, width
+    jobs = batch * -(-pixels // _PIXELS) if channels else 0
+    sizes = channels, pixels
     tape.call(_quantize_images, jobs, x, x.strides[:2], y, sizes, scale, encoding, work=y.size)
     return y
 
@@ -212,32 +218,32 @@ def _quantize_images(
     x: Floats,
     strides: tuple[int, int],
     y: Bytes,
-    sizes: tuple[int, int, int],
+    sizes: tuple[int, int],
     scale: float,
     encoding: Encoding,
 ) -> None:
-    """A job is `width` pixels. Four channels of a pixel make a word, which is stored at once."""
-    channels, pixels, width = sizes
-    words, across = Int32s(stack(1)), -(-pixels // width)
-    spill = -(-3 // channels)
+    """Four channels of a pixel make a word, which is stored at once."""
+    channels, pixels = sizes
+    words, across = Int32s(stack(_PIXEL_VECTORS)), -(-pixels // _PIXELS)
     for job in range(lo, hi):
-        image, start = job // across, job % across * width
-        for pixel in range(start, min(start + width, pixels), LANES):
-            count = min(LANES, pixels - pixel)
-            # A pixel's last word may reach into the next pixels, so it is stored before theirs.
-            whole = max(count - spill, 0)
-            for first in range((channels - 1) // 4 * 4, -1, -4):
-                packed, filled = Int32Vector(0), min(4, channels - first)
+        image, start = job // across, job % across * _PIXELS
+        count = min(_PIXELS, pixels - start)
+        # A pixel's last word may reach into the next pixels, so it is stored before theirs.
+        whole = max(count + -3 // channels, 0)
+        for first in range((channels - 1) // 4 * 4, -1, -4):
+            filled = min(4, channels - first)
+            for i in range(filled):
+                source = x + image * strides[0] + (first + i) * strides[1] + start
+                for at in range(0, count, LANES):
+                    codes = encode(load(source + at, count - at) / scale, encoding) & 255
+                    word = load_integers(words + at) | codes << 8 * i if i else codes
+                    store_integers(words + at, word)
+            target = y + (image * pixels + start) * channels + first
+            for pixel in range(whole):
+                Int32s(pinned(target + pixel * channels))[0] = words[pixel]
+            for pixel in range(whole, count):
                 for i in range(filled):
-                    values = load(x + image * strides[0] + (first + i) * strides[1] + pixel, count)
-                    packed |= (encode(values / scale, encoding) & 255) << 8 * i
-                store_integers(words, packed)
-                target = y + (image * pixels + pixel) * channels + first
-                for i in range(whole):
-                    Int32s(target + i * channels)[0] = words[i]
-                for i in range(whole, count):
-                    for channel in range(filled):
-                        target[i * channels + channel] = Bytes(words + i)[channel]
+                    target[pixel * channels + i] = Bytes(words + pixel)[i]
 
 
 @kernel
@@ -254,18 +260,40 @@ def _combine(
     for job in range(lo, hi):
         place, (rows, columns) = block_of(tensors, job)
         a, b, y = locate(tensors, 0, place), locate(tensors, 1, place), locate(tensors, 2, place)
+        # The usual cases get loops with nothing to decide inside.
+        whole = 0 if a.repeats or b.repeats else columns // LANES * LANES
         for row in range(rows):
-            for at in range(0, columns, LANES):
-                left = _real(decodings[0], a, row, at, columns - at)
-                right = _real(decodings[1], b, row, at, columns - at)
-                steps = (left * right if multiply else left + right) / scale
-                store_integers(row_of(y, row) + at, encode(steps, encoding), columns - at)
+            left, right, target = row_of(a, row), row_of(b, row), row_of(y, row)
+            for at in range(0, whole if multiply else 0, LANES):
+                u, v = load_integers(left + at), load_integers(right + at)
+                store_integers(target + at, _combined(u, v, True, decodings, scale, encoding))
+            for at in range(0, 0 if multiply else whole, LANES):
+                u, v = load_integers(left + at), load_integers(right + at)
+                store_integers(target + at, _combined(u, v, False, decodings, scale, encoding))
+            for at in range(whole, columns, LANES):
+                u = Int32Vector(left[0]) if a.repeats else load_integers(left + at, columns - at)
+                v = Int32Vector(right[0]) if b.repeats else load_integers(right + at, columns - at)
+                codes = _combined(u, v, multiply, decodings, scale, encoding)
+                store_integers(target + at, codes, columns - at)
 
 
 @inline
-def _real(decoding: Decoding, block: Block, row: int, at: int, count: int) -> Vector:
-    codes = _from_lowest(CodeType(1, decoding.lowest), block, block.repeats, row, at, count)
-    return rounded_product(to_floats(codes - (decoding.zero - decoding.lowest)), decoding.scale)
+def _combined(
+    a: Int32Vector,
+    b: Int32Vector,
+    multiply: bool,
+    decodings: tuple[Decoding, Decoding],
+    scale: float,
+    encoding: Encoding,
+) -> Int32Vector:
+    left, right = _real(a, decodings[0]), _real(b, decodings[1])
+    return encode((left * right if multiply else left + right) / scale, encoding)
+
+
+@inline
+def _real(codes: Int32Vector, decoding: Decoding) -> Vector:
+    raised = as_floats(codes ^ (_TWO_TO_23_BITS - decoding.lowest))
+    return rounded_product(raised - (_TWO_TO_23 + decoding.zero - decoding.lowest), decoding.scale)
 
 
 @kernel

@@ -132,30 +132,40 @@ def _pool(
     """A job is `block` pixels of one line."""
     across = -(-columns.windows // block)
     row_step, column_step = rows.dilation * rows.step, columns.dilation * columns.step
+    # Whole windows that lie one pixel apart, without gaps, are as one window of many channels.
+    is_dense = columns.stride == 1 and columns.step == channels
+    inner_stop = columns.size + columns.before - (columns.taps - 1) * columns.dilation
     for job in range(lo, hi):
         line, first = job // across, job % across * block
         image, row = line // rows.windows, line % rows.windows
         top, height = taps_within(rows, row, 0, rows.size)
         padded_height = taps_within(rows, row, -rows.before, rows.size + padding_after[0])[1]
-        for column in range(first, min(first + block, columns.windows)):
+        column, stop = first, min(first + block, columns.windows)
+        while column < stop:
             left, width = taps_within(columns, column, 0, columns.size)
             start = x + image * image_step + top * rows.step + left * columns.step
             cells = _Cells(start, height, row_step, width, column_step)
             target = y + (line * columns.windows + column) * channels
+            pixels = min(stop, inner_stop) - column if is_dense and width == columns.taps else 1
             if kind == _LARGEST:
-                _largest(cells, flip, target, channels)
-                continue
-            divisor = height * width
-            if kind == _MEAN_WITH_PADDING:
-                low, high = -columns.before, columns.size + padding_after[1]
-                divisor = padded_height * taps_within(columns, column, low, high)[1]
-            for at in range(0, channels, LANES):
-                sums = _sums(cells, flip, at, channels - at) - height * width * (
-                    averaging.zero + flip
-                )
-                store_integers(
-                    target + at, _averaged(to_floats(sums), divisor, averaging), channels - at
-                )
+                _largest(cells, flip, target, pixels * channels)
+            else:
+                divisor = height * width
+                if kind == _MEAN_WITH_PADDING:
+                    low, high = -columns.before, columns.size + padding_after[1]
+                    divisor = padded_height * taps_within(columns, column, low, high)[1]
+                _average(cells, flip, divisor, averaging, target, pixels * channels)
+            column += pixels
+
+
+@inline
+def _average(
+    cells: _Cells, flip: int, divisor: int, averaging: Averaging, target: Bytes, channels: int
+) -> None:
+    offset = cells.height * cells.width * (averaging.zero + flip)
+    for at in range(0, channels, LANES):
+        sums = to_floats(_sums(cells, flip, at, channels - at) - offset)
+        store_integers(target + at, _averaged(sums, divisor, averaging), channels - at)
 
 
 @inline
