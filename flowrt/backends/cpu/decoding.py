@@ -16,6 +16,8 @@ from flowrt.passes.rules.cleanup import fingerprint
 from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.sizes import Symbol, symbols
 
+_ATTENTION_OPS = "flowrt.Attention", "flowrt.GuardedAttention"
+
 
 def growing_nodes(graph: Graph, lowered: Mapping[Node, Lowered]) -> set[Node]:
     """The nodes that must be recorded for each length of a cache.
@@ -37,7 +39,10 @@ def growing_nodes(graph: Graph, lowered: Mapping[Node, Lowered]) -> set[Node]:
     if not lengths and not exempt:
         return set()
     # A mask is as long as the extended cache, which the model calls by a name of its own.
-    lengths |= _symbols(graph, [v for v in given if graph.spec(v).dtype != FLOAT32]) - steady
+    masks = _symbols(graph, [v for v in given if graph.spec(v).dtype != FLOAT32])
+    # Keys that attention takes as they are given are an encoder's, and keep their length.
+    encoded = [n.inputs[1] for n in graph if n.op in _ATTENTION_OPS and n.inputs[1] in given]
+    lengths |= masks - steady - _symbols(graph, encoded)
     seeing = {node for node in graph if lengths & _symbols(graph, node.reads + node.writes)}
     return seeing - exempt.keys()
 
