@@ -61,5 +61,5 @@ def block_linear(
         return w.reshape(len(w), -1)[:, :K].T
 
     x = round_blocks(x, codes.shape[2] * 8 // bits) if int8_rows else x
-    ending = {"activation": activation, "activation_params": activation_params}
-    return linear(x, once(decode), bias, residual, **ending)
+    w = once(decode)
+    return linear(x, w, bias, residual, activation=activation, activation_params=activation_params)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array
 from flowrt_kernels.simd.compiler.integers import (
     ByteVector,
     Int32Vector,
@@ -35,11 +35,12 @@ from flowrt_kernels.simd.compiler.language import (
     splat,
 )
 from flowrt_kernels.simd.kernels.products.panel import PANEL, pack_panel
+from flowrt_kernels.simd.kernels.products.storage import narrowest
 from flowrt_kernels.simd.runtime import memory
 from flowrt_kernels.simd.runtime.tape import Argument, Tape
 
-# How scales and zero points are stored. uint16 holds the bits of bfloat16.
-_STORED_TYPES = tuple(map(np.dtype, (np.float32, np.float16, np.uint16, np.uint8)))
+# How scales and zero points are stored.
+_STORED_TYPES = FLOAT32, FLOAT16, BFLOAT16, np.dtype(np.uint8)
 _FLOAT32, _FLOAT16, _BFLOAT16, _UINT8 = range(4)
 
 _TABLE_FLOATS = 64  # `look_up` reads 256 bytes.
@@ -121,30 +122,13 @@ def pack_blocks(
 
 
 def _as_panels(values: Array) -> Array:
-    values = _narrowest(values)
+    values = narrowest(values, least=1)
     if missing := -len(values) % PANEL:
         values = np.pad(values, ((0, missing), (0, 0)))
     by_panel = values.reshape(-1, PANEL, values.shape[1]).transpose(0, 2, 1)
     panels = memory.aligned(values.size, values.dtype)
     panels.reshape(by_panel.shape)[...] = by_panel
     return panels
-
-
-def _narrowest(values: Array) -> Array:
-    """In 16 bits if that loses nothing, as with the scales of a model trained in bfloat16."""
-    if values.dtype in (np.uint8, np.float16):
-        return values
-    values = values.astype(FLOAT32, copy=False)
-    bits = values.view(np.uint32)
-    used = np.bitwise_or.reduce(bits, axis=None)
-    if not used & 0xFFFF:
-        return (bits >> 16).astype(np.uint16)
-    if not used & 0x1FFF:
-        with np.errstate(over="ignore"):
-            halves = values.astype(np.float16)
-        if np.array_equal(halves, values):
-            return halves
-    return values
 
 
 @inline

@@ -30,9 +30,11 @@ LEAST_NARROWED = 2**14
 _RUN = 1024
 
 
-def narrowest(weights: Array, dtypes: Sequence[DType] = (FLOAT16, BFLOAT16)) -> Array:
+def narrowest(
+    weights: Array, dtypes: Sequence[DType] = (FLOAT16, BFLOAT16), least: int = LEAST_NARROWED
+) -> Array:
     """The same float32 numbers in a 16-bit type if one holds them all, or else `weights` itself."""
-    if weights.size >= LEAST_NARROWED and weights.flags.c_contiguous and weights.dtype == FLOAT32:
+    if weights.size >= least and weights.flags.c_contiguous and weights.dtype == FLOAT32:
         for dtype in dtypes:
             narrow = memory.aligned(weights.size, dtype)
             ends = address_of_data(weights), address_of_data(narrow)
