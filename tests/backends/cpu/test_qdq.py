@@ -186,6 +186,12 @@ def test_shared_values_and_other_parameters(body, outputs, expected):
     assert steps(model_of(body, outputs=outputs), flips=0.002) == expected
 
 
+@pytest.mark.parametrize("part", ["a", "c"])
+def test_a_concat_of_many_parts_takes_few_edits(part):
+    body = f"r = Concat<axis=0>(b{f', {part}' * 999})\n y = QDQ(r, t, u)"
+    assert steps(model_of(body, c=normal(1, 8, 8, 8))).startswith("Concat")
+
+
 def test_a_nan_keeps_its_code_through_clip_and_max_pool():
     body = "c = Relu(x)\n r = MaxPool<kernel_shape=[2,2]>(c)\n y = QuantizeLinear(r, t, i)"
     model, feeds = model_of(body), {"x": normal(1, 8, 8, 8)}

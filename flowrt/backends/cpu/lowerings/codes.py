@@ -8,7 +8,13 @@ import numpy as np
 
 from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lowering
 from flowrt.backends.cpu.lowerings.spatial import sliding_window
-from flowrt.backends.cpu.rewrites.qdq.groups import BYTE_TYPES, QUANTIZE, Scaling, scaling_of
+from flowrt.backends.cpu.rewrites.qdq.groups import (
+    BYTE_TYPES,
+    QUANTIZE,
+    Scaling,
+    constant_scaling,
+    scaling_of,
+)
 from flowrt.passes.rules.quantized_weights import DEQUANTIZE
 from flowrt_kernels.dtypes import FLOAT32, DType
 from flowrt_kernels.ops.common.shape_rules import normalize_axis
@@ -37,9 +43,8 @@ def conversion(site: Site) -> Lowered:
     site.require(node.attributes.get("precision", 0) in (0, 1), "it does not divide in float32")
     convert = pointwise.quantize if is_quantize else pointwise.dequantize
     axis, no_zero = node.attribute("axis"), np.zeros((), dtype)
-    readers = graph.consumers(node.outputs[0])
-    for_images = any("Conv" in n.op and n.inputs[0] == node.outputs[0] for n in readers)
-    scaling = scaling_of(graph, node) if is_quantize and for_images else None
+    for_windows = any("strides" in n.operator.defaults for n in graph.consumers(node.outputs[0]))
+    scaling = scaling_of(graph, node) if is_quantize and for_windows else None
 
     def launch(tape: Tape, x: View, scale: View, zero: View | None) -> View:
         if scaling and x.ndim > 2 and x.shape[1] > 1 and x.strides[1] != 1:
@@ -52,7 +57,7 @@ def conversion(site: Site) -> Lowered:
 
 
 def _quantize_images(tape: Tape, x: View, scaling: Scaling) -> View:
-    """A convolution reads these codes, and wants their channels last."""
+    """A convolution or a pool reads these codes, and wants their channels last."""
     planes = with_dense_rows(tape, reshape(tape, x, (*x.shape[:2], math.prod(x.shape[2:]))))
     scale, zero = scaling
     y = pointwise.quantize_images(tape, planes, scale.item(), encoding_of(zero), zero.dtype)
@@ -81,13 +86,12 @@ def _byte_type(site: Site, index: int) -> DType:
 
 def _scaling(site: Site, index: int, dtype: DType) -> Scaling:
     """The scale at `index`, and the optional zero point after it."""
-    site.require_float32(index)
     site.require_type(dtype, index + 1)
-    scale = site.spec(index).constant
-    zero = site.spec(index + 1).constant if site.node.input(index + 1) else np.zeros((), dtype)
-    if scale is None or zero is None or scale.size != 1 or zero.size != 1:
-        raise Refusal("a scale or zero point is not one constant number")
-    return Scaling(scale.reshape(()), zero.reshape(()))
+    if found := constant_scaling(
+        site.graph, site.node.input(index), site.node.input(index + 1), dtype
+    ):
+        return found
+    raise Refusal("a scale or zero point is not one constant number")
 
 
 @lowering("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
@@ -110,6 +114,8 @@ def arithmetic(site: Site) -> Lowered:
 
 @lowering("flowrt.Lookup")
 def table(site: Site) -> Lowered:
+    for index in (0, 1):
+        _byte_type(site, index)
     return Lowered(pointwise.look_up, site.inputs(0, 1), kind=site.kind)
 
 

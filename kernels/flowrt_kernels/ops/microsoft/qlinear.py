@@ -185,7 +185,7 @@ def _averaged(average: Callable[[Array], Array], x: Array, parameters: _Paramete
 
 def _mean(whole: Array, axes: Ints, keepdims: bool = True) -> Array:
     sums = np.asarray(whole.sum(axes, np.float64, keepdims=keepdims), FLOAT32)
-    return sums / np.float32(math.prod(whole.shape[axis] for axis in axes))
+    return np.asarray(sums / np.float32(math.prod(whole.shape[axis] for axis in axes)))
 
 
 def _infer_mean(call: Call) -> Spec:
@@ -270,7 +270,7 @@ def qlinear_average_pool(
         cells = (
             cells_per_window(window, whole.shape[2:], bool(count_include_pad)) if sums.size else 1
         )
-        return sums / np.asarray(cells, FLOAT32)
+        return np.asarray(sums / np.asarray(cells, FLOAT32))
 
     return _averaged(_in_layout(pool, channels_last), x, (x_scale, x_zero, y_scale, y_zero))
 

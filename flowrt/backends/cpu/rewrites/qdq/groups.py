@@ -10,8 +10,8 @@ from flowrt.passes import Builder
 from flowrt.passes.matching import all_float32, is_op, keyed_by_content, producer
 from flowrt.passes.rules.epilogues import sole_source
 from flowrt.passes.rules.quantized_weights import DEQUANTIZE
-from flowrt_kernels.dtypes import FLOAT32, Array
-from flowrt_kernels.ops.quantization.quantize import encode
+from flowrt_kernels.dtypes import FLOAT32, Array, DType
+from flowrt_kernels.ops.quantization.quantize import UINT8, dequantize_linear, encode
 
 QUANTIZE = "QuantizeLinear", "com.microsoft.QuantizeLinear"
 BYTE_TYPES = np.dtype(np.uint8), np.dtype(np.int8)
@@ -29,6 +29,10 @@ class Scaling(NamedTuple):
     def encode(self, values: Array) -> Array:
         with np.errstate(all="ignore"):
             return encode(values / self.scale, self.zero, self.zero.dtype)
+
+    def decode(self, codes: Array) -> Array:
+        with np.errstate(all="ignore"):
+            return dequantize_linear(codes, self.scale, self.zero)
 
 
 class Codes(NamedTuple):
@@ -49,17 +53,22 @@ def scaling_of(graph: Graph, node: Node) -> Scaling | None:
     """That of a Q or DQ between float32 and bytes, if it is one positive constant."""
     ends = node.inputs[0], node.outputs[0]
     floats, codes = ends if node.op in QUANTIZE else ends[::-1]
-    dtype, scale = graph.spec(codes).dtype, graph.spec(node.inputs[1]).constant
-    if dtype is None or dtype not in BYTE_TYPES or not all_float32(graph, [floats]):
-        return None
-    zero = graph.spec(node.inputs[2]).constant if node.input(2) else np.zeros((), dtype)
-    if scale is None or zero is None or (scale.dtype, zero.dtype) != (FLOAT32, dtype):
+    if (dtype := graph.spec(codes).dtype) is None or not all_float32(graph, [floats]):
         return None
     if node.attributes.get("block_size") or node.attributes.get("precision", 0) not in (0, 1):
         return None
-    if not {scale.shape, zero.shape} <= {(), (1,)} or not 0 < scale.item() < np.inf:
+    found = constant_scaling(graph, node.inputs[1], node.input(2), dtype)
+    return found if found and found.zero.dtype == dtype and 0 < found.scale < np.inf else None
+
+
+def constant_scaling(graph: Graph, scale: str, zero: str, dtype: DType = UINT8) -> Scaling | None:
+    """The two values, if each is one constant. Without a zero point, the codes are of `dtype`."""
+    factor = graph.spec(scale).constant
+    point = graph.spec(zero).constant if zero else np.zeros((), dtype)
+    if factor is None or point is None or factor.dtype != FLOAT32 or point.dtype not in BYTE_TYPES:
         return None
-    return Scaling(scale.reshape(()), zero.reshape(()))
+    single = {factor.shape, point.shape} <= {(), (1,)}
+    return Scaling(factor.reshape(()), point.reshape(())) if single else None
 
 
 def codes_of(graph: Graph, value: str, axis: int | None = None) -> Codes | None:

@@ -7,17 +7,21 @@ import numpy as np
 
 from flowrt.backends.cpu.rewrites.qdq.groups import (
     QUANTIZE,
+    Codes,
     Scaling,
     codes_of,
+    constant_scaling,
     scaling_of,
     with_sources,
 )
+from flowrt.backends.cpu.rewrites.qdq.tables import look_up
 from flowrt.graph import Graph, Node
 from flowrt.passes import Builder, Proposal, rule
-from flowrt.passes.matching import is_op, producer
+from flowrt.passes.matching import is_op, keyed_by_content, producer
 from flowrt.passes.rules.epilogues import as_activation, sole_source
 from flowrt.passes.rules.quantized_weights import DEQUANTIZE
 from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.ops.internal.tables import every_code
 from flowrt_kernels.ops.spatial.resize import CROP
 
 _MOVES = (
@@ -48,10 +52,10 @@ def dequantize_later(graph: Graph, node: Node) -> Proposal:
     x = codes_of(graph, node.inputs[0]) if node.inputs[0] not in graph.constants else None
     if x is None or not _only_moves(graph, node):
         return None
-    if (fill := _fill(graph, node)) is not None:
-        scale, zero = x.scaling
-        if (x.scaling.encode(fill).astype(FLOAT32) - zero) * scale != fill:
-            return None
+    if (fill := _fill(graph, node)) is not None and x.scaling.decode(
+        x.scaling.encode(fill)
+    ) != fill:
+        return None
     build = Builder(graph, node)
     moved, parameters = (
         _move(graph, build, node, x.value(build), x.scaling),
@@ -83,40 +87,51 @@ def quantize_earlier(graph: Graph, quantize: Node) -> Proposal:
     if (scaling := scaling_of(graph, quantize)) is None:
         return None
     build, moved = Builder(graph, node), _moved_inputs(node)
-    parameters = scaling.inputs(build)
-    codes = [build.add("QuantizeLinear", value, *parameters) for value in moved]
+    made = {value: _quantized(graph, build, value, scaling) for value in dict.fromkeys(moved)}
+    codes = [made[value] for value in moved]
     if node.op in _CHOICES:
         y = build.add(node.operator, *node.inputs[: -len(moved)], *codes, **node.attributes)
     elif clip := as_activation(graph, node):
         y = _clip(build, codes[0], scaling.encode(np.array(clip.params or (0, np.inf), FLOAT32)))
     else:
         (y,) = _move(graph, build, node, codes[0], scaling)
-    return build.replace([node, quantize], y)
+    return build.replace(with_sources(graph, [node, quantize]), y)
 
 
 @rule("com.microsoft.QLinearConcat", "com.microsoft.QLinearWhere")
 def open_qlinear_choice(graph: Graph, node: Node) -> Proposal:
     """Requantize each operand, which costs nothing where it has the result's parameters."""
     is_concat = node.op.endswith("Concat")
-    operands = node.inputs[2:] if is_concat else node.inputs[1:7]
-    result = node.inputs[:2] if is_concat else node.inputs[7:]
-    parameters = [
-        graph.spec(value).constant for value in (*result, *operands[1::3], *operands[2::3])
-    ]
-    if (
-        not operands
-        or len(operands) % 3
-        or any(p is None or p.shape not in ((), (1,)) for p in parameters)
-    ):
-        return None
-    build = Builder(graph, node)
-    floats = [
-        build.add("DequantizeLinear", *operands[at : at + 3]) for at in range(0, len(operands), 3)
-    ]
-    codes = [build.add("QuantizeLinear", value, *result) for value in floats]
+    starts, result = (range(2, len(node.inputs), 3), 0) if is_concat else ((1, 4), 7)
+    build, codes = Builder(graph, node), []
+    y = constant_scaling(graph, node.input(result), node.input(result + 1))
+    for at in starts:
+        x = constant_scaling(graph, node.input(at + 1), node.input(at + 2))
+        if (
+            x is None
+            or y is None
+            or not graph.spec(node.inputs[at]).dtype == x.zero.dtype == y.zero.dtype
+        ):
+            return None
+        codes.append(_requantized(build, Codes(node.inputs[at], x), y))
     if is_concat:
-        return build.replace([node], build.add("Concat", *codes, **node.attributes))
+        return (
+            build.replace([node], build.add("Concat", *codes, **node.attributes)) if codes else None
+        )
     return build.replace([node], build.add("Where", node.inputs[0], *codes))
+
+
+def _quantized(graph: Graph, build: Builder, value: str, scaling: Scaling) -> str:
+    if weight := graph.constants.get(value):
+        return build.constant(keyed_by_content(scaling.encode(weight.read())))
+    if x := codes_of(graph, value):
+        return _requantized(build, x, scaling)
+    return build.add("QuantizeLinear", value, *scaling.inputs(build))
+
+
+def _requantized(build: Builder, x: Codes, y: Scaling) -> str:
+    dtype = x.scaling.zero.dtype
+    return look_up(build, x.value(build), dtype, y.encode(x.scaling.decode(every_code(dtype))))
 
 
 def _only_moves(graph: Graph, node: Node) -> bool:

@@ -56,7 +56,10 @@ def _operands(graph: Graph, node: Node) -> _Operands | None:
         return None
     axis = 0 if node.op == "Conv" or get("transB") else len(shape) - 1
     x, w = codes_of(graph, node.inputs[0]), codes_of(graph, node.inputs[1], axis)
-    if x is None or w is None or (node.op == "Conv" and isinstance(w.source, str)):
+    if x is None or w is None:
+        return None
+    # These have no vector kernel in integers.
+    if node.op == "Conv" and (isinstance(w.source, str) or len(shape) > 4):
         return None
     if node.op == "Gemm":
         if graph.spec(node.inputs[0]).rank != 2:

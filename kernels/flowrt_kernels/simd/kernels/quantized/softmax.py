@@ -35,7 +35,7 @@ _PART = 2**20
 
 def weight_planes(scale: Array) -> Array:
     """The low, middle and high bytes of the weights, for an input of this positive scale."""
-    return (softmax_weights(scale) >> np.array([[0], [8], [16]])).astype(np.uint8)
+    return np.array([softmax_weights(scale) >> bits for bits in (0, 8, 16)]).astype(np.uint8)
 
 
 def softmax(tape: Tape, x: View, planes: View, axis: int, scale: float, encoding: Encoding) -> View:
