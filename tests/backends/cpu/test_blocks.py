@@ -4,7 +4,7 @@ import pytest
 
 import flowrt
 from flowrt.backends.cpu.lowerings import blocks
-from tests.support import assert_match, normal, options, parse
+from tests.support import assert_match, normal, options, parse, run
 
 RNG = np.random.default_rng(0)
 
@@ -68,6 +68,16 @@ def test_every_form_of_product_runs_as_vector_code(level, operands, optimize):
 )
 def test_bitsandbytes_weights_run_on_the_same_kernels(form, expected):
     assert steps(f"y = com.microsoft.MatMulBnb4<K=48, N=48, {form}") == expected
+
+
+@pytest.mark.parametrize(("operands", "rounds"), [("s", True), ("s, z", True), ("s, t", False)])
+def test_int8_precision_means_accuracy_level_4(operands, rounds):
+    def result(level, **fields):
+        text = f"g (float[N,48] x) => (y) {{ y = {nbits(f'x, w, {operands}', level)} }}"
+        return run(parse(text, 21, **WEIGHTS), {"x": FEEDS["x"]}, **fields)[0]
+
+    assert np.array_equal(result(0, precision="int8"), result(4))
+    assert np.array_equal(result(0), result(4)) != rounds
 
 
 def test_group_indices_are_left_to_numpy():

@@ -1,6 +1,7 @@
 """Bring block-quantized weights, however a model stores them, into the one form that is packed."""
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -8,7 +9,7 @@ import numpy as np
 
 from flowrt.backends.cpu.lowerings.registry import Refusal
 from flowrt.graph import Graph, Node, Weight
-from flowrt.passes import Builder, Declined, Proposal, rule
+from flowrt.passes import Builder, Declined, Proposal, Replace, rule
 from flowrt.passes.matching import all_float32
 from flowrt.passes.rules.epilogues import BLOCK_LINEAR
 from flowrt_kernels.dtypes import FLOAT32, Array
@@ -50,6 +51,17 @@ def make_block_linear(graph: Graph, node: Node) -> Proposal:
         levels=levels,
     )
     return build.replace([node], fused)
+
+
+@rule(BLOCK_LINEAR)
+def round_block_rows(graph: Graph, node: Node) -> Proposal:
+    """For `precision="int8"`, which counts as `accuracy_level` 4."""
+    if node.attribute("int8_rows") or node.attribute("levels"):
+        return None
+    size = graph.constants[node.inputs[1]].shape[2] * 8 // node.attribute("bits")
+    if not has_int8_rows(4, size, graph.spec(node.input(5)).dtype):
+        return None
+    return Replace([node], [replace(node, attributes={**node.attributes, "int8_rows": 1})])
 
 
 @rule(BNB4)

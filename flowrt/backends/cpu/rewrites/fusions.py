@@ -121,7 +121,7 @@ STAGES = (
         flush_subnormal_bias,
     ),
 )
-INT8_STAGE = (epilogues.make_linear, quantized.make_int8_linear)
+INT8_STAGE = (epilogues.make_linear, quantized.make_int8_linear, blocks.round_block_rows)
 """What `precision="int8"` adds, at any level of optimization."""
 NOT_STRICT = frozenset({flush_subnormal_bias.name})
 """The rewrites that `strict_math` turns off."""
