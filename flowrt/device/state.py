@@ -7,6 +7,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.simd.runtime.recording import address_of_data
 from flowrt_kernels.specs import Value
 
 
@@ -18,7 +19,7 @@ def find_state(
     # In order of address, arrays that overlap are neighbours.
     groups: list[list[tuple[str, Array]]] = []
     reach = 0
-    for (start, end), index in sorted((byte_bounds(a), i) for i, (_, a) in enumerate(bound)):
+    for (start, end), index in sorted((_bounds(a), i) for i, (_, a) in enumerate(bound)):
         if start >= reach:
             groups.append([])
         groups[-1].append(bound[index])
@@ -37,13 +38,21 @@ def same_elements(one: Array, other: Array) -> bool:
     """Whether they are views of the same memory, both in C order."""
     alike = one.dtype == other.dtype and one.shape == other.shape
     dense = one.flags.c_contiguous and other.flags.c_contiguous
-    return alike and dense and one.ctypes.data == other.ctypes.data
+    return alike and dense and address_of_data(one) == address_of_data(other)
 
 
 def detached(value: Value, buffers: Collection[Array]) -> Value:
     """The value, or a copy if it is a view of state, which the next run will change."""
     shared = any(np.may_share_memory(a, buffer) for a in _arrays(value) for buffer in buffers)
     return copy.deepcopy(value) if shared else value
+
+
+def _bounds(array: Array) -> tuple[int, int]:
+    """`byte_bounds` takes microseconds, and a decoder binds a hundred arrays for each token."""
+    if not array.flags.c_contiguous:
+        return byte_bounds(array)
+    start = address_of_data(array)
+    return start, start + array.nbytes
 
 
 def _arrays(value: Value) -> list[Array]:

@@ -213,3 +213,14 @@ def test_rotary_embedding(recorded, node):
     expected = run(model, feeds, optimize=False)
     recorded()
     assert_match(run(model, feeds), expected, 1e-6)
+
+
+def test_a_bias_that_another_layer_takes_a_part_of():
+    nodes = f"""{SPELLINGS["standard"]}  last = Constant<value_ints=[3]>()
+        part = Slice(bias, one, last, last)
+        z, more_k, more_v = Attention<q_num_heads=4, kv_num_heads=2>(q, k, v, part, past_k, past_v)
+    """
+    model = decoder(nodes, outputs="y, z")
+    session = flowrt.InferenceSession(model)
+    for feeds in (step(3), step(70)):
+        assert_match(session.run(None, feeds), run(model, feeds, optimize=False))

@@ -9,9 +9,10 @@ import numpy as np
 
 from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
 from flowrt_kernels.dtypes import INT64
-from flowrt_kernels.simd.kernels.decoding.attention import Scoring, cached_attention
+from flowrt_kernels.simd.kernels.decoding.attention import cached_attention
 from flowrt_kernels.simd.kernels.decoding.cache import CACHE_TYPES, Cache, checked
 from flowrt_kernels.simd.kernels.decoding.extents import counted_extents, whole_extents
+from flowrt_kernels.simd.kernels.decoding.masks import Scoring
 from flowrt_kernels.simd.kernels.decoding.rotary import rotate
 from flowrt_kernels.simd.kernels.decoding.scatter import tensor_scatter
 from flowrt_kernels.simd.kernels.movement.copy import reshape
@@ -89,7 +90,7 @@ def group_query_attention(site: Site) -> Lowered:
     def cache(tape: Tape, index: int, past: View | None, new: View, bound: View) -> Cache:
         if past and any_length:
             in_place = site.may_overwrite(3 + index)
-            present = tape.extended(past, 0, bound, in_place, recyclers[index])
+            present = tape.extended(past, _TOKENS, 0, bound, in_place, recyclers[index])
         else:
             least = np.asarray(bound.buffer.array).item()
             present = _lengthened(tape, past, new, lambda held: max(held, least))
@@ -157,7 +158,7 @@ def attention_with_cache(site: Site) -> Lowered:
             return checked(tape, Cache(new))
         added = new.shape[_TOKENS]
         if any_length:
-            present = tape.extended(past, added, None, False, recycler)
+            present = tape.extended(past, _TOKENS, added, None, False, recycler)
         else:
             present = _lengthened(tape, past, new, lambda held: held + added)
         return checked(tape, Cache(present, past, new))

@@ -62,13 +62,12 @@ class Segment:
         self._value_dependent = [
             index for index, name in enumerate(self.inputs) if name in as_arrays
         ]
-        self._growing = {
-            v.tensors[i]: axis for v in lowered.values() for i, axis in v.growing.items()
-        }
+        uses = [(n, v.growing.get(i)) for v in lowered.values() for i, n in enumerate(v.tensors)]
+        self._growing = {name: axis for name, axis in uses if axis is not None}
         # A growing input's length is no part of the key, unless something here relies on it.
         relied_on = as_arrays.union(
             [name for node in self._kernels for name in node.inputs],
-            [n for v in lowered.values() for i, n in enumerate(v.tensors) if i not in v.growing],
+            [name for name, axis in uses if axis != self._growing.get(name)],
         )
         self._unkeyed_axes = [
             None if name in relied_on else self._growing.get(name) for name in self.inputs

@@ -69,7 +69,7 @@ class Tape:
         self._calls: list[int] = []
         self._links: list[tuple[int, Buffer, int]] = []  # A word, its buffer and its call.
         self._inputs: list[tuple[Shape, DType]] = []
-        self._growing: dict[Buffer, int] = {}  # The axis whose length may change between runs.
+        self._growing: dict[View, int] = {}  # The axis whose length may change between runs.
         self._extensions: dict[Buffer, Extension] = {}
         self._shapes: dict[Buffer, Buffer] = {}  # An array's sizes, as NumPy holds them in a run.
         self._constants: list[Array] = []
@@ -95,13 +95,19 @@ class Tape:
         buffer = Buffer(_size_in_bytes(shape, dtype), ARENA + 1 + len(self._inputs))
         view = View(buffer, 0, shape, dense_strides(shape), dtype)
         if growing is not None:
-            self._growing[buffer] = axis = view.axis(growing)
+            self._growing[view] = axis = view.axis(growing)
             shape = (*shape[:axis], ANY_LENGTH, *shape[axis + 1 :])
         self._inputs.append((shape, dtype))
         return view
 
     def extended(
-        self, source: View, added: int, least: View | None, in_place: bool, recycler: Recycler
+        self,
+        source: View,
+        axis: int,
+        added: int,
+        least: View | None,
+        in_place: bool,
+        recycler: Recycler,
     ) -> View:
         """An output like the growing input `source`, `added` longer and no shorter than `least`.
 
@@ -114,16 +120,19 @@ class Tape:
                 raise ValueError(f"a length must be one integer, known before the run, got {least}")
             is_input = least.buffer.array is None
             bound = least.buffer.base - ARENA - 1 if is_input else least.buffer.array
-        buffer, axis = Buffer(0, ABSOLUTE), self._growing[source.buffer]  # `finish` gives its base.
+        if self._growing.get(source) != axis:
+            raise ValueError(f"{source} is not an input that grows along axis {axis}")
+        buffer = Buffer(0, ABSOLUTE)  # `finish` gives it a base.
+        view = View(buffer, 0, source.shape, source.strides, source.dtype)
         number = source.buffer.base - ARENA - 1
-        self._growing[buffer] = axis
+        self._growing[view] = axis
         self._extensions[buffer] = Extension(number, axis, added, bound, in_place, recycler)
-        return View(buffer, 0, source.shape, source.strides, source.dtype)
+        return view
 
     def length(self, view: View, axis: int) -> View:
         """For an `Ints` parameter: the size that this axis has in the run."""
         axis = view.axis(axis)
-        if self._growing.get(view.buffer) != axis:
+        if self._growing.get(view) != axis:
             return self.table([view.shape[axis]])
         sizes = self._shapes.setdefault(view.buffer, Buffer(0, ABSOLUTE))
         return View(sizes, axis, (), (), INT64)

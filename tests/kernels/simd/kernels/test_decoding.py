@@ -7,9 +7,10 @@ from flowrt_kernels.ops.attention.rotary import rotate as rotate_twin
 from flowrt_kernels.ops.internal import cached_attention as twin
 from flowrt_kernels.ops.microsoft.decoding import group_query_attention
 from flowrt_kernels.ops.tensor.scatter import tensor_scatter as scatter_twin
-from flowrt_kernels.simd.kernels.decoding.attention import Scoring, cached_attention
+from flowrt_kernels.simd.kernels.decoding.attention import cached_attention
 from flowrt_kernels.simd.kernels.decoding.cache import Cache, checked
 from flowrt_kernels.simd.kernels.decoding.extents import counted_extents, whole_extents
+from flowrt_kernels.simd.kernels.decoding.masks import Scoring
 from flowrt_kernels.simd.kernels.decoding.rotary import rotate
 from flowrt_kernels.simd.kernels.decoding.scatter import tensor_scatter
 from flowrt_kernels.simd.runtime.recording import KernelError
@@ -171,3 +172,14 @@ def test_scatter(run, mode, starts, axis, dtype):
 def test_a_scatter_outside_the_buffer_fails(run, start):
     with pytest.raises(KernelError, match="do not fit a cache of 7"):
         run(tensor_scatter, normal(2, 7, 3), normal(2, 3, 3), np.array([0, start]), 1, False, False)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.finfo(np.float32).min, -1e35])
+@pytest.mark.parametrize(("queries", "padding"), [(1, 0), (150, 0), (150, 70), (3, 500)])
+def test_a_causal_mask_given_as_a_bias(run, queries, padding, hidden):
+    """A query whose keys are all padding has no later keys to skip: it attends to them equally."""
+    q, (k, v), past = normal(1, 2, queries, 8), normal(2, 1, 1, queries, 8), normal(2, 1, 1, 40, 8)
+    keys = np.arange(40 + queries)
+    shown = (keys <= keys[40:, None]) & (keys >= padding)
+    bias = np.where(shown, np.float32(0), np.float32(hidden))
+    check(run, q, k, v, bias, *past, None, scale=1.0, guard=twin.UNGUARDED)

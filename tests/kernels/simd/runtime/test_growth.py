@@ -32,7 +32,7 @@ def test_memory_is_not_reused_while_anything_can_read_it(keep):
 def test_a_run_sizes_an_extended_output_from_its_inputs():
     tape = Tape()
     past, least = tape.input((2, 3, 4), growing=1), tape.input((), np.dtype(np.int32))
-    recording = tape.finish([tape.extended(past, 1, least, False, Recycler())])
+    recording = tape.finish([tape.extended(past, 1, 1, least, False, Recycler())])
     for held, bound, length in ((3, 0, 4), (0, 7, 7), (20, 7, 21)):
         [result] = recording.run([np.zeros((2, held, 4), FLOAT32), np.array(bound, np.int32)])
         assert result.shape == (2, length, 4)

@@ -37,8 +37,18 @@ from flowrt_kernels.simd.kernels.decoding.cache import (
     present_rows,
     stored_rows,
 )
+from flowrt_kernels.simd.kernels.decoding.masks import (
+    Bias,
+    Scoring,
+    bias_row,
+    bias_rows,
+    bounded,
+    is_masked,
+    unhidden_end,
+    window,
+)
 from flowrt_kernels.simd.kernels.decoding.rows import multiply_rows
-from flowrt_kernels.simd.kernels.movement.copy import contiguous, with_dense_rows
+from flowrt_kernels.simd.kernels.movement.copy import with_dense_rows
 from flowrt_kernels.simd.kernels.pointwise.functions import exp_of_negative, tanh
 from flowrt_kernels.simd.kernels.products.attention import even_part, multiply_packed, pack_matrix
 from flowrt_kernels.simd.kernels.products.batched import Matrix
@@ -46,7 +56,7 @@ from flowrt_kernels.simd.kernels.products.gemm import odd_lines, packed_size, pr
 from flowrt_kernels.simd.kernels.products.panel import TILE_ROWS
 from flowrt_kernels.simd.kernels.statistics.softmax import adjust_scores, exponentiate, scale_row
 from flowrt_kernels.simd.runtime.memory import round_up
-from flowrt_kernels.simd.runtime.tape import MAX_BYTES, Scratch, Tape, thread_scratch
+from flowrt_kernels.simd.runtime.tape import Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import View
 
 # Packing keys and values into panels costs as much as it saves for this many rows.
@@ -61,24 +71,6 @@ _JOBS, _LEAST_PART = 16, 64
 
 # Where a row's peak starts. From minus infinity, a span that is all masked would give NaN.
 _LOWEST = float(np.finfo(np.float32).min)
-
-
-class Scoring(NamedTuple):
-    """A query sees `left` keys before its own position and `right` after it. -1 is no bound."""
-
-    scale: float
-    softcap: float = 0.0
-    left: int = -1
-    right: int = -1
-    guard: int = GUARD_MASKED
-
-
-class _Bias(NamedTuple):
-    """Dense, so its strides count rows of `length`."""
-
-    start: Floats
-    length: Ints
-    strides: tuple[int, int, int]
 
 
 class _Plan(NamedTuple):
@@ -131,13 +123,13 @@ def cached_attention(
     widest = max(depth, plan.width)
     panels = max(packed_size(depth, _SPAN), packed_size(_SPAN, plan.width))
     floats = plan.height * (_PITCH + round_up(depth, LINE)) + panels + _SPAN * widest
-    left, right = (MAX_BYTES if n < 0 else min(n, MAX_BYTES) for n in scoring[2:4])
     seen = max(TYPICAL_LENGTH, queries)
     tape.call(
         _attend,
         batch * plan.heads * plan.blocks * plan.parts,
-        (q, q.strides[:3], _bias(tape, bias, q), cache_rows(tape, keys), cache_rows(tape, values)),
-        (extents, scoring._replace(left=left, right=right), plan, sums, tape.scratch(floats)),
+        (q, q.strides[:3], bias_rows(tape, bias, q)),
+        (cache_rows(tape, keys), cache_rows(tape, values)),
+        (extents, bounded(scoring), plan, sums, tape.scratch(floats)),
         work=batch * plan.heads * product_work(plan.rows, depth + plan.width, seen),
     )
     tape.call(
@@ -160,21 +152,6 @@ def _plan(heads: int, group: int, queries: int, depth: int, width: int) -> _Plan
     return _Plan(heads, group, rows, depth, width, height, blocks, parts, least_part, pitch)
 
 
-def _bias(
-    tape: Tape, bias: View | None, q: View
-) -> tuple[View | None, View | None, tuple[int, ...]]:
-    if bias is None:
-        return None, None, (0, 0, 0)
-    batch, heads, queries = (1, 1, 1, *bias.shape[:-1])[-3:]
-    if bias.ndim > 4 or any(
-        n not in (1, m) for n, m in zip((batch, heads, queries), q.shape[:3], strict=True)
-    ):
-        raise ValueError(f"a mask must broadcast to {list(q.shape[:3])} by the keys, got {bias}")
-    strides = heads * queries * (batch > 1), queries * (heads > 1), int(queries > 1)
-    dense = contiguous(tape, bias)
-    return dense, tape.length(bias, -1) if bias.shape else tape.table([1]), strides
-
-
 @kernel
 def _attend(
     lo: int,
@@ -182,7 +159,8 @@ def _attend(
     thread: int,
     q: Floats,
     q_strides: tuple[int, int, int],
-    bias: _Bias,
+    bias: Bias,
+    bias_strides: tuple[int, int, int],
     keys: CacheRows,
     values: CacheRows,
     extents: Ints,
@@ -200,8 +178,10 @@ def _attend(
         row = job // plan.parts % plan.blocks * plan.height
         rows, sample = min(plan.height, plan.rows - row), head // plan.heads
         start, length = extents[2 * sample], extents[2 * sample + 1]
-        low = _visible(scoring, start + row // plan.group, length)[0]
-        high = _visible(scoring, start + (row + rows - 1) // plan.group, length)[1]
+        low = high = window(scoring, start + row // plan.group, length)[0]
+        for i in range(row, row + rows):
+            terms = bias_row(bias, _offset(bias_strides, plan, head, i))
+            high = max(high, unhidden_end(terms, window(scoring, start + i // plan.group, length)))
         share = max(plan.least_part, -(-(high - low) // (plan.parts * LANES)) * LANES)
         begin, end = low + part * share, min(high, low + (part + 1) * share)
         if plan.blocks == 1:
@@ -224,12 +204,11 @@ def _attend(
             coming = stored_rows(values, head, first)
             _multiply(query, rows, keys, head, (first, count), True, scores, plan, room, coming)
             for i in range(rows):
-                seen = _visible(scoring, start + (row + i) // plan.group, length)
-                terms = bias.start
-                if terms:
-                    terms += _offset(bias.strides, plan, head, row + i) * bias.length[0]
-                line, added = _row(scores, i), _Bias(terms, bias.length, bias.strides)
-                _weigh(line, (first, count), seen, added, scoring, _row(sums, i), plan.width)
+                seen = window(scoring, start + (row + i) // plan.group, length)
+                terms = bias_row(bias, _offset(bias_strides, plan, head, row + i))
+                _weigh(
+                    _row(scores, i), (first, count), seen, terms, scoring, _row(sums, i), plan.width
+                )
             if plan.blocks == 1:
                 carry_rows(values, head, start, first, first + count)
             coming = stored_rows(keys, head, first + count)
@@ -246,13 +225,6 @@ def _offset(strides: tuple[int, int, int], plan: _Plan, head: int, row: int) -> 
     """Of a key head's row, in a tensor whose axes are sample, query head and token."""
     member = head % plan.heads * plan.group + row % plan.group
     return head // plan.heads * strides[0] + member * strides[1] + row // plan.group * strides[2]
-
-
-@inline
-def _visible(scoring: Scoring, position: int, length: int) -> tuple[int, int]:
-    """The first key that a query sees, and the end of those that it sees."""
-    end = max(0, min(length, position + scoring.right + 1))
-    return min(end, max(0, position - scoring.left)), end
 
 
 @inline
@@ -306,7 +278,7 @@ def _weigh(
     line: Floats,
     span: tuple[int, int],
     seen: tuple[int, int],
-    bias: _Bias,
+    bias: Bias,
     scoring: Scoring,
     sums: Floats,
     width: int,
@@ -329,8 +301,8 @@ def _weigh(
     peak = max(before, adjust_scores(scores, 1.0, terms, scores, size))
     weight = exponentiate(scores, size, peak)
     if not weight >= 0:
-        is_masked = scoring.guard == GUARD_MASKED and _is_masked(bias, seen)
-        peak, weight, end = before, 0.0 if is_masked else weight, begin
+        is_blank = scoring.guard == GUARD_MASKED and is_masked(bias, seen)
+        peak, weight, end = before, 0.0 if is_blank else weight, begin
     _clear(line, begin)
     _clear(line + end, count - end)
     if peak > before and sums[width + 1] > 0:
@@ -339,16 +311,6 @@ def _weigh(
         sums[width + 1] *= factor
     sums[width] = peak
     sums[width + 1] += weight
-
-
-@inline
-def _is_masked(bias: _Bias, seen: tuple[int, int]) -> bool:
-    if not bias.start:
-        return False
-    for key in range(seen[0], seen[1]):
-        if bias.start[min(key, bias.length[0] - 1)] != -math.inf:
-            return False
-    return True
 
 
 @kernel
