@@ -19,6 +19,7 @@ from flowrt_kernels.simd.kernels.quantized.requantize import (
 from tests.kernels.simd.images import normal, small_sizes, window_attributes
 
 TYPES = [np.dtype(np.uint8), np.dtype(np.int8)]
+ADDED, FLOATS, SUMS = 1, 2, 3
 
 
 def codes(rng, dtype, *shape):
@@ -46,8 +47,8 @@ def sums_of(x, w, x_zero, w_zero, **attributes):
     return conv_integer(lambda make: make(), x, w, x_zero, w_zero, **attributes)
 
 
-def check(run, rng, x, w, w_zero, group=1, **attributes):
-    """With a random bias, zero point and kind of output."""
+def check(run, rng, x, w, w_zero, group=1, kinds=4, **attributes):
+    """With a random bias and zero point, to codes, codes with a residual, floats or sums."""
     zero = codes(rng, x.dtype) if rng.integers(4) else None
     bias = rng.integers(-9999, 9999, len(w), np.int32) if rng.integers(3) else None
     per_filter = (-1, *[1] * (x.ndim - 2))
@@ -56,24 +57,24 @@ def check(run, rng, x, w, w_zero, group=1, **attributes):
     factors = (rng.uniform(20, 90, len(w)) / (1 + sums.std())).astype(np.float32)
     steps = sums.astype(np.float32) * factors.reshape(per_filter)
     filters = pack_code_filters(w, w_zero, Window.from_attributes(attributes, w.shape[2:]), group)
-    kind, dtype, residual = rng.integers(4), TYPES[rng.integers(2)], None
+    kind, dtype, residual = rng.integers(kinds), TYPES[rng.integers(2)], None
     y_zero, other_zero, sum_zero = codes(rng, dtype, 3, 1)
-    if kind == 0:
+    if kind == SUMS:
         assert_array_equal(run(convolve_codes, x, filters, zero, bias), sums, strict=True)
         return
-    if kind == 1:
+    if kind == FLOATS:
         residual = normal(rng, *sums.shape)
         expected = np.maximum(steps + factors.reshape(per_filter) + residual, 0)
     else:
         expected, addition = encode(steps, y_zero, dtype), None
-    if kind == 3:
+    if kind == ADDED:
         residual, (a, b, c) = code_images(rng, dtype, *sums.shape), 1 + normal(rng, 3) ** 2
         total = (expected - y_zero.astype("f4")) * a + (residual - other_zero.astype("f4")) * b
         expected = encode(total / c, sum_zero, dtype)
         addition = Addition(a, b, other_zero.item(), c, encoding_of(sum_zero))
 
     def launch(tape, x, zero, bias, residual, factors):
-        if kind == 1:
+        if kind == FLOATS:
             output = partial(floats_output, scale=factors, bias=factors, activation=RELU)
         else:
             codec = {"dtype": dtype, "encoding": encoding_of(y_zero), "addition": addition}
@@ -99,6 +100,17 @@ def test_every_small_size(run, rng, kind, rank):
         x = code_images(rng, dtype, batch, group * channels, *size[:rank])
         w, zero = random_weights(rng, group * filters, channels, *kernel)
         check(run, rng, x, w, zero, group, **attributes)
+
+
+@pytest.mark.parametrize("side", [3, 5])
+@pytest.mark.parametrize("stride", [1, 2])
+def test_the_usual_depthwise_kernels(run, rng, side, stride):
+    for channels, *size in small_sizes(rng, 3):
+        channels, dilation = 1 + channels * int(rng.integers(1, 7)), int(rng.integers(1, 3))
+        x = code_images(rng, TYPES[rng.integers(2)], rng.integers(1, 3), channels, *size)
+        pads = *rng.integers(0, 7, 2).tolist(), dilation * (side - 1), side - 1
+        window = {"strides": (stride, stride), "dilations": (dilation, 1), "pads": pads}
+        check(run, rng, x, *random_weights(rng, channels, 1, side, side), channels, 1, **window)
 
 
 @pytest.mark.parametrize(

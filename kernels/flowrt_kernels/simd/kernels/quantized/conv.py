@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.spatial.convolution import check_filters
 from flowrt_kernels.ops.spatial.windows import Window, WindowGrid
@@ -19,6 +21,10 @@ from flowrt_kernels.simd.kernels.quantized.depthwise import (
 )
 from flowrt_kernels.simd.kernels.quantized.direct import convolve_directly, pack_direct
 from flowrt_kernels.simd.kernels.quantized.requantize import OutputViews, sums_output
+from flowrt_kernels.simd.kernels.quantized.small_depthwise import (
+    convolve_small_depthwise,
+    pack_small_depthwise,
+)
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import Shape, View
 
@@ -27,22 +33,26 @@ _Method = Callable[[Tape, View, View | None, Window, WindowGrid, View | None, Ou
 
 @dataclass(frozen=True, slots=True)
 class CodeFilters:
-    """The `method` holds the packed weights."""
+    """A method holds its packed weights. `to_codes` serves for codes that have no residual."""
 
     shape: Shape
     window: Window
     groups: int
     method: _Method
+    to_codes: _Method
 
 
 def pack_code_filters(w: Array, zero: Array, window: Window, groups: int = 1) -> CodeFilters:
     """Pack [filters, channels / groups, *kernel]. `zero` is one code, or one for each filter."""
     method: _Method
-    if is_depthwise(w, window, groups):
-        method = partial(convolve_depthwise, pack_depthwise(w, zero))
-    else:
+    if not is_depthwise(w, window, groups):
         method = partial(convolve_directly, pack_direct(w, zero, groups))
-    return CodeFilters(w.shape, window, groups, method)
+        return CodeFilters(w.shape, window, groups, method, method)
+    centered = w.reshape(groups, -1, w.shape[-1]).astype(np.int16) - zero.reshape(-1, 1, 1)
+    method = partial(convolve_depthwise, pack_depthwise(centered))
+    small = pack_small_depthwise(centered, window)
+    to_codes = method if small is None else partial(convolve_small_depthwise, small)
+    return CodeFilters(w.shape, window, groups, method, to_codes)
 
 
 def convolve_codes(
@@ -71,5 +81,7 @@ def convolve_codes(
     output = make_output(tape, (batch, *grid.output, channels))
     if output.result.size:
         tape.may_overwrite(output.result, residual, x)
-        filters.method(tape, x, zero, filters.window, grid, bias, output)
+        is_plain = output.result.dtype.itemsize == 1 and residual is None
+        method = filters.to_codes if is_plain else filters.method
+        method(tape, x, zero, filters.window, grid, bias, output)
     return output.result.transpose((0, x.ndim - 1, *range(1, x.ndim - 1)))

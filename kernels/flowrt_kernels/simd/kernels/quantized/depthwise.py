@@ -64,10 +64,9 @@ def is_depthwise(w: Array, window: Window, groups: int) -> bool:
     return w.shape[:2] == (groups, 1) and groups > 1 and cells <= _MOST_COPIED_CELLS
 
 
-def pack_depthwise(w: Array, zero: Array) -> PackedTaps:
-    """The weights lose their zero points here. A row's taps go from right to left."""
-    channels, taps = len(w), w.shape[-1]
-    centered = w.reshape(channels, -1, taps).astype(np.int16) - zero.reshape(-1, 1, 1)
+def pack_depthwise(centered: Array) -> PackedTaps:
+    """Pack [channels, rows, taps], less their zero points. A row's taps go from right to left."""
+    channels, _, taps = centered.shape
     fits_bytes = HAS_BYTE_PRODUCTS and np.array_equal(centered, centered.astype(np.int8))
     item = np.dtype(np.int8 if fits_bytes else np.int16)
     width = memory.round_up(channels, PANEL)
