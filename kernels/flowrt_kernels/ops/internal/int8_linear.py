@@ -7,13 +7,15 @@ from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.row_rules import aligned
 from flowrt_kernels.ops.internal.fused import Params, finish, infer_linear
 from flowrt_kernels.ops.internal.portable import internal_op
-from flowrt_kernels.ops.quantization.products import exact_product, matrix_weights
-from flowrt_kernels.ops.quantization.quantize import UINT8, encode
+from flowrt_kernels.ops.quantization.quantize import UINT8, centered, encode
 
 LEAST_SCALE = float(np.finfo(FLOAT32).tiny)
 """The inverse of a smaller scale could overflow, so values that close to zero count as zero."""
 
-MOST_DEPTH = 2**31 // (255 * 127)
+MOST_OUTLIER = 2**15
+"""The largest code of a row's outlier."""
+
+MOST_DEPTH = (2**31 // 127 - MOST_OUTLIER) // 255
 """A longer sum of products could overflow."""
 
 
@@ -30,13 +32,23 @@ def quantize_columns(w: Array) -> tuple[Array, Array]:
     return np.rint(steps, out=steps).astype(np.int8), scales
 
 
-def quantize_rows(x: Array) -> tuple[Array, Array, Array]:
-    """Unsigned codes, with a scale and a zero point for each row."""
-    low, high = x.min(-1, keepdims=True, initial=0), x.max(-1, keepdims=True, initial=0)
-    scales = _usable(high / np.float32(255) - low / np.float32(255))
+def quantize_rows(x: Array) -> tuple[Array, Array]:
+    """Codes less their row's zero point, as floats, and a scale for each row.
+
+    In a transformer, one value of a row often dwarfs the others. So each row's largest value, its
+    outlier, has a wider code, and the 8 bits span only the rest.
+    """
+    place, rest = np.abs(x).argmax(-1, keepdims=True), x.copy()
+    outliers = np.take_along_axis(x, place, -1)
+    np.put_along_axis(rest, place, 0, -1)
+    low, high = rest.min(-1, keepdims=True), rest.max(-1, keepdims=True)
+    spans = high / np.float32(255) - low / np.float32(255)
+    scales = _usable(np.maximum(spans, np.abs(outliers) / np.float32(MOST_OUTLIER)))
     inverse = 1 / scales
     zeros = encode(-low * inverse, None, UINT8)
-    return encode(x * inverse, zeros, UINT8), scales, zeros
+    codes = centered(encode(rest * inverse, zeros, UINT8), zeros)
+    np.put_along_axis(codes, place, np.rint(outliers * inverse), -1)
+    return codes, scales
 
 
 @internal_op("Int8Linear", infer=infer_linear, rows=aligned(0, 3, core=1), flops=flop_rules.matmul)
@@ -52,8 +64,8 @@ def int8_linear(
     activation_params: Params = (),
 ) -> Array:
     """As Linear, on the codes of each row of `x` and each column of `w`."""
-    codes, row_scales, zeros = quantize_rows(x)
+    codes, row_scales = quantize_rows(x)
     weights, column_scales = quantize_columns(w.T if transposed else w)
-    y = exact_product(codes, zeros, matrix_weights(weights, None)).astype(FLOAT32)
-    y = y * column_scales * row_scales
+    sums = codes.astype(np.float64) @ weights.astype(np.float64)
+    y = sums.astype(FLOAT32) * column_scales * row_scales
     return finish(y if bias is None else y + bias, residual, activation, activation_params)

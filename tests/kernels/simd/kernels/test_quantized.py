@@ -89,6 +89,8 @@ def test_scaled_sums_pass_through_the_epilogue(run, rng):
 def test_int8_products_equal_their_twin(run, rng):
     for m, k, n in every_size(rng):
         x = rng.standard_normal((m, k), np.float32) + np.float32(rng.choice([0, 9, -9]))
+        x[::2] = x[::2].round()
+        x[::3, rng.integers(k)] *= np.float32(rng.choice([1, -50, 1e4]))
         x *= np.float32(rng.choice([0, 1e-42, 1e-20, 1, 1, 1, 1e30], (m, 1)))
         w, residual = rng.standard_normal((k, n), np.float32), rng.random((m, n), np.float32)
         w[:, 1:2], bias = 0, rng.random(n, np.float32)
@@ -100,7 +102,7 @@ def test_int8_products_equal_their_twin(run, rng):
 def test_a_row_or_column_that_is_not_finite_gives_nan_and_leaves_the_others(run, rng, spoiler):
     x, w = rng.standard_normal((5, 70), np.float32), rng.standard_normal((70, 40), np.float32)
     expected = run(int8_matmul, x, pack_int8(w), activation=activation.RELU)
-    x[1, 3] = x[4, 69] = w[9, 35] = spoiler
+    x[1, 3] = x[1, 50] = x[4, 69] = w[9, 35] = spoiler
     expected[[1, 4]] = expected[:, 35] = np.nan
     assert_array_equal(run(int8_matmul, x, pack_int8(w), activation=activation.RELU), expected)
 

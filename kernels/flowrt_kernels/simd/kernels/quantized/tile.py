@@ -43,8 +43,10 @@ from flowrt_kernels.simd.kernels.quantized.requantize import Output, prefetch_ou
 VECTOR_BYTES = 4 * LANES
 _SUMS = 2 * TILE_ROWS
 
-ROW_ZERO, ROW_SCALE = 1, 2
-"""Where a row's own zero point and scale lie, if it has them, in words after its codes."""
+ROW_ZERO, ROW_SCALE, ROW_OUTLIER, ROW_OUTLIER_AT = range(4)
+"""The words after the codes of a row that has its own scale. Its outlier is a centered code too
+large for a byte, and the byte at that place is the zero point.
+"""
 
 # The processor's own prefetcher lets a panel arrive late from the second-level cache.
 _LEAD = 8 * PANEL
@@ -133,22 +135,29 @@ def multiply_panel(
         else:
             _sum_any_tile(height, False, operands, left, right, sums)
         if has_totals:
-            _add_outer_product(sums, Int32s(first) + words, pitch // 4, extra + PANEL, height)
+            for i in range(height):
+                total = Int32s(first + i * pitch)[words]
+                sums[2 * i] += load_integers(extra + PANEL) * total
+                sums[2 * i + 1] += load_integers(extra + PANEL + LANES) * total
         if has_scales:
-            _add_outer_product(sums, Int32s(first) + words + ROW_ZERO, pitch // 4, extra, height)
+            _add_own_terms(sums, Int32s(first) + words, pitch // 4, panel, extra, height)
         scales = address_of(Int32s(first) + words + ROW_SCALE) if has_scales else 0
         store_tile(sums, output, corner[0] + row, corner[1], height, width, scales, pitch // 4)
         row, ahead = row + height, ahead + words * pace
 
 
 @inline
-def _add_outer_product(
-    sums: Int32Vectors, of_rows: Int32s, stride: int, of_columns: Int32s, height: int
+def _add_own_terms(
+    sums: Int32Vectors, terms: Int32s, stride: int, panel: Int32s, extra: Int32s, height: int
 ) -> None:
-    left, right = load_integers(of_columns), load_integers(of_columns + LANES)
+    """Take out each row's own zero point, and add the products of its outlier."""
     for row in range(height):
-        sums[2 * row] += left * of_rows[row * stride]
-        sums[2 * row + 1] += right * of_rows[row * stride]
+        own = terms + row * stride
+        zero, outlier, at = own[ROW_ZERO], own[ROW_OUTLIER], own[ROW_OUTLIER_AT]
+        for half in range(2):
+            words = load_integers(panel + (at >> 2) * PANEL + half * LANES)
+            weights = words << 24 - 8 * (at & 3) >> 24
+            sums[2 * row + half] += load_integers(extra + half * LANES) * zero + weights * outlier
 
 
 class _Operands(NamedTuple):
