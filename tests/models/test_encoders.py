@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import flowrt
+from flowrt.observe.compare import cosine
 from tests.models import samples
 from tests.models.node_by_node import node_errors
 from tests.support import assert_match, run, run_onnxruntime
@@ -18,6 +19,12 @@ def test_vit_from_dynamo_takes_any_batch(model_path):
     for batch in (3, 1):
         feeds = {"pixel_values": pixels[:batch]}
         assert_match(session.run(None, feeds), run_onnxruntime(path, feeds))
+
+
+def test_vit_in_int8_points_the_same_way_on_photographs(model_path):
+    path, feeds = model_path("vit-dynamo"), {"pixel_values": samples.photographs()}
+    [exact], [rounded] = (run(path, feeds, precision=name) for name in ("float32", "int8"))
+    assert all(0.98 <= cosine(a, b) < 1 - 1e-6 for a, b in zip(rounded, exact, strict=True))
 
 
 def test_a_text_encoder_from_dynamo_takes_any_batch_and_length(model_path):

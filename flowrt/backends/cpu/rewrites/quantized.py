@@ -12,6 +12,10 @@ _QUANTIZE = "DynamicQuantizeLinear"
 
 # In a smaller product, quantizing each row and scaling each sum cost about what bytes save.
 _LEAST_DEPTH, _LEAST_COLUMNS, _LEAST_WEIGHTS = 64, 32, 128 * 128
+LARGE_PRODUCT = (
+    f"a constant float32 matrix of at least {_LEAST_DEPTH} rows, {_LEAST_COLUMNS} columns and "
+    f"{_LEAST_WEIGHTS:,} values"
+)
 
 
 def integer_product_misfit(
