@@ -235,10 +235,16 @@ ONE_NODE = [
 WEIGHTS = {"b": B, "qb": QB, "filters": FILTERS, "zero": np.float32(0)}
 WEIGHTS |= {"blocks": codes(7, 1, 8), "scales": normal(7)}
 WEIGHTS |= {"qf": Q_FILTERS, "step": STEP, "code": ZERO, "large": normal(128, 128)}
+WEIGHTS |= {"widen": normal(6, 2, 1, 1), "own": normal(6, 1, 3, 3)}
 SOFTMAX = "t = Transpose<perm=[0,1,3,2]>(x)\n s = MatMul(x, t)\n p = Softmax(s)\n"
 FUSED = {
     "Linear": ("p = MatMul(x, b)\n y = Relu(p)", A, 105),
     "FusedConv": ("p = Conv(x, filters)\n y = Relu(p)", IMAGE, CONV),
+    "ExpandedConv": (
+        "p = Conv(x, widen)\n y = Conv<group=6>(p, own)",
+        normal(1, 2, 5, 4),
+        6 * (2 * 5 * 4 + 9 * 3 * 2),
+    ),
     "QuantizedLinear": (
         "q, s, z = DynamicQuantizeLinear(x)\n p = MatMulInteger(q, qb, z)\n"
         "f = Cast<to=1>(p)\n y = Mul(f, s)",

@@ -38,6 +38,11 @@ def fused_activation(node: Node) -> Activation:
     return BY_OPERATOR[name](*params) if name else NONE
 
 
+def expansion_activation(node: Node) -> Activation:
+    name, params = node.attribute("expansion_activation"), node.attribute("expansion_params")
+    return BY_OPERATOR[name](*params) if name else NONE
+
+
 def as_formula(graph: Graph, node: Node) -> Formula | None:
     if node.op == "flowrt.Elementwise":
         return Formula(node.inputs, node.attributes["terms"])

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 
 from flowrt.backends.cpu.lowerings.concat_in_place import concat_slice_of
-from flowrt.backends.cpu.lowerings.formulas import fused_activation
+from flowrt.backends.cpu.lowerings.formulas import expansion_activation, fused_activation
 from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lowering
 from flowrt.backends.cpu.rewrites.qdq.groups import BYTE_TYPES
 from flowrt.graph import Weight
@@ -13,16 +13,17 @@ from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.spatial.convolution import spatial_part
 from flowrt_kernels.ops.spatial.resize import CROP, Method, passes, plan_axes
 from flowrt_kernels.ops.spatial.windows import Window
-from flowrt_kernels.simd.kernels.convolution import winograd
+from flowrt_kernels.simd.kernels.convolution import sliding, winograd
 from flowrt_kernels.simd.kernels.convolution.conv import (
     Filters,
     convolve,
     pack_bfloat16_filters,
     pack_filters,
 )
+from flowrt_kernels.simd.kernels.convolution.depthwise import pack_depthwise
 from flowrt_kernels.simd.kernels.convolution.transposed import convolve_transposed, pack_transposed
 from flowrt_kernels.simd.kernels.convolution.volume import convolve_volume, pack_volume
-from flowrt_kernels.simd.kernels.products import bfloat16
+from flowrt_kernels.simd.kernels.products import bfloat16, gemm
 from flowrt_kernels.simd.kernels.quantized import pool as code_pool
 from flowrt_kernels.simd.kernels.quantized.resize import resize_bytes
 from flowrt_kernels.simd.kernels.spatial import pool
@@ -102,6 +103,24 @@ def _with_epilogue(site: Site, convolution: Callable[..., View]) -> Lowered:
         return convolution(tape, x, bias=bias, residual=residual, activation=activation)
 
     return Lowered(launch, site.inputs(0, 2, 3))
+
+
+@lowering("flowrt.ExpandedConv")
+def expanded_convolution(site: Site) -> Lowered:
+    weight, window, _ = constant_filters(site, 3)
+    panels = site.packed(
+        site.constant(1, "weights"), "expansion", lambda w: gemm.pack(w[..., 0, 0].T)
+    )
+    filters = site.packed(weight, "depthwise", pack_depthwise)
+    padded = site.weights.form(site.constant(2, "biases"), "whole panels", sliding.pad_bias)
+    activations = expansion_activation(site.node), fused_activation(site.node)
+
+    def launch(tape: Tape, x: View, bias: View | None) -> View:
+        expansion = sliding.Stage(panels, tape.constant(padded), activations[0])
+        depthwise = sliding.Stage(filters, bias, activations[1])
+        return sliding.expand_and_slide(tape, x, window, expansion, depthwise)
+
+    return Lowered(launch, site.inputs(0, 4))
 
 
 @lowering("ConvTranspose")

@@ -15,6 +15,7 @@ from flowrt.backends.cpu.rewrites import (
     quantized,
 )
 from flowrt.backends.cpu.rewrites.attention import fuse_nan_guard
+from flowrt.backends.cpu.rewrites.depthwise import fuse_expansion
 from flowrt.backends.cpu.rewrites.joining import (
     join_block_linears,
     join_linears,
@@ -120,6 +121,7 @@ STAGES = (
         fuse_elementwise,
         flush_subnormal_bias,
     ),
+    (fuse_expansion,),
 )
 INT8_STAGE = (epilogues.make_linear, quantized.make_int8_linear, blocks.round_block_rows)
 """What `precision="int8"` adds, at any level of optimization."""

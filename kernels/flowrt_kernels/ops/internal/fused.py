@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from operator import methodcaller
 from typing import NamedTuple
 
@@ -75,6 +76,44 @@ def fused_conv(
     window = {"kernel_shape": kernel_shape, "pads": pads, "strides": strides}
     y = conv(x, w, bias, auto_pad=auto_pad, dilations=dilations, group=group, **window)
     return finish(y, residual, activation, activation_params)
+
+
+def _infer_expanded(call: Call) -> Spec:
+    x, w = call[0], call[1]
+    shape = x.shape and w.shape and (x.shape[0], w.shape[0], *x.shape[2:])
+    return infer_conv(replace(call, inputs=[Spec(x.dtype, shape), call[3], call.optional(4)]))
+
+
+def _expanded_flops(node: Shapes) -> int:
+    x, w, _, filters = node.inputs[:4]
+    return 2 * (math.prod(x) * w[0] + math.prod(node.output) * math.prod(filters[1:]))
+
+
+@internal_op("ExpandedConv", infer=_infer_expanded, rows=leading(0), flops=_expanded_flops)
+def expanded_conv(
+    x: Array,
+    expansion: Array,
+    expansion_bias: Array,
+    w: Array,
+    bias: Array | None = None,
+    /,
+    *,
+    expansion_activation: str = "",
+    expansion_params: Params = (),
+    activation: str = "",
+    activation_params: Params = (),
+    auto_pad: str = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Array:
+    """A pointwise FusedConv, the expansion, and then a depthwise one."""
+    x = activate(conv(x, expansion, expansion_bias), expansion_activation, expansion_params)
+    window = {"kernel_shape": kernel_shape, "pads": pads, "strides": strides}
+    y = conv(x, w, bias, auto_pad=auto_pad, dilations=dilations, group=group, **window)
+    return activate(y, activation, activation_params)
 
 
 def _infer_quantized_linear(call: Call) -> Spec:

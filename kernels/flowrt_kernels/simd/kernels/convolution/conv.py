@@ -24,7 +24,7 @@ from flowrt_kernels.simd.kernels.convolution.grouped import (
     pack_grouped,
 )
 from flowrt_kernels.simd.kernels.convolution.narrow import direct_float16
-from flowrt_kernels.simd.kernels.convolution.windows import CHANNELS_LAST
+from flowrt_kernels.simd.kernels.convolution.windows import CHANNELS_LAST, place_windows
 from flowrt_kernels.simd.kernels.convolution.winograd import convolve_winograd, pack_winograd
 from flowrt_kernels.simd.kernels.movement.concat import ConcatSlice, images_in
 from flowrt_kernels.simd.kernels.movement.copy import contiguous
@@ -122,13 +122,6 @@ def convolve(
     zeros = tape.constant(filters.zeros)
     filters.method(tape, x, y, filters.weights, window, grid, zeros, epilogue)
     return y
-
-
-def place_windows(x: View, window: Window) -> WindowGrid:
-    grid = window.place(x.shape[2:])
-    if 0 in grid.output and 0 not in x.shape[2:]:
-        raise window.too_large_for(x.shape[2:])
-    return grid
 
 
 def per_channel(tape: Tape, name: str, values: View | None, channels: int) -> View | None:

@@ -13,6 +13,7 @@ from flowrt_kernels.simd.compiler.language import (
     splat,
     stack,
 )
+from flowrt_kernels.simd.kernels.convolution import sliding
 from flowrt_kernels.simd.kernels.convolution.windows import (
     SlidingWindows,
     all_are,
@@ -23,7 +24,7 @@ from flowrt_kernels.simd.kernels.convolution.windows import (
     table_scratch,
 )
 from flowrt_kernels.simd.kernels.pointwise.activation import activate_late
-from flowrt_kernels.simd.kernels.products.gemm import Packed, pack
+from flowrt_kernels.simd.kernels.products.gemm import EpilogueViews, Packed, pack
 from flowrt_kernels.simd.kernels.products.panel import (
     PANEL,
     SHORT_TILE,
@@ -31,7 +32,7 @@ from flowrt_kernels.simd.kernels.products.panel import (
     finish_tile,
     shifted,
 )
-from flowrt_kernels.simd.runtime.tape import Argument, Scratch, Tape, thread_scratch
+from flowrt_kernels.simd.runtime.tape import Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import View
 
 # A block's results are still in the 32 KiB first-level cache when the activation returns to them.
@@ -52,10 +53,14 @@ def convolve_depthwise(
     window: Window,
     grid: WindowGrid,
     zeros: View,
-    epilogue: Argument,
+    epilogue: EpilogueViews,
 ) -> None:
     """Fill the channels-last `y`. `zeros` is as long as a pixel."""
     x, taps, channels = channels_last(tape, x), weights.depth, weights.columns
+    bias, residual, _, activation = epilogue
+    if skips_padding and residual is None and channels % LANES == 0 and sliding.suits(window):
+        sliding.slide(tape, x, y, window, grid, sliding.Stage(weights, bias, activation))
+        return
     pixels, height = y.size // channels, block_pixels(taps, _BLOCK_FLOATS // channels)
     tape.call(
         _depthwise,

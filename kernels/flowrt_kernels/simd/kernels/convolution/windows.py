@@ -70,6 +70,13 @@ def empty_images(tape: Tape, shape: Shape, padded: bool = False) -> View:
     return pixels.transpose((0, rank - 1, *range(1, rank - 1)))
 
 
+def place_windows(x: View, window: Window) -> WindowGrid:
+    grid = window.place(x.shape[2:])
+    if 0 in grid.output and 0 not in x.shape[2:]:
+        raise window.too_large_for(x.shape[2:])
+    return grid
+
+
 def axes_of(x: View, window: Window, grid: WindowGrid) -> tuple[Axis, Axis]:
     """The rows and the columns. A sequence is an image of one row."""
     spacing = window.kernel, window.strides, window.dilations, grid.before

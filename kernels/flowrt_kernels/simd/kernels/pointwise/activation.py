@@ -121,6 +121,8 @@ def _activate_block(x: Floats, stride: int, rows: int, width: int, activation: A
         done = _activate_pairs(x, stride, rows, width, Activation(_GELU, alpha, beta))
     elif kind == _SILU:
         done = _activate_pairs(x, stride, rows, width, Activation(_SILU, alpha, beta))
+    elif kind == _HARD_SWISH:
+        done = _activate_pairs(x, stride, rows, width, Activation(_HARD_SWISH, alpha, beta))
     for column in range(done, width, _PAIR):
         for row in range(rows):
             at, count = x + row * stride + column, width - column

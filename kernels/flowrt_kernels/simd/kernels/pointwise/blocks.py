@@ -44,12 +44,16 @@ def divide(
     """A new result, its number of blocks of up to `items`, and the `Tensors` for the next call.
 
     The result is laid out like the largest input, so channels-last stays channels-last.
+    It may take that input's memory, so the call must read each item before it writes that item.
     """
     shape = broadcast_shapes(*[x.shape for x in inputs])
     full = [x for x in inputs if x.shape == shape]
     order = next((x.order for x in full if not _repeats(x)), range(len(shape)))
     result = tape.empty(shape, dtype, order)
     views = [_steps_by_one(tape, x, shape, order) for x in inputs] + [result]
+    # Where an input lay, the lines are in this core's cache already, and not in another's.
+    if twin := next((x for x in views[:-1] if x.layout == result.layout), None):
+        tape.may_overwrite(result, twin, *[x for x in views[:-1] if x is not twin])
     sizes = tuple([shape[axis] for axis in order])
     steps = [tuple([x.strides[axis] * x.dtype.itemsize for axis in order]) for x in views]
     loops = merge_axes(sizes, *steps)
