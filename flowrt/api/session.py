@@ -22,6 +22,7 @@ from flowrt.api.feeds import USUAL
 from flowrt.api.io_binding import IOBinding
 from flowrt.api.loading import check_not_canceled, read_source, save_copy
 from flowrt.api.node_arg import NodeArg, describe_value
+from flowrt.api.notices import warn_of_slow_paths
 from flowrt.api.options import RunOptions, SessionOptions, runner_from, settings_from, whole_number
 from flowrt.api.ort_value import OrtValue
 from flowrt.api.ort_value_vector import OrtValueVector, run_with_vectors
@@ -92,6 +93,7 @@ class InferenceSession:
         except BaseException:
             InferenceSession.close(self)
             raise
+        warn_of_slow_paths(self._engine, options.log_severity_level)
         if options.enable_profiling:
             self._profiler = Profiler(options.profile_file_prefix, started, loaded)
 

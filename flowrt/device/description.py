@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
 from flowrt.device.backend import Partition
-from flowrt.graph import Node
+from flowrt.graph import Graph, Node
 
 VECTOR, NUMPY = "vector", "numpy"
 
@@ -20,6 +20,8 @@ class StepDescription:
     """What runs it. On the CPU, "vector" or "numpy"."""
     reason: str = ""
     """Why it has a slow kernel, if it has."""
+    bodies: Sequence[tuple[Graph, Sequence["StepDescription"]]] = ()
+    """The node's subgraphs as they were compiled, each with its steps."""
 
 
 @runtime_checkable

@@ -121,15 +121,20 @@ class Costs:
             kind = "threaded" if blas_threads else "single"
         else:
             kind = "locked" if self._holds_the_gil(node) else "single"
-            one_pass = node.operator.moves_data or node.op in _ONE_PASS
-            slowdown = _ONE_PASS_SLOWDOWN if one_pass else _NUMPY_SLOWDOWN
-            fixed, each = fixed * slowdown, each * slowdown
+            fixed, each = fixed * numpy_slowdown(node), each * numpy_slowdown(node)
         return Estimate(call + Load(**{kind: fixed}), Load(**{kind: each}))
 
     def _holds_the_gil(self, node: Node) -> bool:
         specs = [*map(self._graph.spec, node.reads + node.writes)]
         objects = any(spec.kind != "tensor" or spec.dtype == STRING for spec in specs)
         return objects or bool(node.subgraphs) or node.operator.custom
+
+
+def numpy_slowdown(node: Node) -> int:
+    """How many times as long as a vector kernel NumPy takes. A product goes to BLAS."""
+    operator = node.operator
+    one_pass = operator.moves_data or operator.kind == "fill" or node.op in _ONE_PASS
+    return _ONE_PASS_SLOWDOWN if one_pass or operator.kind == "product" else _NUMPY_SLOWDOWN
 
 
 def side_by_side(loads: Sequence[Load], threads: int) -> float:

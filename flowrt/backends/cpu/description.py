@@ -27,11 +27,16 @@ def describe_steps(source: Graph, compiled: Segmentation) -> list[StepDescriptio
         else:
             unused.append(StepDescription(node, [node], NUMPY, "no run needs to compute it"))
     return unused + [
-        StepDescription(step, nodes[::-1], NUMPY, _reason(compiled, step))
+        StepDescription(step, nodes[::-1], NUMPY, _reason(compiled, step), _bodies(compiled, step))
         if step in compiled.reasons
         else StepDescription(step, nodes[::-1], VECTOR)
         for step, nodes in stands_for.items()
     ]
+
+
+def _bodies(compiled: Segmentation, node: Node) -> list[tuple[Graph, list[StepDescription]]]:
+    bodies = compiled.bodies.get(node, {}).values()
+    return [(body.graph, describe_steps(body.graph, body)) for body in bodies]
 
 
 def _reason(compiled: Segmentation, node: Node) -> str:
