@@ -4,13 +4,17 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
+
 from flowrt.backends.cpu.lowerings.formulas import fused_activation
 from flowrt.backends.cpu.lowerings.matrices import packed_matrix
 from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
+from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.simd.kernels.movement.copy import reshape
 from flowrt_kernels.simd.kernels.products import bfloat16, narrow
 from flowrt_kernels.simd.kernels.products.attention import attention
 from flowrt_kernels.simd.kernels.products.batched import batched_matmul
+from flowrt_kernels.simd.kernels.statistics.group_norm import group_norm
 from flowrt_kernels.simd.kernels.statistics.norm import layer_norm
 from flowrt_kernels.simd.kernels.statistics.softmax import softmax
 from flowrt_kernels.simd.runtime.tape import Tape
@@ -90,10 +94,15 @@ def normalization(site: Site) -> Lowered:
     normalized_axes = rank - axis if axis >= 0 else -axis
     fits = all(site.rank(index) <= normalized_axes for index in (1, 2) if node.input(index))
     site.require(fits, "its scale or bias has more axes than it normalizes")
-    launch = partial(
-        layer_norm,
-        axis=axis,
-        epsilon=node.attribute("epsilon"),
-        centered=node.op == "LayerNormalization",
-    )
+    epsilon, centered = node.attribute("epsilon"), node.op == "LayerNormalization"
+
+    def launch(tape: Tape, x: View, scale: View, bias: View | None) -> View:
+        # An instance norm that was spelled out in ReduceMeans keeps a convolution's layout.
+        channels_last = x.ndim > 2 and x.axis(axis) == 2 and x.strides[1] == 1 < x.shape[1]
+        if centered and channels_last and scale.size == 1 and not bias:
+            gains = reshape(tape, scale, (1,)).broadcast_to(x.shape[1:2])
+            zeros = tape.constant(np.zeros(1, FLOAT32)).broadcast_to(gains.shape)
+            return group_norm(tape, x, gains, zeros, epsilon=epsilon)
+        return layer_norm(tape, x, scale, bias, axis=axis, epsilon=epsilon, centered=centered)
+
     return Lowered(launch, site.inputs(0, 1, 2), kind=site.kind)
