@@ -101,6 +101,7 @@ def steps(model, flips=0.0, **fields):
         ("r = Gather<axis=1>(a, picks)", "Gather Lookup"),
         ("r, other = Split<axis=1, num_outputs=2>(b)", "Split"),
         ("r = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(b)", "MaxPool"),
+        ("r = GlobalMaxPool(b)", "GlobalMaxPool"),
         ("r = Pad(b, pads)", "Pad"),
         ("r = Pad(b, pads, half)", "Pad"),
         ('r = Pad<mode="reflect">(b, pads)', "Pad"),
@@ -209,6 +210,18 @@ def test_a_bias_at_the_end_of_32_bits_does_not_wrap(sign):
     assert steps(model_of(body, **weights), flips=1) == "QLinearConv"
 
 
+@pytest.mark.parametrize(("code", "is_exact"), [(127, False), (100, True)])
+def test_sums_that_could_overflow_stay_in_float(code, is_exact):
+    body = "a = QuantizeLinear(x, s)\n b = DequantizeLinear(a, s)\n"
+    body += "v = DequantizeLinear(w, s)\n y = MatMul(b, v)"
+    w, feeds = np.full((70_000, 2), code, np.int8), {"x": np.full((1, 70_000), 255, np.float32)}
+    model = parse(f"g (float[1,70000] x) => (y) {{ {body} }}", w=w, s=np.float32(1))
+    session = flowrt.InferenceSession(model)
+    np.testing.assert_allclose(session.run(None, feeds)[0], 255.0 * code * 70_000, 1e-3)
+    ops = [row.op for row in session.profile(feeds, 1).node_times()]
+    assert ("QuantizedLinear" in ops) == is_exact
+
+
 @pytest.mark.parametrize(
     "body",
     [
@@ -285,3 +298,33 @@ def test_a_quantized_weight_is_pickled_as_its_codes():
 def test_stages_stay_in_integers():
     body = "c = Conv(a, w)\n d = QDQ(c, t, u)\n e = Conv(d, w)\n y = QDQ(e, t, u)"
     assert "Conv" not in steps(model_of(body), flips=0.002, stages=2).split()
+
+
+# Each keeps the shape, and rounds alike in NumPy and in vector code.
+_EXACT_STEPS = [
+    *("{y} = Add({a}, {b})", "{y} = Sub({a}, {b})", "{y} = Mul({a}, {b})", "{y} = Max({a}, {b})"),
+    *("{y} = Relu({a})", "{y} = Abs({a})", "{y} = Clip({a}, minus, half)", "{y} = Mul({a}, half)"),
+    "{y} = Transpose<perm=[0,2,3,1]>({a})",
+    "{y} = MaxPool<kernel_shape=[2,3], pads=[1,1,0,1]>({a})",
+    "{y}c = Concat<axis=2>({a}, {b})\n {y} = MaxPool<kernel_shape=[2,1], strides=[2,1]>({y}c)",
+    "{y}c = Concat<axis=1>({a}, {b})\n {y}d, {y} = Split<axis=1, num_outputs=2>({y}c)",
+    "{y}c = Pad({a}, pads, half)\n {y} = MaxPool<kernel_shape=[4,2]>({y}c)",
+    "{y}c = Less({a}, {b})\n {y} = Where({y}c, {b}, {a})",
+    "{y}c = GlobalMaxPool({a})\n {y}d = Shape({b})\n {y} = Expand({y}c, {y}d)",
+]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_random_graphs_give_the_codes_of_the_model_as_written(seed):
+    rng, values, lines = np.random.default_rng(seed), ["a", "b"], []
+    for index in range(12):
+        (a, b), y = rng.choice(values[-3:], 2), f"v{index}"
+        lines.append(rng.choice(_EXACT_STEPS).format(a=a, b=b, y=y))
+        if rng.random() < 0.75:
+            parameters = rng.choice(["s, u", "t, u", "t, i", "listed", "s, bottom"])
+            lines.append(f"q{index} = QDQ({y}, {parameters})")
+            y = f"q{index}"
+        values.append(y)
+    model = model_of("\n".join(lines), outputs=f"{values[-1]}, {rng.choice(values[:-1])}")
+    feeds = {"x": normal(2, 8, 8, 8)}
+    assert_match(run(model, feeds), run(model, feeds, optimize=False), 0)

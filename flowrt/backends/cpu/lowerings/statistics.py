@@ -5,11 +5,13 @@ from functools import partial
 import numpy as np
 
 from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
+from flowrt.backends.cpu.rewrites.qdq.groups import BYTE_TYPES
 from flowrt_kernels.dtypes import FLOAT32, Array
 from flowrt_kernels.ops.internal.fused import Term
 from flowrt_kernels.simd.kernels.movement.copy import reshape
 from flowrt_kernels.simd.kernels.pointwise import elementwise
 from flowrt_kernels.simd.kernels.pointwise.formula import assemble
+from flowrt_kernels.simd.kernels.quantized.pool import global_max_of_codes
 from flowrt_kernels.simd.kernels.statistics import reduction
 from flowrt_kernels.simd.kernels.statistics.group_norm import group_norm
 from flowrt_kernels.simd.runtime.tape import Tape
@@ -28,6 +30,8 @@ _KINDS = {
 
 @lowering(*_GLOBAL_POOLS)
 def global_pooling(site: Site) -> Lowered:
+    if site.node.op == "GlobalMaxPool" and site.spec(0).dtype in BYTE_TYPES:
+        return Lowered(global_max_of_codes, site.inputs(0))
     site.require_float32()
     return Lowered(_GLOBAL_POOLS[site.node.op], site.inputs(0))
 

@@ -49,7 +49,7 @@ def scaling(rng, dtype, *shape):
     return np.asarray(scale, np.float32), codes(rng, dtype, *shape)
 
 
-@pytest.mark.parametrize("dtype", map(np.dtype, ["u1", "i1", "u2", "i2"]))
+@pytest.mark.parametrize("dtype", [*map(np.dtype, ["u1", "i1", "u2", "i2"])])
 def test_quantizing_and_dequantizing(run, rng, dtype):
     for shape in [*small_sizes(rng, 4)[::3], [1, 3, 70, 71], [2, 0, 3, 3]]:
         x = images(rng, *shape)
@@ -123,13 +123,14 @@ def test_pooling(run, rng, dtype):
 
 
 @BYTES
-def test_means(run, rng, dtype):
+def test_means_and_global_maxima(run, rng, dtype):
     for shape in [*small_sizes(rng, 4), [2, 0, 3, 3], [2, 3, 0, 3]]:
         x = code_images(rng, dtype, *shape)
         axes = tuple(rng.choice(4, rng.integers(1, 5), replace=False).tolist())
         parameters, inputs = averaging(rng, dtype)
         expected = qlinear.qlinear_reduce_mean(x, *inputs, axes=axes)
         same(run(pool.mean, x, axes, parameters), expected)
+        same(run(pool.global_max_of_codes, x), pooling.global_max_pool(x))
 
 
 @pytest.mark.parametrize("channels", [1, 2])

@@ -27,7 +27,7 @@ from flowrt_kernels.ops.spatial.resize import CROP
 _MOVES = (
     *("DepthToSpace", "Expand", "Flatten", "Gather", "GatherElements", "MaxPool"),
     *("Pad", "Reshape", "Resize", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile"),
-    *("Transpose", "Unsqueeze", "Upsample"),
+    *("GlobalMaxPool", "Transpose", "Unsqueeze", "Upsample"),
 )
 _CLIPS = "Clip", "Relu"
 _CHOICES = "Concat", "Where"

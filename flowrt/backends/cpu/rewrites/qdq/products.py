@@ -1,5 +1,6 @@
 """Convolutions and matrix products of dequantized codes become exact integer ones."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ class _Operands(NamedTuple):
     w: Codes
     axis: int
     """The weights' axis of output channels."""
+    depth: int
+    """How many products a sum has, or 0 if that is not known."""
     bias: Array | None
 
     @property
@@ -35,18 +38,19 @@ class _Operands(NamedTuple):
         """The real value of a sum of 1."""
         return np.asarray(self.x.scaling.scale * self.w.scaling.scale)
 
-    def room(self, wanted: float = 0) -> Array:
+    def room(self, wanted: Array | int = 0) -> Array:
         """For each channel, a bias with which no sum passes 32 bits. Negative if there is none.
 
-        The weights are only read where the worst weights would not leave the room that is `wanted`.
+        A channel's weights are only read if the worst ones would not leave what is `wanted`.
         """
-        w = self.w.source
-        depth = 0 if isinstance(w, str) else w.size // w.shape[self.axis]
-        if isinstance(w, str) or _LARGEST_SUM - 255 * 255 * depth >= wanted:
-            return np.asarray(_LARGEST_SUM - 255 * 255 * depth)
-        rows = np.moveaxis(w.read(), self.axis, 0).reshape(-1, depth).astype(np.int16)
-        rows -= self.w.scaling.zero.reshape(-1, 1)
-        return np.asarray(_LARGEST_SUM - 255 * np.abs(rows, out=rows).sum(1, np.int64))
+        if isinstance(w := self.w.source, str):
+            return np.asarray(_LARGEST_SUM - 255 * 255 * self.depth)
+        room = np.full(w.shape[self.axis], _LARGEST_SUM - 255 * 255 * self.depth)
+        if (tight := room < wanted).any():
+            rows = np.moveaxis(w.read(), self.axis, 0)[tight].reshape(tight.sum(), -1)
+            zeros = np.broadcast_to(self.w.scaling.zero, room.shape)[tight, None]
+            room[tight] = _LARGEST_SUM - 255 * np.abs(rows.astype(np.int16) - zeros).sum(1)
+        return room
 
 
 def _operands(graph: Graph, node: Node) -> _Operands | None:
@@ -72,7 +76,10 @@ def _operands(graph: Graph, node: Node) -> _Operands | None:
         if weight is None or weight.shape not in (row, (1, *row))[: 1 + (node.op == "Gemm")]:
             return None
         bias = weight.read().ravel() * np.float32(get("beta", 1))
-    operands = _Operands(x, w, axis, bias)
+    summed = shape[1:] if axis == 0 else shape[-2:-1]
+    operands = _Operands(
+        x, w, axis, math.prod(n if isinstance(n, int) else 0 for n in summed), bias
+    )
     return operands if (operands.room() >= 0).all() else None
 
 
@@ -83,7 +90,7 @@ def _integer_bias(build: Builder, operands: _Operands, y: Scaling) -> str | Decl
     with np.errstate(all="ignore"):
         whole = np.where(operands.bias, np.rint(operands.bias / operands.unit.astype(float)), 0)
         # Quantizers give a channel of tiny weights a bias that leaves its sums too little room.
-        room = operands.room(np.abs(whole).max(initial=0))
+        room = operands.room(np.abs(whole))
         whole = whole.clip(-room, room)
         error = np.abs(whole * operands.unit - operands.bias) / y.scale
     if not (error <= _BIAS_ERROR).all():
@@ -133,7 +140,7 @@ def integer_conv(graph: Graph, conv: Node) -> Proposal:
     """It is spelled as dynamic quantization spells it, so later rules fuse the two alike."""
     if (operands := _operands(graph, conv)) is None:
         return None
-    build, (x, w, _, bias) = Builder(graph, conv), operands
+    build, (x, w, _, _, bias) = Builder(graph, conv), operands
     zeros = [build.constant(keyed_by_content(codes.scaling.zero)) for codes in (x, w)]
     sums = build.add("ConvInteger", x.value(build), w.value(build), *zeros, **conv.attributes)
     per_channel = (1, -1, *[1] * (len(graph.constants[conv.inputs[1]].shape) - 2))
@@ -148,7 +155,7 @@ def integer_conv(graph: Graph, conv: Node) -> Proposal:
 def integer_product(graph: Graph, node: Node) -> Proposal:
     if (operands := _operands(graph, node)) is None:
         return None
-    build, (x, w, _, bias) = Builder(graph, node), operands
+    build, (x, w, _, _, bias) = Builder(graph, node), operands
     if node.attributes.get("transB"):
         source = w.source
         turned = (

@@ -36,7 +36,7 @@ from flowrt_kernels.simd.kernels.convolution.windows import (
     axes_of,
     channels_last,
 )
-from flowrt_kernels.simd.kernels.movement.copy import contiguous
+from flowrt_kernels.simd.kernels.movement.copy import contiguous, reshape
 from flowrt_kernels.simd.kernels.quantized.requantize import Encoding, encode, sign_flip
 from flowrt_kernels.simd.kernels.spatial.pool import taps_within
 from flowrt_kernels.simd.runtime.tape import Tape
@@ -70,6 +70,14 @@ class _Cells(NamedTuple):
 
 def max_pool(tape: Tape, x: View, window: Window) -> View:
     return _launch(tape, x, window, _LARGEST, Averaging(0, 0, Encoding(0, 0, 0)))
+
+
+def global_max_of_codes(tape: Tape, x: View) -> View:
+    """An empty image gets a cell of padding, and so the lowest code."""
+    cells = math.prod(x.shape[2:])
+    window = Window.of((max(cells, 1),), pads=(0, int(not cells)))
+    y = max_pool(tape, reshape(tape, x, (*x.shape[:2], cells)), window)
+    return reshape(tape, y, x.shape[:2] + (1,) * (x.ndim - 2))
 
 
 def average_pool(
