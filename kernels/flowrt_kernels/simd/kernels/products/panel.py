@@ -167,10 +167,13 @@ def _multiply_tiles(product: _Product, rows: int, ahead: AnyFloats, paired: bool
     pace = -(-PANEL // tiles)  # How far the prefetch moves in each step of the depth.
     # Even heights: 13 rows go faster as 5 + 4 + 4 than as 6 + 6 + 1.
     short, tall_tiles = rows // tiles, rows % tiles
-    row = 0
+    # Half a panel takes half the products, in tiles of full height.
+    row, is_half = 0, width <= LANES and not has_cache_conflicts(a_stride)
     for tile in range(tiles):
-        height = short + (tile < tall_tiles)
-        if TILE_ROWS > 6 and height > 6:
+        height = min(TILE_ROWS, rows - row) if is_half else short + (tile < tall_tiles)
+        if is_half and height == TILE_ROWS:
+            _multiply_tile(TILE_ROWS, (row, ahead, pace, paired), product, True)
+        elif TILE_ROWS > 6 and height > 6:
             _multiply_one_of_six(6, height, (row, ahead, pace, paired), product)
         else:
             _multiply_one_of_six(0, height, (row, ahead, pace, paired), product)
@@ -184,7 +187,7 @@ _Tile = tuple[int, AnyFloats, int, bool]
 
 
 @inline
-def _multiply_tile(height: int, tile: _Tile, product: _Product) -> None:
+def _multiply_tile(height: int, tile: _Tile, product: _Product, is_half: bool = False) -> None:
     a, a_stride, b, c, c_stride, depth, width, epilogue, cold, near = product
     row, ahead, pace, paired = tile
     a, c, epilogue = a + row * a_stride, c + row * c_stride, shifted(epilogue, row, 0)
@@ -214,6 +217,8 @@ def _multiply_tile(height: int, tile: _Tile, product: _Product) -> None:
         b, ahead = b + _UNROLL * PANEL, ahead + _UNROLL * pace
     for k in range(depth % _UNROLL):
         add_products(height, rows[0] + k, a_stride, b + k * PANEL, sums, paired)
+    for i in range(height if is_half else 0):  # The compiler drops the products that are not used.
+        sums[2 * i + 1] = splat(0.0)
     finish_tile(sums, c, c_stride, height, width, epilogue)
 
 
