@@ -32,6 +32,9 @@ WEIGHTS = {
     "cube": normal(7, 2, 3, 3, 3),
     "points": [-1, 6, 10, 2],
     "three": normal(3),
+    "repeats": [2, 1, 3],
+    "matrix": normal(40, 9),
+    "places32": np.arange(-40, 40, dtype=np.int32).reshape(1, 2, 40),
     "places": RNG.integers(-40, 40, (1, 2, 50)),
 }
 DYNAMIC = "q, s, z = DynamicQuantizeLinear(x)\n"
@@ -59,6 +62,12 @@ NATIVE = [
     "e = Exp(x)\n y = ReduceMax<keepdims=0>(e, axes)",
     "e = Exp(x)\n y = ReduceMin(e)",
     "y = GlobalMaxPool(x)",
+    "y = LogSoftmax<axis=1>(x)",
+    "e = Exp(x)\n y = Tile(e, repeats)",
+    "e = Exp(x)\n y = Gather<axis=2>(e, places32)",
+    "e = Exp(x)\n y = GatherElements<axis=2>(e, places32)",
+    "f = Flatten<axis=2>(x)\n y = Gemm<alpha=0.5, beta=-2.0>(f, matrix, bias)",
+    "f = Flatten<axis=2>(x)\n t = Transpose(f)\n y = Gemm<transA=1, beta=0.0>(t, matrix, bias)",
     "t = Transpose<perm=[0,2,1]>(x)\n y = LayerNormalization(t, gain)",
     "t = Transpose<perm=[0,2,1]>(x)\n y = LayerNormalization(t, three)",
     "y = GroupNormalization<num_groups=1>(x, three, three)",

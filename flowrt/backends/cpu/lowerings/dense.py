@@ -15,6 +15,7 @@ from flowrt_kernels.simd.kernels.products import bfloat16, narrow
 from flowrt_kernels.simd.kernels.products.attention import attention
 from flowrt_kernels.simd.kernels.products.batched import batched_matmul
 from flowrt_kernels.simd.kernels.statistics.group_norm import group_norm
+from flowrt_kernels.simd.kernels.statistics.log_softmax import log_softmax
 from flowrt_kernels.simd.kernels.statistics.norm import layer_norm
 from flowrt_kernels.simd.kernels.statistics.softmax import softmax
 from flowrt_kernels.simd.runtime.tape import Tape
@@ -69,17 +70,18 @@ def fused_attention(site: Site) -> Lowered:
     return Lowered(launch, site.inputs(0, 1, 2, 3), kind=site.kind)
 
 
-@lowering("Softmax")
+@lowering("Softmax", "LogSoftmax")
 def softmax_along_axis(site: Site) -> Lowered:
     site.require_float32()
     axis = site.node.attribute("axis")
+    normalize = softmax if site.node.op == "Softmax" else log_softmax
     if site.node.operator.since >= 13:
-        return Lowered(partial(softmax, axis=axis), site.inputs(0))
+        return Lowered(partial(normalize, axis=axis), site.inputs(0))
 
     def launch(tape: Tape, x: View) -> View:
         """Before opset 13, Softmax spans all the axes from `axis` on."""
         rows = (*x.shape[: x.axis(axis)], math.prod(x.shape[x.axis(axis) :]))
-        return reshape(tape, softmax(tape, reshape(tape, x, rows)), x.shape)
+        return reshape(tape, normalize(tape, reshape(tape, x, rows)), x.shape)
 
     return Lowered(launch, site.inputs(0))
 

@@ -5,6 +5,7 @@ The NumPy kernels work out the resulting shapes, on arrays that hold no data.
 
 from collections.abc import Callable
 from functools import lru_cache, partial
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lower
 from flowrt.backends.cpu.runtime.shape_only import shape_only_array
 from flowrt_kernels.dtypes import FLOAT32, INT64, STRING, Array, DType
 from flowrt_kernels.ops.internal.fused import Term
+from flowrt_kernels.ops.tensor.slicing import tile_counts
 from flowrt_kernels.registry import Operator
 from flowrt_kernels.simd.kernels.movement import copy, gather
 from flowrt_kernels.simd.kernels.movement.concat import concatenate
@@ -35,6 +37,10 @@ def _require_numbers(site: Site) -> None:
     dtype = site.spec(0).dtype
     site.require(dtype is not None, "its input is not known to be a tensor of one type")
     site.require(dtype != STRING, "its input is text")
+
+
+def _require_indices(site: Site) -> None:
+    site.require(site.spec(1).dtype in (np.int32, INT64), "its indices are not int32 or int64")
 
 
 def _view(site: Site, finish: _Finish, wrap: Callable[[View], Any]) -> Lowered:
@@ -81,6 +87,20 @@ def _new_shape(
 @lowering("Expand")
 def expand(site: Site) -> Lowered:
     return _view(site, lambda tape, x, result: x.broadcast_to(result.shape), _shape_only)
+
+
+@lowering("Tile")
+def tile(site: Site) -> Lowered:
+    _require_numbers(site)
+    site.require(site.node.operator.since >= 6, "the vector kernel takes Tile from opset 6 on")
+
+    def launch(tape: Tape, x: View, repeats: Array) -> View:
+        counts = tile_counts(repeats, x.ndim)
+        shape = [size for pair in zip(counts, x.shape, strict=True) for size in pair]
+        copies = x.restrided(tuple(shape), tuple([s for step in x.strides for s in (0, step)]))
+        return copy.reshape(tape, copies, tuple(map(mul, counts, x.shape)))
+
+    return Lowered(launch, site.inputs(0), site.inputs(1), free=True)
 
 
 @lowering("Split")
@@ -144,9 +164,11 @@ def take(site: Site) -> Lowered:
         return Lowered(
             lambda tape, x: gather.select(x, axis, int(index)), site.inputs(0), free=True
         )
-    site.require_type(INT64, 1)
+    _require_indices(site)
     if axis in (0, -2) and (tied := tied_table(site)):
-        return Lowered(lambda tape, indices: gather_columns(tape, tied, indices), site.inputs(1))
+        return Lowered(
+            lambda tape, i: gather_columns(tape, tied, gather.as_int64(tape, i)), site.inputs(1)
+        )
     if (table := _narrow_table(site)) is not None:
         widen = assemble([Term("ToFloat", (0,))], [table.dtype])
 
@@ -174,7 +196,7 @@ def _narrow_table(site: Site) -> Array | None:
 @lowering("GatherElements")
 def take_elements(site: Site) -> Lowered:
     _require_numbers(site)
-    site.require_type(INT64, 1)
+    _require_indices(site)
     launch = partial(gather.gather_elements, axis=site.node.attribute("axis"))
     return Lowered(launch, site.inputs(0, 1), free=True)
 

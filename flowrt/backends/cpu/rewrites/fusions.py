@@ -30,6 +30,7 @@ from flowrt.passes.rules.epilogues import BIAS, LINEAR, RESIDUAL, column_count, 
 from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.ops.internal.fused import Term
 from flowrt_kernels.simd.kernels.pointwise.activation import BY_OPERATOR
+from flowrt_kernels.sizes import Dim
 
 _MOST_TERMS = 24
 
@@ -49,6 +50,28 @@ def unflatten_linear(graph: Graph, node: Node) -> Proposal:
     build = Builder(graph, linear)
     whole = build.add(LINEAR, flatten.inputs[0], *linear.inputs[1:], **linear.attributes)
     return build.replace([linear, node], whole)
+
+
+@rule("Gemm")
+def open_scaled_gemm(graph: Graph, node: Node) -> Proposal:
+    """With its factors and its transpose as nodes of their own, the product can be packed."""
+    alpha, beta, turns = map(node.attribute, ("alpha", "beta", "transA"))
+    x, w, addend = node.inputs[0], node.inputs[1], node.input(2)
+    if (alpha == beta == 1 and not turns) or w not in graph.constants or graph.spec(x).rank != 2:
+        return None
+    shape = graph.spec(node.outputs[0]).shape
+    if not all_float32(graph, node.inputs) or (addend and not _broadcasts(graph, addend, shape)):
+        return None
+    build = Builder(graph, node)
+
+    def scaled(value: str, factor: float) -> str:
+        return value if factor == 1 else build.add("Mul", value, build.constant(factor, FLOAT32))
+
+    x = build.add("Transpose", x) if turns else x
+    product = build.add("Gemm", x, w, transB=node.attribute("transB"))
+    y = scaled(product, alpha)
+    y = build.add("Add", y, scaled(addend, beta)) if addend and beta else y
+    return build.replace([node], y, main=product)
 
 
 @rule("BatchNormalization")
@@ -107,6 +130,7 @@ STAGES = (
         quantized.open_dynamic_product,
         quantized.open_integer_product,
         split_tree_ensemble,
+        open_scaled_gemm,
         causal_conv.open_causal_conv,
     ),
     (fuse_nan_guard, blocks.make_block_linear, blocks.decode_bnb4_weights, epilogues.fuse_bias),
@@ -127,6 +151,13 @@ INT8_STAGE = (epilogues.make_linear, quantized.make_int8_linear, blocks.round_bl
 """What `precision="int8"` adds, at any level of optimization."""
 NOT_STRICT = frozenset({flush_subnormal_bias.name})
 """The rewrites that `strict_math` turns off."""
+
+
+def _broadcasts(graph: Graph, value: str, shape: tuple[Dim, ...] | None) -> bool:
+    own = graph.spec(value).shape
+    if own is None or shape is None or len(own) > len(shape):
+        return False
+    return all(dim in (1, size) for dim, size in zip(own[::-1], shape[::-1], strict=False))
 
 
 def _depth(graph: Graph, linear: Node) -> int:

@@ -302,9 +302,13 @@ def _tile_rows(call: Call) -> Iterator[BatchAxis]:
 
 @op("Tile", since=6, infer=_infer_tile, rows=_tile_rows, kind="move")
 def tile(x: Array, repeats: Array, /) -> Array:
+    return np.tile(x, tile_counts(repeats, x.ndim))
+
+
+def tile_counts(repeats: Array, rank: int) -> Sequence[int]:
     counts = integers(repeats, "repeats")
-    _require_repeats(counts, x.ndim)
-    return np.tile(x, counts)
+    _require_repeats(counts, rank)
+    return counts
 
 
 def _require_repeats(repeats: Sequence[Dim], rank: int) -> None:

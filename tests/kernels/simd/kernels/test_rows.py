@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+from flowrt_kernels.ops.pointwise.activations import log_softmax as plain_log_softmax
+from flowrt_kernels.simd.kernels.statistics.log_softmax import log_softmax
 from flowrt_kernels.simd.kernels.statistics.norm import layer_norm
 from flowrt_kernels.simd.kernels.statistics.softmax import softmax
 
@@ -73,3 +75,14 @@ def test_mistakes_are_named(run):
         run(layer_norm, x, x)
     with pytest.raises(ValueError, match=r"float32\[2\] does not broadcast to \[3\]"):
         run(layer_norm, x, x[0], x[:, 0])
+
+
+def test_log_softmax_keeps_the_digits_of_results_near_zero(run, rng):
+    rows = [rng.standard_normal((3, width), np.float32) * 20 for width in (*range(35), 40_000)]
+    edges = [[0, -30, -np.inf], [1, 1, -40], [0, np.nan, 1], [np.inf, 0, 1], [-np.inf] * 3]
+    for x in (*rows, np.float32(edges)):
+        for axis in (0, 1):
+            with np.errstate(all="ignore"):
+                expected = plain_log_softmax(x, axis=axis)
+            y = run(log_softmax, x, axis)
+            np.testing.assert_allclose(y, expected, rtol=1e-5, atol=1e-37, strict=True)

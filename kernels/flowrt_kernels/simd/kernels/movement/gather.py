@@ -2,9 +2,10 @@
 
 import math
 
+from flowrt_kernels.dtypes import INT64
 from flowrt_kernels.ops.tensor.gather import check_element_indices
 from flowrt_kernels.simd.compiler.kernel import inline, kernel
-from flowrt_kernels.simd.compiler.language import Bytes, Ints, copy_bytes
+from flowrt_kernels.simd.compiler.language import Bytes, Int32s, Ints, copy_bytes
 from flowrt_kernels.simd.kernels.movement.copy import Loop, contiguous, offsets_at
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import View, merge_axes
@@ -25,8 +26,8 @@ def select(x: View, axis: int, index: int) -> View:
 
 
 def gather(tape: Tape, x: View, indices: View, axis: int) -> View:
-    """`indices` are int64, and count from the end where negative."""
-    axis = x.axis(axis)
+    """`indices` count from the end where negative."""
+    axis, indices = x.axis(axis), as_int64(tape, indices)
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     result = tape.empty((*before, *indices.shape, *after), x.dtype)
     count, piece = indices.size, math.prod(after) * x.dtype.itemsize
@@ -45,7 +46,7 @@ def gather(tape: Tape, x: View, indices: View, axis: int) -> View:
 
 def gather_elements(tape: Tape, x: View, indices: View, axis: int) -> View:
     """Each index chooses along `axis`, and keeps its own place on the other axes."""
-    axis = x.axis(axis)
+    axis, indices = x.axis(axis), as_int64(tape, indices)
     check_element_indices(Spec(x.dtype, x.shape), Spec(indices.dtype, indices.shape), axis)
     result, itemsize = tape.empty(indices.shape, x.dtype), x.dtype.itemsize
     steps = tuple([0 if a == axis else x.strides[a] * itemsize for a in range(x.ndim)])
@@ -61,10 +62,25 @@ def gather_elements(tape: Tape, x: View, indices: View, axis: int) -> View:
     return result
 
 
+def as_int64(tape: Tape, indices: View) -> View:
+    """They may be int32."""
+    if indices.dtype == INT64:
+        return indices
+    source, result = contiguous(tape, indices), tape.empty(indices.shape, INT64)
+    tape.call(_widen, result.size, source, result, work=result.size)
+    return result
+
+
 def out_of_range(axis: int, size: int) -> str:
     if not size:
         return f"axis {axis} is empty, so no index is in range"
     return f"indices on axis {axis} must lie in [{-size}, {size - 1}]"
+
+
+@kernel
+def _widen(lo: int, hi: int, thread: int, source: Int32s, target: Ints) -> None:
+    for i in range(lo, hi):
+        target[i] = source[i]
 
 
 @kernel

@@ -155,6 +155,12 @@ def log(x: Vector) -> Vector:
 
 
 @inline
+def log1p(x: Vector) -> Vector:
+    """For `x >= 0`."""
+    return select(x < 1.0, _twice_atanh(x / (2.0 + x)), log(1.0 + x))
+
+
+@inline
 def softplus(x: Vector) -> Vector:
     e = exp(-abs(x))
     return at_least(x, 0.0) + _twice_atanh(e / (2.0 + e))

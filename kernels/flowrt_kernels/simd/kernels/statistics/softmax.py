@@ -2,7 +2,7 @@
 
 import math
 
-from flowrt_kernels.simd.compiler.kernel import inline, kernel
+from flowrt_kernels.simd.compiler.kernel import Kernel, inline, kernel
 from flowrt_kernels.simd.compiler.language import (
     LANES,
     Floats,
@@ -27,10 +27,14 @@ from flowrt_kernels.simd.runtime.view import View
 
 _PAIR = 2 * LANES
 # A lane sums this many items of a row at most, so that its total does not drift.
-_PART = 256 * _PAIR
+PART = 256 * _PAIR
 
 
 def softmax(tape: Tape, x: View, axis: int = -1) -> View:
+    return along_axis(tape, _softmax, x, axis)
+
+
+def along_axis(tape: Tape, on_rows: Kernel, x: View, axis: int) -> View:
     """The result has `axis` innermost in memory."""
     axes = list(range(x.ndim))
     axes[x.axis(axis)], axes[-1] = axes[-1], x.axis(axis)
@@ -38,7 +42,7 @@ def softmax(tape: Tape, x: View, axis: int = -1) -> View:
     source, result = as_rows(tape, x), tape.empty(x.shape)
     rows, width = source.shape
     jobs = rows if width else 0
-    tape.call(_softmax, jobs, source, source.strides[0], result, width, work=2 * rows * width)
+    tape.call(on_rows, jobs, source, source.strides[0], result, width, work=2 * rows * width)
     return result.transpose(axes)
 
 
@@ -78,7 +82,7 @@ def exponentiate(x: Floats, width: int, peak: float) -> float:
     sums = pair(splat(0.0), splat(0.0))
     for at in range(0, whole, _PAIR):
         sums += _exponentiate(x + at, peak, _PAIR)
-        if at % _PART == _PART - _PAIR:
+        if at % PART == PART - _PAIR:
             result, sums = result + total(sums), pair(splat(0.0), splat(0.0))
     if whole < width:
         sums += _exponentiate(x + whole, peak, width - whole)
