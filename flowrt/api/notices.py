@@ -25,7 +25,11 @@ _MOST_REASONS, _MOST_NAMES = 5, 3
 def warn_of_slow_paths(engine: Engine, severity: int) -> None:
     """`severity` is the session's `log_severity_level`."""
     settings = engine.settings
-    if severity > _WARNING_SEVERITY or settings.kernels == NUMPY:
+    if severity > _WARNING_SEVERITY:
+        return
+    if settings.precision == "int8" and (problem := _int8_problem(engine)):
+        _log.warning("precision='int8' %s", problem)
+    if settings.kernels == NUMPY:
         return
     if settings.precision == "bfloat16" and not integers.HAS_BFLOAT16_PRODUCTS:
         _log.warning("this processor has no bfloat16 products, so the model runs in float32")
@@ -35,6 +39,19 @@ def warn_of_slow_paths(engine: Engine, severity: int) -> None:
         with suppress(OverflowError):  # A model may state sizes that no float holds.
             if notice := _numpy_notice(engine):
                 _log.warning("%s", notice)
+
+
+def _int8_problem(engine: Engine) -> str | None:
+    if not any(_has_int8_product(step.node) for step in engine.usual.describe()):
+        return "changes nothing here: no vector kernel multiplies by a large float32 weight matrix"
+    if not integers.HAS_BYTE_PRODUCTS:
+        return "saves memory but little time, since this processor has no byte products (VNNI)"
+    return None
+
+
+def _has_int8_product(node: Node) -> bool:
+    inner = (each for body in node.subgraphs.values() for each in body)
+    return node.op == "flowrt.Int8Linear" or any(map(_has_int8_product, inner))
 
 
 def _numpy_notice(engine: Engine) -> str | None:

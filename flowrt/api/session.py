@@ -29,7 +29,7 @@ from flowrt.api.ort_value_vector import OrtValueVector, run_with_vectors
 from flowrt.api.providers import ProviderOptions, Providers, choose_providers
 from flowrt.api.pyflamert import model_and_options
 from flowrt.api.serialized_model import Handle, SerializedModel
-from flowrt.backends import rewrite_names, warn_if_int8_gains_little
+from flowrt.backends import rewrite_names
 from flowrt.device.backend import RunContext
 from flowrt.errors import Fail
 from flowrt.formats import ModelSource
@@ -111,8 +111,6 @@ class InferenceSession:
         chosen, settings = choose_providers(providers, provider_options, settings)
         engine = Engine(model, settings)
         self._runner.prepare(engine.usual)
-        if settings.precision == "int8":
-            warn_if_int8_gains_little(engine.usual.describe())
         self._serialized: SerializedModel | None = SerializedModel(engine)
         self._providers, self._provider_options = list(chosen), chosen
 

@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 
 from flowrt.backends.cpu import CpuBackend
-from flowrt.backends.cpu.int8_precision import (
-    warn_if_int8_gains_little as warn_if_int8_gains_little,
-)
 from flowrt.backends.cpu.rewrites import fusions
 from flowrt.device.backend import Backend, device_kind, provider_of, register_backend
 from flowrt.device.settings import Settings

@@ -68,11 +68,10 @@ class CpuBackend:
         if settings.kernels == NUMPY:
             return all_in_numpy(source, "options.kernels is 'numpy'")
         graph, stages = source.copy(), fusions.STAGES if settings.optimize else [TRANSLATIONS]
-        if settings.precision == "int8":
-            stages = [*stages, fusions.INT8_STAGE]
+        int8 = [fusions.INT8_STAGE] if settings.precision == "int8" else []
         inexact = fusions.NOT_STRICT if settings.strict_math else frozenset()
         try:
-            rewrite(graph, *stages, disabled=settings.disabled_rewrites | inexact)
+            rewrite(graph, *stages, *int8, disabled=settings.disabled_rewrites | inexact)
         except NativeCodeError as error:  # A rule has used a kernel to look at weights.
             return all_in_numpy(source, warn_no_native_code(error))
         return segment(graph, partial(self._lower, weights))

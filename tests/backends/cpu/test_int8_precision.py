@@ -1,5 +1,4 @@
 import re
-import warnings
 
 import numpy as np
 import pytest
@@ -10,8 +9,6 @@ from flowrt_kernels.ops.internal.int8_linear import int8_linear
 from flowrt_kernels.simd.compiler import integers
 from tests.models import samples
 from tests.support import normal, options, parse
-
-pytestmark = pytest.mark.filterwarnings("ignore:precision='int8' saves memory")
 
 W, V, BIAS = normal(128, 128, seed=1), normal(128, 128, seed=2), normal(128)
 X = normal(12, 128) * np.logspace(-3, 3, 12, dtype=np.float32)[:, None]
@@ -29,14 +26,6 @@ def session(body, outputs="y", **fields):
 
 def run(opened, x=X):
     return opened.run(None, {"x": x, "yes": np.array(True)})
-
-
-def messages(*arguments, **fields):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        run(opened := session(*arguments, **fields))
-        opened.run(["x"], {"x": X, "yes": np.array(True)})
-    return [str(warning.message) for warning in caught]
 
 
 @pytest.mark.parametrize("optimize", [False, True])
@@ -87,18 +76,19 @@ def test_shards_and_lone_rows_give_equal_results():
         ("y = MatMul(x, w)", {"disabled_rewrites": {"make_int8_linear"}}),
     ],
 )
-def test_it_says_once_that_it_changes_nothing(body, fields):
-    [message] = messages(body, **fields)
-    assert "changes nothing" in message
-    with pytest.warns(RuntimeWarning, match="changes nothing"):
-        results = run(session(body, **fields))
+def test_it_says_once_that_it_changes_nothing(caplog, body, fields):
+    results = run(opened := session(body, **fields))
+    opened.run(["x"], {"x": X, "yes": np.array(True)})
     assert_array_equal(results, run(session(body, precision="float32", **fields)))
+    [message] = caplog.messages
+    assert "changes nothing" in message
 
 
 @pytest.mark.parametrize("body", [IF, "p = MatMul(x, w)\n y = MatMul(p, thin)"])
-def test_it_speaks_of_the_processor_only_if_that_gains_little(body):
-    found = messages(body, stages=2)
-    assert ["little time" in text for text in found] == [True] * (not integers.HAS_BYTE_PRODUCTS)
+def test_it_speaks_of_the_processor_only_if_that_gains_little(caplog, body):
+    run(session(body, stages=2))
+    expected = [] if integers.HAS_BYTE_PRODUCTS else [True]
+    assert ["little time" in message for message in caplog.messages] == expected
 
 
 @pytest.mark.minilm

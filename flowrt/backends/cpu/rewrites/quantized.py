@@ -12,10 +12,6 @@ _QUANTIZE = "DynamicQuantizeLinear"
 
 # In a smaller product, quantizing each row and scaling each sum cost about what bytes save.
 _LEAST_DEPTH, _LEAST_COLUMNS, _LEAST_WEIGHTS = 64, 32, 128 * 128
-LARGE_PRODUCT = (
-    f"a constant float32 matrix of at least {_LEAST_DEPTH} rows, {_LEAST_COLUMNS} columns and "
-    f"{_LEAST_WEIGHTS:,} values"
-)
 
 
 def integer_product_misfit(
@@ -54,11 +50,11 @@ def make_quantized_linear(graph: Graph, mul: Node) -> Proposal:
         product = producer(graph, cast.inputs[0], "MatMulInteger") if cast else None
         if cast is None or product is None or mul.attributes or not all_float32(graph, mul.inputs):
             continue
-        x, w, *zeros = map(product.input, range(4))
+        x, w, x_zero, w_zero = map(product.input, range(4))
         fits = scale != sums and _is_per_column(graph, scale, w)
-        if fits and not integer_product_misfit(graph, x, w, *zeros):
+        if fits and not integer_product_misfit(graph, x, w, x_zero, w_zero):
             build = Builder(graph, product)
-            fused = build.add(QUANTIZED_LINEAR, x, w, "", "", scale, *zeros)
+            fused = build.add(QUANTIZED_LINEAR, x, w, "", "", scale, x_zero, w_zero)
             return build.replace([product, cast, mul], fused)
     return None
 
