@@ -6,7 +6,7 @@ import hashlib
 import math
 import uuid
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -44,6 +44,7 @@ class Weight:
     load: Callable[[], Array]
     steps: int = 0
     """How many `derived` computations one read runs."""
+    _: KW_ONLY
     original: Weight | None = None
     """The weight that this one is a reshape of."""
     transpose_of: Weight | None = None
