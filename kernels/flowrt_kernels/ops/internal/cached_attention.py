@@ -1,5 +1,7 @@
 """The one form that the CPU gives to every decoder's attention but GroupQueryAttention."""
 
+from functools import partial
+
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
@@ -54,9 +56,9 @@ def cached_attention(
         bias = np.broadcast_to(bias, (*bias.shape[:-1], keys.shape[2]))
     if guard == GUARD_MASKED:
         past = [None if x is None else widen(x) for x in (past_key, past_value)]
-        options = {"left_window_size": left, "right_window_size": right, "softcap": softcap}
-        y, *_ = standard.attention(
-            q, widen(k), widen(v), bias, past[0], past[1], lengths, scale=scale, **options
+        attend = partial(standard.attention, left_window_size=left, right_window_size=right)
+        y, *_ = attend(
+            q, widen(k), widen(v), bias, past[0], past[1], lengths, scale=scale, softcap=softcap
         )
     else:
         k, v = (widen(x).repeat(q.shape[1] // k.shape[1], axis=1) for x in (keys, values))
