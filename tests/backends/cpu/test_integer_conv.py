@@ -4,6 +4,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import flowrt
+from flowrt.backends.cpu.lowerings import integer_conv
+from flowrt_kernels.simd.kernels.quantized.requantize import codes_output
 from tests.support import normal, options, parse
 
 RNG = np.random.default_rng(0)
@@ -114,6 +116,39 @@ def test_one_of_two_convolutions_takes_their_sum():
 @pytest.mark.parametrize("after", [f"{ADD}(c, t, o, x, s, z, u, h)", "Clip(c, o)"])
 def test_codes_that_others_read_stay(after):
     assert "Fused" not in steps(f"c = {qlinear()}\n y = {after}", "uint8[] y, uint8[] c")
+
+
+def signed(x):
+    return f"QLinearConv<{PADS}>({x}, s, signed, w, w_scale, w_zeros, t, signed, bias)"
+
+
+@pytest.mark.parametrize(
+    ("after", "outputs", "made_unsigned"),
+    [
+        (f"y = {signed('a')}", "", 1),
+        (f"b = Relu(a)\n y = {signed('b')}", "", 1),
+        (f"b = {signed('a')}\n y = {ADD}(b, t, signed, a, s, signed, u, signed)", "", 1),
+        (
+            f"b = {signed('a')}\n c = {ADD}(b, t, signed, a, s, signed, u, signed)\n"
+            f"d = Relu(c)\n y = {signed('d')}",
+            "",
+            2,
+        ),
+        (f"y = {signed('a')}", ", int8[] a", 0),
+        (f"y = {signed('a')}\n m = MaxPool<kernel_shape=[2,2]>(a)", ", int8[] m", 0),
+        ("b = Cast<to=3>(given)\n y = QLinearConv(a, s, b, w, w_scale, w_zero, t, signed)", "", 0),
+    ],
+)
+def test_codes_between_convolutions_become_unsigned(monkeypatch, after, outputs, made_unsigned):
+    written = set()
+
+    def watched(tape, shape, dtype, factors, **more):
+        written.add((id(factors.buffer.array), dtype.name))
+        return codes_output(tape, shape, dtype, factors, **more)
+
+    monkeypatch.setattr(integer_conv, "codes_output", watched)
+    steps(f"a = {qlinear(y='t, signed')}\n {after}", "int8[] y" + outputs)
+    assert [name for _, name in written].count("uint8") == made_unsigned
 
 
 DYNAMIC = (

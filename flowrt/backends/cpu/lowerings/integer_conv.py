@@ -80,7 +80,7 @@ def requantized_convolution(site: Site) -> Lowered:
     factors, encoding, addition = np.resize(factors, count), encoding_of(y_zero, *clip), None
     if site.node.input(9):
         scale, sum_scale = (parameter(site, at, FLOAT32).item() for at in (10, 12))
-        zero, sum_zero = (parameter(site, at, dtype) for at in (11, 13))
+        zero, sum_zero = parameter(site, 11, code_type(site, 9)), parameter(site, 13, dtype)
         encoding, last = encoding_of(y_zero), encoding_of(sum_zero, *clip)
         addition = Addition(y_scale.item(), scale, zero.item(), sum_scale, last)
     filters = _filters(site, 3, 5)

@@ -145,7 +145,7 @@ STAGES = (
         fuse_elementwise,
         flush_subnormal_bias,
     ),
-    (fuse_expansion,),
+    (fuse_expansion, integer_conv.pass_unsigned_codes),
 )
 INT8_STAGE = (epilogues.make_linear, quantized.make_int8_linear, blocks.round_block_rows)
 """What `precision="int8"` adds, at any level of optimization."""

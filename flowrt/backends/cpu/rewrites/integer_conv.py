@@ -1,15 +1,17 @@
 """Rewrites that gather an integer convolution and the operators after it into one node."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from flowrt.graph import Graph, Node
-from flowrt.passes import Builder, Proposal, rule
+from flowrt.passes import Builder, Proposal, Replace, rule
 from flowrt.passes.matching import all_float32, is_op, other_operand
 from flowrt.passes.rules.epilogues import BIAS, QUANTIZED_CONV, RESIDUAL, sole_source
 from flowrt_kernels.dtypes import Array
 
 FUSED_QLINEAR_CONV = "flowrt.FusedQLinearConv"
-_FILTERS, _Y_SCALE, _Y_ZERO, _CODES_RESIDUAL = 3, 6, 7, 9
+_FILTERS, _Y_SCALE, _Y_ZERO, _CODES_RESIDUAL, _SUM_ZERO = 3, 6, 7, 9, 13
 
 
 @rule("com.microsoft.QLinearConv")
@@ -98,6 +100,41 @@ def fuse_clip_of_codes(graph: Graph, node: Node) -> Proposal:
     build, clip = Builder(graph, conv), (0 if node.op == "Relu" else int(low), int(high))
     fused = build.add(FUSED_QLINEAR_CONV, *conv.inputs, **conv.attributes, clip=clip)
     return build.replace([conv, node], fused)
+
+
+@rule("QLinearConv", FUSED_QLINEAR_CONV)
+def pass_unsigned_codes(graph: Graph, conv: Node) -> Proposal:
+    """Signed codes that only convolutions read get 128 added, as do their zero points.
+
+    The processor multiplies unsigned codes by the weights, so these then need no converting.
+    """
+    y, readers = conv.outputs[0], list(dict.fromkeys(graph.consumers(conv.outputs[0])))
+    if graph.spec(y).dtype != np.int8 or y in graph.outputs or not readers:
+        return None
+    if not all(is_op(node, "QLinearConv", FUSED_QLINEAR_CONV) for node in readers):
+        return None
+    build, zeros = (
+        Builder(graph, conv),
+        {conv: [at for at in (_Y_ZERO, _SUM_ZERO) if conv.input(at)]},
+    )
+    for node in readers:
+        places = [at for at, value in enumerate(node.inputs) if value == y]
+        if not set(places) <= {0, _CODES_RESIDUAL}:
+            return None
+        zeros[node] = [at + 2 for at in places]
+    unsigned, new = build.fresh_name(), []
+    for node, places in zeros.items():
+        inputs = [unsigned if value == y else value for value in node.inputs]
+        for at in places:
+            if (zero := _number(graph, inputs[at])) is None or zero.dtype != np.int8:
+                return None
+            inputs[at] = build.constant(int(zero) + 128, np.uint8)
+        new.append(replace(node, inputs=tuple(inputs)))
+    attributes = dict(conv.attributes)
+    if attributes.get("clip"):
+        attributes["clip"] = tuple(bound + 128 for bound in attributes["clip"])
+    new[0] = replace(new[0], outputs=(unsigned,), attributes=attributes)
+    return Replace(list(zeros), new, build.constants)
 
 
 def _source(graph: Graph, value: str, reader: Node, *ops: str) -> Node | None:
