@@ -1,4 +1,4 @@
-"""Load a `Model` from a path, the Hugging Face Hub, bytes or a ModelProto, in any format."""
+"""Load a `Model` from a path, a URL, the Hugging Face Hub, bytes or a ModelProto, in any format."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from flowrt.errors import Fail, InvalidGraph, InvalidProtobuf
-from flowrt.formats import hub
+from flowrt.formats import hub, urls
 from flowrt.formats.extents import Bytes, Extent, MemoryBytes, open_file
 from flowrt.formats.limits import MAX_COPIED_BYTES, MAX_PROTOBUF_BYTES
 from flowrt.formats.onnx.builder import build_graph
@@ -50,7 +50,7 @@ _IN_MEMORY = "the data given"
 
 
 def load_model(source: ModelSource, data_folder: str | os.PathLike[str] | None = None) -> Model:
-    """Read a path, `hf://owner/repo[@revision]/path`, bytes or a ModelProto.
+    """Read a path, an fsspec URL, `hf://owner/repo[@revision]/path`, bytes or a ModelProto.
 
     A file or bytes may hold ONNX, `.webnn` or `.pfm`. `data_folder` is where an ONNX model in
     memory keeps its external data.
@@ -125,6 +125,11 @@ class _ModelFile:
 
     @staticmethod
     def open(name: str) -> _ModelFile:
+        if urls.scheme(name) and not name.startswith(hub.SCHEME):
+            copies = urls.RemoteModel(name)
+            path = copies.download()
+            content = open_file(path, "the model", copy_up_to=MAX_COPIED_BYTES)
+            return _ModelFile(content, repr(urls.shown(name)), path, copies.neighbour, str(path))
         remote = hub.HubFile.parse(name) if name.startswith(hub.SCHEME) else None
         path = remote.download() if remote else Path(name)
         content = open_file(path, "the model", copy_up_to=MAX_COPIED_BYTES)

@@ -1,0 +1,57 @@
+"""An S3 mock on loopback, in a process of its own. Import the `s3` fixture to use it."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+import uuid
+
+import fsspec
+import pytest
+
+
+@pytest.fixture(scope="session")
+def s3_endpoint():
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
+    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+        try:
+            while not _is_listening(port):
+                assert server.poll() is None, "the S3 mock did not start"
+                time.sleep(0.05)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+def _is_listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def s3_environment(endpoint):
+    """What points a process at the mock, and at nothing else."""
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": "test",
+        "AWS_SECRET_ACCESS_KEY": "test",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_CONFIG_FILE": os.devnull,
+        "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+        "NO_PROXY": "127.0.0.1",
+        "no_proxy": "127.0.0.1",
+    }
+
+
+@pytest.fixture
+def s3(s3_endpoint, monkeypatch):
+    """The URL of a new bucket."""
+    for name, value in s3_environment(s3_endpoint).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": s3_endpoint})
+    bucket = f"s3://{uuid.uuid4().hex}"
+    fsspec.filesystem("s3").mkdir(bucket)
+    return bucket
