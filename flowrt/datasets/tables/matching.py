@@ -1,0 +1,77 @@
+"""Decide which columns of a table feed an input."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from flowrt.datasets.tables.layout import Layout
+from flowrt.errors import InvalidArgument
+from flowrt_kernels.specs import Spec
+
+_MOST_LISTED = 40
+
+
+def find_column(name: str, columns: Collection[str]) -> str | None:
+    """The column with this name, or else the only one that a converter would give this name.
+
+    skl2onnx calls the input for `sepal length (cm)` `sepal_length__cm_`.
+    """
+    if name in columns:
+        return name
+    alike = [column for column in columns if name in (column.strip(), _identifier(column))]
+    return alike[0] if len(alike) == 1 else None
+
+
+def _identifier(column: str) -> str:
+    return re.sub(r"^(?=\d)|\W", "_", column.strip())
+
+
+def match_columns(
+    layout: Layout, name: str, spec: Spec, selection: str, kept: Collection[str], is_alone: bool
+) -> tuple[str, ...]:
+    """`selection` is the user's choice, if any. `is_alone` says that no other input is fed here."""
+    every = [*layout.columns, *layout.partitions]
+    if selection:
+        wanted = [selection] if selection in every else selection.split(",")
+        return tuple(_required(layout, column, every, name) for column in wanted)
+    if found := find_column(name, layout.columns):
+        return (found,)
+    data = [column for column in layout.columns if column not in layout.index]
+    if len(data) > 1:
+        data = [column for column in data if column not in kept and column.strip() not in kept]
+    width = spec.shape[1] if spec.shape and len(spec.shape) == 2 else None
+    if is_alone and (len(data) == 1 or len(data) == width) and not _looks_misread(layout, data):
+        return tuple(data)
+    if is_alone and isinstance(width, int) and width > 1 and len(data) not in (1, width):
+        advice = (
+            f"Input {name!r} takes {width} values a row, and {len(data)} columns are not kept. "
+            f"Set others aside with --keep, or choose with {name}=FILE:COLUMN,COLUMN,..."
+        )
+        raise no_column(layout, name, advice)
+    return (_required(layout, name, every, name),)
+
+
+def _looks_misread(layout: Layout, columns: Sequence[str]) -> bool:
+    """Whether a CSV's names are a row of numbers, or a line with another separator.
+
+    Taking such columns without being asked would lose a row, or feed the wrong text.
+    """
+    if not layout.positions or layout.types:
+        return False
+    if len(layout.columns) == 1 and re.search(r"[,;|\t]", columns[0]):
+        return True
+    is_counting = list(columns) == [str(number) for number in range(len(columns))]
+    return not is_counting and all(re.fullmatch(r" *[-+]?[\d.][\d.eE+-]* *", c) for c in columns)
+
+
+def _required(layout: Layout, column: str, every: Collection[str], name: str) -> str:
+    if (found := find_column(column, every)) is None:
+        raise no_column(layout, column, f"Choose with {name}=FILE:COLUMN")
+    return found
+
+
+def no_column(layout: Layout, column: str, advice: str = "") -> InvalidArgument:
+    names = [repr(name[:100]) for name in (*layout.columns, *layout.partitions)]
+    if len(names) > _MOST_LISTED:
+        names[_MOST_LISTED:] = [f"and {len(names) - _MOST_LISTED:,} more"]
+    missing = f"{layout.file.name!r} has no column {column!r}; it has {', '.join(names) or 'none'}"
+    return InvalidArgument(". ".join(filter(None, [missing, layout.advice, advice])))

@@ -1,0 +1,57 @@
+"""Read rows from a pandas DataFrame or an Arrow table."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from flowrt.datasets.common import BLOCK_BYTES
+from flowrt.datasets.tables.arrow import from_values
+from flowrt.datasets.tables.layout import Block, Layout
+from flowrt.datasets.tables.sources import Source
+from flowrt.datasets.tables.storage import File
+
+
+def is_pandas(value: object) -> bool:
+    return any(
+        kind.__name__ == "DataFrame" and kind.__module__.partition(".")[0] == "pandas"
+        for kind in type(value).__mro__
+    )
+
+
+@dataclass(frozen=True)
+class InMemory:
+    frame: Any
+
+    def scan(self, file: File) -> Layout:
+        is_arrow, rows = isinstance(self.frame, pa.Table), len(self.frame)
+        names = tuple(self.frame.column_names if is_arrow else map(str, self.frame.columns))
+        index = tuple(name for name in names if name.startswith("__index_level_"))
+        return Layout(file, rows, names, range(max(rows, 1)), index=index)
+
+    def read(
+        self, layout: Layout, start: int, stop: int, types: Mapping[str, Any]
+    ) -> Iterator[Block]:
+        # A pandas column is converted whole, so that all its rows get one type.
+        table = pa.table({name: self._column(layout.columns.index(name)) for name in types})
+        step = max(1, BLOCK_BYTES * len(table) // max(table.nbytes, 1))
+        for first in range(start, max(stop, 1), step):
+            part = table.slice(first, min(step, stop - first))
+            yield Block(first, len(part), {name: part[name].combine_chunks() for name in types})
+
+    def _column(self, number: int) -> Any:
+        if isinstance(self.frame, pa.Table):
+            return self.frame.column(number)
+        return from_values(self.frame.iloc[:, number])
+
+
+def frame_source(frame: Any, name: str = "DataFrame") -> Source:
+    if not is_pandas(frame):
+        if not hasattr(frame, "__arrow_c_stream__"):
+            raise TypeError(f"a source is a path, a URL or a DataFrame, got {type(frame).__name__}")
+        frame = pa.table(frame)
+    file, reader = File(None, "", name), InMemory(frame)
+    return Source(file, reader, [reader.scan(file)])

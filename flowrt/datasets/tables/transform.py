@@ -1,0 +1,190 @@
+"""Put batches through a function from columns to columns, and deal with their bad rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from flowrt.datasets.tables.dataset import Dataset
+from flowrt.datasets.tables.results import ERROR_COLUMN, Result
+from flowrt.datasets.tables.splits import Batch
+from flowrt.datasets.tables.tensors import Fault
+from flowrt.errors import Fail, FlowrtError, InvalidArgument, RuntimeException
+from flowrt_kernels.dtypes import STRING, Array, storable
+from flowrt_kernels.specs import describe
+
+Arrays = dict[str, Array]
+Function = Callable[[Arrays], Mapping[str, Any]]
+"""Takes and gives any number of rows, on the first axis. An output may be a dict for each row."""
+
+_FIRST_ROWS = 32
+_MOST_REASON_LENGTH = 1000
+
+
+@dataclass(frozen=True)
+class Transform:
+    """What all batches of a job share. It holds no function, so it can be pickled."""
+
+    names: Sequence[str]
+    skips: bool
+    labels: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    example: tuple[Arrays, Arrays] | None = None
+    """The feeds and the outputs of one good row, where bad ones are skipped."""
+
+    @staticmethod
+    def prepare(
+        dataset: Dataset,
+        function: Function,
+        *,
+        outputs: Sequence[str],
+        on_error: str = "raise",
+        labels: Mapping[str, Sequence[Any]] | None = None,
+    ) -> Transform:
+        """To skip bad rows, this runs the first rows, which tell the types of the null outputs."""
+        if on_error not in ("raise", "skip"):
+            raise InvalidArgument(f"on_error must be 'raise' or 'skip', got {on_error!r}")
+        transform = Transform(list(outputs), on_error == "skip", labels or {})
+        names = [*dataset.kept, *outputs, *[ERROR_COLUMN] * transform.skips]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InvalidArgument(
+                f"two columns of the results would be named {twice[0]!r}; "
+                "keep other columns, or choose other outputs with --only"
+            )
+        return transform.with_example(dataset, function)
+
+    def with_example(self, dataset: Dataset, function: Function) -> Transform:
+        if self.example or not self.skips or not dataset.rows:
+            return self
+        for batch in dataset.split(0, dataset.rows).batches(_FIRST_ROWS):
+            result = self.apply(function, batch)
+            for row in range(len(batch)):
+                if row not in (result.errors or ()):
+                    example = _take(batch.feeds()[0], [row]), _take(result.outputs, [row])
+                    return replace(self, labels=result.labels, example=example)
+        return self
+
+    def apply(self, function: Function, batch: Batch) -> Result:
+        """A bad row raises an error that names it, or with "skip" gets a reason and no outputs."""
+        feeds, faults = batch.feeds()
+        if faults and not self.skips:
+            raise _located(batch, min(faults), *faults[min(faults)])
+        rows = np.delete(np.arange(len(batch)), list(faults)) if faults else np.arange(len(batch))
+        labels, runs = dict(self.labels), []
+        if len(rows) or not faults:
+            for some, outcome in self._outcomes(
+                function, _take(feeds, rows) if faults else feeds, rows
+            ):
+                if isinstance(outcome, Exception):
+                    columns = [c for each in batch.split.inputs.values() for c in each.columns]
+                    fault = Fault(_reason(outcome), columns, outcome)
+                    if not self.skips:
+                        raise _located(batch, int(some[0]), 0, fault) from outcome
+                    faults[int(some[0])] = 0, fault
+                else:
+                    runs.append((some, _as_arrays(outcome, len(some), labels)))
+        if any(fault.cause for _, fault in faults.values()) and self.example:
+            function(self.example[0])  # If a good row fails too, no row is to blame.
+        outputs = self._gather(runs, len(batch), faults)
+        fitting = {
+            n: labels[n] for n in outputs if outputs[n].shape[1:] == (len(labels.get(n, ())),)
+        }
+        errors = {row: str(_located(batch, row, *fault)) for row, fault in faults.items()}
+        return Result(len(batch), batch.kept(), outputs, fitting, errors if self.skips else None)
+
+    def _outcomes(
+        self, function: Function, feeds: Arrays, rows: Array
+    ) -> Iterator[tuple[Array, Mapping[str, Any] | Exception]]:
+        """Halve the rows until each failure is down to one row."""
+        outcome: Mapping[str, Any] | Exception
+        try:
+            outcome = function(feeds)
+        except Exception as error:
+            if not len(rows) or not _may_be_a_rows_fault(error):
+                raise
+            outcome = error
+        if not isinstance(outcome, Exception) or len(rows) == 1:
+            yield rows, outcome
+            return
+        failed = False
+        for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
+            for some, found in self._outcomes(function, _take(feeds, half), rows[half]):
+                failed |= isinstance(found, Exception)
+                yield some, found
+        if not failed:
+            raise outcome  # It takes several rows to fail, so the results of fewer are in doubt.
+
+    def _gather(
+        self,
+        runs: Sequence[tuple[Array, Arrays]],
+        length: int,
+        faults: dict[int, tuple[int, Fault]],
+    ) -> Arrays:
+        """The outputs for all rows. Adds a fault for rows that are unlike the example."""
+        if not self.example and not runs:
+            return {name: np.full(length, np.nan, np.float32) for name in self.names}
+        like = self.example[1] if self.example else runs[0][1]
+        fitting = []
+        for rows, arrays in runs:
+            if odd := [n for n in like if len(rows) and arrays[n].shape[1:] != like[n].shape[1:]]:
+                shapes = (list(each[odd[0]].shape[1:]) for each in (arrays, like))
+                reason = "output {!r} has shape {}, and earlier rows had {}".format(odd[0], *shapes)
+                faults |= dict.fromkeys(rows.tolist(), (0, Fault(reason)))
+            elif len(rows) or not self.example:
+                fitting.append((rows, arrays))
+        if fitting and not faults:
+            return fitting[0][1]
+        outputs = {}
+        for name, one in like.items():
+            blank = "" if one.dtype == STRING else np.nan if one.dtype.kind == "f" else 0
+            outputs[name] = np.full((length, *one.shape[1:]), blank, one.dtype)
+            for rows, arrays in fitting:
+                outputs[name][rows] = arrays[name]
+        return outputs
+
+
+def _take(arrays: Mapping[str, Array], rows: Any) -> Arrays:
+    return {name: values[rows] for name, values in arrays.items()}
+
+
+def _may_be_a_rows_fault(error: Exception) -> bool:
+    """A plain `Fail` is a stopped run or a lost cluster, and a node's failure is not one."""
+    if isinstance(error, FlowrtError):
+        is_memory = isinstance(error.__cause__, MemoryError)
+        return isinstance(error, InvalidArgument | RuntimeException) and not is_memory
+    return not isinstance(error, MemoryError | ConnectionError | TimeoutError)
+
+
+def _reason(error: Exception) -> str:
+    text = str(error) if isinstance(error, FlowrtError) else f"{type(error).__name__}: {error}"
+    return text[:_MOST_REASON_LENGTH]
+
+
+def _located(batch: Batch, row: int, source: int, fault: Fault) -> FlowrtError:
+    kind = type(fault.cause) if isinstance(fault.cause, FlowrtError) else Fail
+    message = f"{batch.where(row, source)}{', ' if any(fault.columns) else ': '}{fault}"
+    # File names and errors may hold surrogates, which no table can.
+    message = message.encode(errors="backslashreplace").decode()
+    return kind(message) if fault.cause else InvalidArgument(message)
+
+
+def _as_arrays(outputs: Mapping[str, Any], length: int, labels: dict[str, Sequence[Any]]) -> Arrays:
+    """Adds to `labels` the keys of outputs that have a dict for each row."""
+    arrays = {}
+    for name, value in outputs.items():
+        if isinstance(value, list) and all(isinstance(row, dict) for row in value):
+            if value:
+                labels[name] = list(value[0])
+            width = [len(labels[name])] if name in labels else []
+            value = np.array([[*row.values()] for row in value], np.float32).reshape(
+                len(value), *width
+            )
+        if not isinstance(value, np.ndarray) or value.shape[:1] != (length,):
+            raise InvalidArgument(
+                f"output {name!r} is {describe(value)} for a batch of {length} rows, so it has no "
+                "row for each; choose the other outputs with --only"
+            )
+        arrays[name] = value.astype(STRING) if value.dtype.kind in "UT" else storable(value)
+    return arrays

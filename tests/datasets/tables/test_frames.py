@@ -1,0 +1,88 @@
+"""pandas, Arrow and Dask DataFrames, in and out."""
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from pandas.testing import assert_frame_equal
+
+from flowrt.datasets.tables.frames import map_frame
+from flowrt.datasets.tables.labels import class_labels
+from flowrt.errors import InvalidArgument
+from flowrt.formats.load import load_model
+from tests.datasets.tables.support import spec
+from tests.support import parse
+
+FRAME = pd.DataFrame(
+    {"id": pd.Categorical(["007", "b", "c", "d"]), "a": [1, 2, 3, 4], "b": [0.5, 3, 1, 8]},
+    index=[10, 20, 20, 40],
+)
+
+
+def classify(feeds):
+    x = feeds["x"]
+    return {
+        "label": x.argmax(1),
+        "p": [{"no": a, "yes": b} for a, b in x],
+        "sum": x.sum(1)[:, None],
+    }
+
+
+def mapped(frame, **keywords):
+    outputs = ["label", "p", "sum"]
+    return map_frame(
+        frame, classify, {"x": spec("f4", 2)}, outputs=outputs, batch_size=3, **keywords
+    )
+
+
+def test_pandas_keeps_its_index_and_its_types():
+    a, b = FRAME.a.astype("f4"), FRAME.b.astype("f4")
+    expected = FRAME[["id"]].assign(label=[0, 1, 0, 1], p_no=a, p_yes=b, sum=a + b)
+    assert_frame_equal(mapped(FRAME, keep=["id"]), expected)
+
+
+def test_arrow_gives_arrow():
+    table = pa.concat_tables([pa.Table.from_pandas(FRAME)] * 2)
+    found = mapped(table, keep=["id"])
+    assert found.column_names == ["id", "label", "p_no", "p_yes", "sum"]
+    assert found["id"].to_pylist() == table["id"].to_pylist()
+    assert found["sum"].to_pylist() == [1.5, 5, 4, 12] * 2
+
+
+def test_columns_may_be_numbered_or_hold_arrays():
+    values = np.arange(8.0).reshape(4, 2)
+    for frame in (pd.DataFrame(values), pd.DataFrame({"x": list(values)})):
+        assert mapped(frame)["sum"].tolist() == [1, 5, 9, 13]
+
+
+def test_a_bad_value_in_a_column_of_objects():
+    frame = FRAME.assign(a=[1, "oops", 3, 4])
+    with pytest.raises(InvalidArgument, match="row 1, column 'a': 'oops' is not a number"):
+        mapped(frame, keep=["id"])
+    found = mapped(frame, keep=["id"], on_error="skip")
+    assert found.label.tolist() == [0, pd.NA, 0, 1]
+    assert found.error.notna().tolist() == [False, True, False, False]
+
+
+@pytest.mark.parametrize("on_error", ["raise", "skip"])
+def test_dask_gives_dask_with_the_same_rows(on_error):
+    frame = FRAME.assign(a=["oops" if on_error == "skip" else "1", "2", "3", "4"])
+    lazy = dd.from_pandas(frame, chunksize=1)
+    found = mapped(lazy[lazy.b != 8], keep=["id"], on_error=on_error)
+    assert isinstance(found, dd.DataFrame)
+    computed, expected = found.compute(), mapped(frame[:3], keep=["id"], on_error=on_error)
+    assert found.dtypes.to_dict() == computed.dtypes.to_dict()
+    assert_frame_equal(computed.iloc[:, 1:5], expected.iloc[:, 1:5])
+    assert computed.id.tolist() == ["007", "b", "c"]
+
+
+def test_labels_are_found_for_probabilities_only():
+    model = parse("""g (float[N,2] x) => (label, p, zipped, other) {
+        label, raw = ai.onnx.ml.LinearClassifier<classlabels_strings=["b", "a"],
+            coefficients=[1.0, 0.0, 0.0, 1.0], intercepts=[0.0, 0.0]>(x)
+        p = ai.onnx.ml.Normalizer<norm="L1">(raw)
+        zipped = ai.onnx.ml.ZipMap<classlabels_strings=["b", "a"]>(p)
+        other = Transpose(p)
+    }""")
+    assert class_labels(load_model(model)) == {"p": ["b", "a"], "zipped": ["a", "b"]}
