@@ -1,5 +1,7 @@
 """Weights kept in 16 bits change no result. Products in bfloat16 round only their operands."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -14,6 +16,7 @@ from flowrt_kernels.simd.kernels.convolution.conv import (
 )
 from flowrt_kernels.simd.kernels.pointwise.activation import RELU
 from flowrt_kernels.simd.kernels.products import bfloat16, gemm, narrow, storage
+from flowrt_kernels.simd.kernels.products.storage import narrowest
 from tests.kernels.simd.images import images, normal, small_sizes, window_attributes
 
 LARGE = [(197, 770, 100), (100, 3075, 33), (1, 4500, 515), (2, 90, 333), (30, 2048, 256)]
@@ -43,7 +46,7 @@ def test_one_weight_that_does_not_fit_keeps_all_in_float32(guards, rng, dtype):
 
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16])
 def test_products_are_the_same_to_the_bit(run, rng, monkeypatch, dtype):
-    monkeypatch.setattr(storage, "LEAST_NARROWED", 1)
+    monkeypatch.setattr(storage, "narrowest", partial(narrowest, least=1))
     for m, k, n in [*small_sizes(rng, 3), *LARGE]:
         x, w = normal(rng, m, k), weights(rng, dtype, k, n)
         packed, ending = narrow.pack(w), {"residual": normal(rng, m, n) * 1e-9}
@@ -60,7 +63,7 @@ def test_convolutions_are_the_same_to_the_bit(run, rng, monkeypatch):
         w = weights(rng, FLOAT16, groups * filters, channels + 8, *kernel)
         results = []
         for least, dtype in [(1, FLOAT16), (2**40, FLOAT32)]:
-            monkeypatch.setattr(storage, "LEAST_NARROWED", least)
+            monkeypatch.setattr(storage, "narrowest", partial(narrowest, least=least))
             packed = pack_filters(w, window, groups)
             assert packed.weights.panels.dtype == dtype
             results.append(run(convolve, x, packed))

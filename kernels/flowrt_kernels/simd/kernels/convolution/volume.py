@@ -11,8 +11,8 @@ from flowrt_kernels.simd.kernels.convolution.conv import (
     Filters,
     convolve,
     pack_filters,
-    place_windows,
 )
+from flowrt_kernels.simd.kernels.convolution.windows import place_windows
 from flowrt_kernels.simd.kernels.convolution.winograd import suits, tile_side
 from flowrt_kernels.simd.kernels.movement.copy import copy, reshape
 from flowrt_kernels.simd.kernels.movement.gather import select
