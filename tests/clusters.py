@@ -9,6 +9,9 @@ import time
 from dask.utils import key_split
 from distributed import Client
 
+import flowrt
+import flowrt_kernels
+
 
 def eventually(condition, seconds=240):
     deadline = time.monotonic() + seconds
@@ -21,12 +24,17 @@ def eventually(condition, seconds=240):
 class Cluster:
     """Its processes run in a folder of their own, so they cannot import the tests."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, port=0, **environment):
         self.folder = folder
         self.workers = {}
         self._processes = []
+        (folder / "packages").mkdir()
+        for package in (flowrt, flowrt_kernels):  # The copies under test.
+            (folder / "packages" / package.__name__).symlink_to(package.__path__[0])
         file = folder / "scheduler.json"
-        self.scheduler = self._start("scheduler", "--port", "0", "--scheduler-file", file)
+        self.scheduler = self._start(
+            "scheduler", "--port", port, "--scheduler-file", file, **environment
+        )
         eventually(lambda: file.exists() and file.read_text().rstrip().endswith("}"))
         self.address = json.loads(file.read_text())["address"]
         self.client = Client(self.address, set_as_default=False)
@@ -34,7 +42,7 @@ class Cluster:
 
     def _start(self, role, *arguments, **environment):
         local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-        inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        inherited = os.environ | {"PYTHONPATH": str(self.folder / "packages")}
         with (self.folder / f"{role}{len(self._processes)}.log").open("w") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", "dask", role, *local, *map(str, arguments)],
@@ -82,13 +90,24 @@ class Cluster:
         return self
 
     def weights_received(self):
-        """Bytes by worker, over the sessions that it holds now."""
+        """The bytes of weights in use on each worker, over the sessions that it holds now."""
 
-        def count(dask_worker):
-            made = filter(None, dask_worker.state.actors.values())  # None while it is being made
-            return sum(held.spool.received_bytes for held in made)
+        def count():
+            module = __import__("sys").modules.get("flowrt.schedule.cluster.downloads")
+            return sum(
+                size
+                for cache in [*getattr(module, "_caches", {}).values()]
+                for device in [*cache.devices.values()]
+                for size in device.sizes.values()
+            )
 
         return self.client.run(count)
+
+    def downloads(self):
+        """How often a worker has asked for weights, over the cluster's whole life."""
+        topics = self.client.get_events()
+        asked = [m for topic in topics if topic.startswith("flowrt-") for _, m in topics[topic]]
+        return len([message for message in asked if message["key"] not in message["wanted"]])
 
     def tasks_run(self, name):
         """How many tasks the dashboard has shown under this name, over the cluster's whole life."""

@@ -17,6 +17,7 @@ from flowrt.device.backend import RunContext
 from flowrt.device.work import sizes_in, with_sizes
 from flowrt.errors import InvalidArgument
 from flowrt.schedule.tasks import Run
+from flowrt.schedule.threads import task_cancelled
 from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.specs import Spec, Value, describe
 
@@ -167,7 +168,9 @@ def _run_block(
     batching = Batching(handle.engine, names)
     feeds = batching.arrays(dict(zip(inputs, arrays, strict=True)), copied=False)
     place = block.number, block.first_row, block.length
-    return run_batch(batching, handle.runner, feeds, *place, Run(RunContext()))
+    return run_batch(
+        batching, handle.runner, feeds, *place, Run(RunContext(stopped=task_cancelled()))
+    )
 
 
 def _take(values: Sequence[Value], index: int, expected: tuple[_Column, _Block]) -> Array:

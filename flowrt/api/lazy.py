@@ -15,7 +15,7 @@ from flowrt.partition.variant import Variant
 from flowrt.schedule.executable import FEEDS
 from flowrt.schedule.results import owned
 from flowrt.schedule.tasks import Run, Values
-from flowrt.schedule.threads import borrow_threads, return_threads
+from flowrt.schedule.threads import borrow_threads, return_threads, task_cancelled
 from flowrt_kernels.specs import Value
 
 
@@ -57,7 +57,8 @@ def _run_task(handle: Handle, variant: Variant, index: int, *sources: Values) ->
     engine = handle.engine  # Holding it keeps the back ends open.
     task = engine.executable(variant).tasks[index]
     try:
-        return task.on_host(Run(RunContext(borrow_threads(handle.threads))), *sources)
+        context = RunContext(borrow_threads(handle.threads), stopped=task_cancelled())
+        return task.on_host(Run(context), *sources)
     finally:
         try:
             return_threads()

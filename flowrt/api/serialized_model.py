@@ -7,6 +7,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from flowrt.api.engine import Engine
@@ -14,7 +15,6 @@ from flowrt.errors import Fail
 from flowrt.schedule import serialization
 from flowrt.schedule.local.runner import LocalRunner
 from flowrt.schedule.runner import Runner
-from flowrt.schedule.threads import current_worker
 from flowrt.version import __version__
 from flowrt_kernels.locks import ForkSafeLock, after_fork
 
@@ -49,6 +49,10 @@ class SerializedModel:
                 self._linger(engine)
             return self._content
 
+    def constructor(self) -> Callable[[], Engine]:
+        engine = self.open()
+        return partial(Engine, engine.model, engine.settings, engine.backends)
+
     def release(self) -> None:
         if timer := _lingering.pop(self.token, None):
             timer.cancel()
@@ -79,9 +83,14 @@ class Handle:
     """A session as the tasks of a Dask collection see it: one key that they all depend on."""
 
     def __init__(
-        self, serialized: SerializedModel | None, token: str, runner: Runner, threads: int
+        self,
+        model: SerializedModel | Callable[[], Engine],
+        token: str,
+        runner: Runner,
+        threads: int,
     ) -> None:
-        self._serialized = serialized
+        """On the session's own cluster, `model` is the function that `Runner.offer` gave."""
+        self._model = model
         self._token = token
         self.key = f"flowrt-model-{token}"
         self.runner = runner
@@ -89,23 +98,16 @@ class Handle:
 
     @property
     def engine(self) -> Engine:
-        if self._serialized is not None:
-            return self._serialized.open()
-        kept = getattr(current_worker(), "plugins", {}).get(self.key)
-        if kept is None:
-            raise Fail("the session is closed, or this process is not a worker of its cluster")
-        engine: Engine = kept.value.open()
-        return engine
+        return self._model.open() if isinstance(self._model, SerializedModel) else self._model()
 
     def __reduce__(self) -> tuple[Callable[..., Handle], tuple[Any, ...]]:
         # Only now is it known that the graph is leaving this process, and for which cluster.
-        serialized = self._serialized
-        if serialized is not None and self.runner.keep_on_workers(self.key, serialized):
-            serialized = None
-        runner = self.runner
+        model, runner = self._model, self.runner
+        if isinstance(model, SerializedModel):
+            model = runner.offer(model) or model
         if not isinstance(runner, LocalRunner):
             runner = LocalRunner("threads", self.threads, 0)
-        return Handle, (serialized, self._token, runner, self.threads)
+        return Handle, (model, self._token, runner, self.threads)
 
     def __dask_tokenize__(self) -> str:
         return self.key

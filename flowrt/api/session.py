@@ -109,6 +109,8 @@ class InferenceSession:
     ) -> None:
         settings = settings_from(self._sess_options, rewrite_names())
         chosen, settings = choose_providers(providers, provider_options, settings)
+        if settings.stages > 1:
+            settings = replace(settings, stage_bytes=self._runner.weight_limit())
         engine = Engine(model, settings)
         self._runner.prepare(engine.usual)
         self._serialized: SerializedModel | None = SerializedModel(engine)

@@ -1,5 +1,6 @@
 """The choices that decide a plan, frozen when a session is made."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,8 @@ from typing import Any
 class Settings:
     device: str = "cpu"
     stages: int = 1
+    stage_bytes: float = math.inf
+    """The weights that one stage should not exceed."""
     placement: tuple[tuple[str, str], ...] = ()
     """Node-name patterns with their devices. Of several that match, the last wins."""
     optimize: bool = True

@@ -69,7 +69,7 @@ def assign(
     _recall_small_islands(graph, placements, backends)
     if settings.stages > 1:
         free = [node for node, p in placements.items() if p.device == HOST and not p.explicit]
-        stages = cut_into_stages(graph, free, settings.stages, backends[HOST])
+        stages = cut_into_stages(graph, free, settings.stages, backends[HOST], settings.stage_bytes)
         for index, stage in enumerate(stages):
             why = f"stage {index + 1} of {len(stages)}, balanced by estimated time"
             for node in stage:

@@ -7,7 +7,7 @@ from flowrt.errors import InvalidArgument
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.local.runner import LocalRunner
 from flowrt.schedule.local.schedulers import LOCAL_SCHEDULERS
-from flowrt.schedule.serialization import PortableModel, Releasable
+from flowrt.schedule.serialization import PortableModel
 from flowrt.schedule.sharding import Shapes, Sharding
 from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import Run, Values
@@ -52,8 +52,11 @@ class Runner(Protocol):
     def ask_workers(self, question: Callable[[], Any], run: Run) -> dict[str, Any]:
         """What `question()` returns or raises on each worker that responds, by address."""
 
-    def keep_on_workers(self, name: str, value: Releasable) -> bool:
-        """Whether the workers that Dask collections go to now have this, as a plugin."""
+    def offer(self, model: PortableModel) -> Callable[[], Any] | None:
+        """A small function by which a task gets the engine, if collections go to this cluster."""
+
+    def weight_limit(self) -> float:
+        """The bytes of weights that one stage should not exceed."""
 
     def close(self) -> None: ...
 
@@ -72,4 +75,4 @@ def make_runner(scheduler: Any, threads: int, shards: int, wait: float) -> Runne
             "scheduler must be 'threads', 'synchronous', a distributed.Client or an address "
             f"such as 'tcp://127.0.0.1:8786', got {scheduler!r}"
         )
-    return ClusterRunner(target, threads, shards, wait)
+    return ClusterRunner(scheduler, threads, shards, wait)

@@ -31,11 +31,6 @@ _SITE_FOLDER_NAMES = frozenset({"site-packages", "dist-packages"})
 _pickling = ForkSafeLock()
 
 
-class Releasable(Protocol):
-    def release(self) -> None:
-        """Free what this has made in the process that unpickled it."""
-
-
 class PortableModel(Protocol):
     """A session's engine, as the layers below the API see it."""
 
@@ -43,6 +38,9 @@ class PortableModel(Protocol):
 
     def open(self) -> Any:
         """The engine in this process."""
+
+    def constructor(self) -> Callable[[], Any]:
+        """A function that makes the engine again, for `dumps` to pickle."""
 
 
 def dumps(value: object, set_aside: Callable[[object], object] = lambda _: None) -> bytes:

@@ -4,6 +4,7 @@ A run never waits for threads. It always has its caller's, and takes more only w
 """
 
 import sys
+from collections.abc import Callable
 from functools import cache
 from threading import get_ident
 from typing import Any
@@ -32,6 +33,14 @@ def current_worker() -> Any:
     state = getattr(sys.modules.get("distributed.utils"), "thread_state", None)
     execution = getattr(state, "execution_state", None)
     return execution and execution["worker"]
+
+
+def task_cancelled() -> Callable[[], bool] | None:
+    """Inside a Dask worker's task: a function that tells whether nobody wants it any more."""
+    if (worker := current_worker()) is None:
+        return None
+    task = worker.state.tasks.get(worker.get_current_task())
+    return lambda: task is not None and task.state == "cancelled"
 
 
 def default_thread_count() -> int:

@@ -2,17 +2,21 @@ import gc
 import multiprocessing
 import os
 import pickle
+import random
 import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
+from contextlib import closing
+from functools import partial
 
 import dask.array as da
 import numpy as np
 import onnx
 import pytest
+from distributed import LocalCluster, Security
 
 import flowrt
 from flowrt import errors
@@ -59,14 +63,14 @@ def with_custom_op(name, kernel, monkeypatch):
 
 
 def test_weights_reach_each_worker_once_and_close_frees_them(cluster):
-    x, sent_before = normal(200, WIDTH), cluster.tasks_run("send-weights")
+    x, sent_before = normal(200, WIDTH), cluster.downloads()
     with session_on(cluster, scheduler=cluster.address, shards=2) as session:
         for _ in range(2):
             assert_match(session.run(None, {"v0": x}), [through_layers(x)])
             assert_match(joined(session.map(batches(x))), [through_layers(x)])
         assert_match(session.run(["v2"], {"v0": x}), [through_layers(x, 2)])
         assert list(cluster.weights_received().values()) == [WEIGHT_BYTES] * 2
-        assert cluster.tasks_run("send-weights") == sent_before + 2
+        assert cluster.downloads() == sent_before + 2
         assert all(task._program is None for task in session._engine.usual.tasks)
     assert list(cluster.weights_received().values()) == [0, 0]
     with pytest.raises(errors.Fail, match="closed"):
@@ -202,7 +206,7 @@ def test_the_map_command_keeps_the_types_of_results_from_workers(cluster, flowrt
     assert np.load("s.npy").tolist() == [*map(str, x)]
 
 
-def test_finished_batches_stay_neither_in_the_client_nor_in_the_scheduler(cluster):
+def test_finished_batches_do_not_stay_in_the_client(cluster):
     def batches_in_memory():
         import gc
 
@@ -214,7 +218,7 @@ def test_finished_batches_stay_neither_in_the_client_nor_in_the_scheduler(cluste
         for _ in range(40):
             list(session.map([{"v0": np.ones((333, WIDTH), np.float32)}]))
         assert batches_in_memory() < 20
-        assert cluster.client.run_on_scheduler(batches_in_memory) < 20
+        assert max(cluster.client.run(batches_in_memory).values()) < 20
 
 
 def test_a_fixed_batch_model_takes_one_task_for_each_batch(cluster):
@@ -226,21 +230,16 @@ def test_a_fixed_batch_model_takes_one_task_for_each_batch(cluster):
 
 @pytest.mark.parametrize("on_cluster", [False, True])
 def test_dask_collections_compute_on_the_cluster(cluster, on_cluster):
-    def plugins():
-        return cluster.client.run_on_scheduler(
-            lambda dask_scheduler: [*dask_scheduler.worker_plugins]
-        )
-
-    x, before = normal(40, WIDTH), plugins()
+    x, before = normal(40, WIDTH), cluster.downloads()
     scheduler = cluster.client if on_cluster else "threads"
     with session_on(cluster, scheduler=scheduler, stages=2) as session, cluster.client.as_current():
         lazy = session.delayed({"v0": x})["v4"]
         blocks = session.map_blocks({"v0": da.from_array(x, (16, 100))})["v4"]
         for collection in (lazy, blocks, lazy):
             assert_match([cluster.client.compute(collection).result()], [through_layers(x)])
-        assert len(plugins()) == len(before) + on_cluster
+        assert cluster.downloads() - before in ((1, 2) if on_cluster else (0,))
         assert_match([blocks.compute(scheduler="threads")], [through_layers(x)])
-    assert plugins() == before
+    assert not any(cluster.weights_received().values())
 
 
 def test_a_session_runs_inside_a_users_task_on_the_workers_threads(cluster):
@@ -275,12 +274,107 @@ def test_a_pickled_or_forked_session_connects_again(cluster):
         assert sum(cluster.weights_received().values()) == WEIGHT_BYTES
 
 
-def test_terminate_stops_the_wait_for_a_worker(cluster, monkeypatch):
-    model = with_custom_op("Slow", lambda x: time.sleep(2) or x, monkeypatch)
-    stop = flowrt.RunOptions()
-    with session_on(cluster, model) as session, pytest.raises(errors.Fail, match="terminate"):
-        threading.Timer(0.5, setattr, [stop, "terminate", True]).start()
-        session.run(None, {"x": normal(1)}, stop)
+ENDLESS = """g (float[N,64] x, int64 n) => (float[N,64] y) {
+    y = Loop<body = b(int64 i, bool c, float[N,64] v) => (bool d, float[N,64] w) {
+        d = Identity(c)  w = Tanh(v) }>(n, "", x) }"""
+
+
+def busy(cluster):
+    """The workers whose threads are running a task, wanted or not."""
+    counts = cluster.client.run(lambda dask_worker: len(dask_worker.active_keys))
+    return [worker for worker, count in counts.items() if count]
+
+
+def test_terminate_stops_the_task_on_its_worker(cluster):
+    stop, x = flowrt.RunOptions(), normal(1, 64)
+
+    def terminate():
+        eventually(lambda: any(cluster.client.run(looping).values()))
+        stop.terminate = True
+
+    def looping():
+        frames = sys._current_frames().values()
+        walk = __import__("traceback").walk_stack
+        return any(f.f_code.co_name == "on_host" for top in frames for f, _ in walk(top))
+
+    with session_on(cluster, parse(ENDLESS)) as session:
+        threading.Thread(target=terminate).start()
+        with pytest.raises(errors.Fail, match="terminate"):
+            session.run(None, {"x": x, "n": np.array(2**62)}, stop)
+        eventually(lambda: not busy(cluster))
+        assert_match(session.run(None, {"x": x, "n": np.array(1)}), [np.tanh(x)])
+
+
+def score(engine, runner, run, seed):
+    x = np.random.default_rng(seed).standard_normal((2, 256), np.float32)
+    return os.getpid(), x, engine.run(None, {"v0": x}, run, runner)
+
+
+def map_tasks(session, function, items):
+    return session._runner.map_tasks(session._require_open(), function, items, session._plain_run)
+
+
+def check_scores(results, count):
+    assert sorted(seed for seed, _ in results) == list(range(count))
+    rows = np.concatenate([x for _, (_, x, _) in results])
+    assert_match(joined(outputs for _, (_, _, outputs) in results), [through_layers(rows)])
+
+
+@pytest.mark.parametrize("stages", [1, 2])
+def test_map_tasks_runs_on_the_workers_unless_the_model_is_in_stages(cluster, stages):
+    with session_on(cluster, stages=stages) as session:
+        results = list(map_tasks(session, score, range(30)))
+        pids = session._runner.ask_workers(os.getpid, session._plain_run)
+    check_scores(results, 30)
+    assert pids == {address: process.pid for address, process in cluster.workers.items()}
+    assert {pid for _, (pid, _, _) in results} <= (
+        {*pids.values()} if stages == 1 else {os.getpid()}
+    )
+
+
+def spin_or_fail(engine, runner, run, item):
+    if item == "fail":
+        raise KeyError(item)
+    while item == "spin":
+        run.context.check_stopped()
+        time.sleep(0.01)
+
+
+def test_map_tasks_raises_a_tasks_error_and_cancels_on_exit(cluster):
+    with session_on(cluster) as session:
+        with pytest.raises(KeyError, match="fail"):
+            list(map_tasks(session, spin_or_fail, ["fail"]))
+        with closing(map_tasks(session, spin_or_fail, ["return", "spin"])) as results:
+            assert next(results) == ("return", None)
+            eventually(lambda: busy(cluster))
+        eventually(lambda: not busy(cluster))
+
+
+def slow_on(pid, engine, runner, run, seed):
+    if os.getpid() == pid:
+        spin_or_fail(engine, runner, run, "spin")
+    return score(engine, runner, run, seed)
+
+
+def test_a_worker_that_never_finishes_holds_up_nothing(cluster):
+    slow = partial(slow_on, next(iter(cluster.workers.values())).pid)
+    with session_on(cluster) as session:
+        check_scores(list(map_tasks(session, slow, range(30))), 30)
+        eventually(lambda: not busy(cluster))
+
+
+def test_a_frozen_worker_holds_up_neither_an_old_session_nor_a_new_one(cluster):
+    x, frozen = normal(80, WIDTH), next(iter(cluster.workers.values()))
+    with session_on(cluster) as old:
+        list(old.map(batches(x)))
+        frozen.send_signal(signal.SIGSTOP)
+        try:
+            with session_on(cluster, stages=2) as new:
+                for session in (new, old):
+                    assert_match(joined(session.map(batches(x))), [through_layers(x)])
+        finally:
+            frozen.send_signal(signal.SIGCONT)
+    eventually(lambda: not any(cluster.weights_received().values()))
 
 
 JOB = """
@@ -300,6 +394,7 @@ def test_an_interrupted_or_killed_job_ends_and_leaves_nothing(cluster, tmp_path,
         try:
             assert job.stdout.readline()
             assert any(cluster.weights_received().values())
+            time.sleep(random.Random(how).uniform(0, 0.5))
             job.send_signal(how)
             _, complaints = job.communicate(timeout=30)
         finally:
@@ -308,29 +403,55 @@ def test_an_interrupted_or_killed_job_ends_and_leaves_nothing(cluster, tmp_path,
     eventually(lambda: not any(cluster.weights_received().values()))
 
 
-@pytest.mark.parametrize("stages", [1, 2])
-def test_every_row_comes_back_once_when_workers_die_and_join(cluster, stages):
-    x, results, late = normal(4000, WIDTH), [], []
+def test_a_client_killed_at_a_random_moment_of_its_upload_blocks_no_worker(cluster, tmp_path):
+    onnx.save(layers(4, 2048), tmp_path / "model.onnx")
+    command = [sys.executable, "-c", JOB.replace("256", "2048"), tmp_path / "model.onnx"]
+    before = cluster.downloads()
+    with subprocess.Popen([*command, cluster.address], stdout=subprocess.DEVNULL) as job:
+        try:
+            eventually(lambda: cluster.downloads() > before)
+            time.sleep(random.Random(0).uniform(0, 0.1))
+        finally:
+            job.kill()
+    eventually(lambda: not busy(cluster) and not any(cluster.weights_received().values()))
 
-    def feeds():
-        for number, batch in enumerate(batches(x)):
-            if number == 12:
-                cluster.kill(next(iter(cluster.workers)))
-            if number == 24:
+
+@pytest.mark.parametrize(("way", "seed"), [("map", 0), ("stages", 1), ("map_tasks", 2)])
+def test_every_row_comes_once_when_a_worker_is_killed_and_another_joins(cluster, way, seed):
+    x, chance, late = normal(8000, WIDTH), random.Random(seed), []
+    victim, moment = chance.choice(list(cluster.workers)), chance.randrange(20)
+    killer = threading.Timer(chance.uniform(0, 0.05), cluster.kill, [victim])
+
+    def numbers():
+        for number in range(1000):
+            time.sleep(0.1 if number > 100 else 0)  # The newcomer may be slow to start.
+            if number == moment:
+                killer.start()
+            if number == 30:
+                killer.join()
                 late.extend(cluster.add_workers())
-            yield batch
-            # In bursts, since a newcomer gets a batch only while the others are busy.
-            if late and number % 4 == 3:
-                if cluster.weights_received()[late[0]]:
-                    return
-                time.sleep(0.5)
+            if late and cluster.weights_received()[late[0]]:
+                return
+            yield number
 
-    with session_on(cluster, stages=stages, worker_wait=1) as session:
-        results.extend(session.map(feeds()))
-        assert 24 < len(results) < 500
-        assert_match(joined(results), [through_layers(x[: 8 * len(results)])])
-        share = [WEIGHT_BYTES // stages] * 2
-        eventually(lambda: list(cluster.weights_received().values()) == share)
+    with session_on(cluster, stages=2 if way == "stages" else 1) as session:
+        if way == "map_tasks":
+            results = list(map_tasks(session, score, numbers()))
+            check_scores(results, len(results))
+        else:
+            results = list(session.map({"v0": x[8 * n :][:8]} for n in numbers()))
+            assert_match(joined(results), [through_layers(x[: 8 * len(results)])])
+        assert 30 <= len(results) < 1000
+
+
+def test_a_worker_retires_while_a_session_is_open(cluster):
+    x = normal(80, WIDTH)
+    with session_on(cluster) as session:
+        list(session.map(batches(x)))
+        leaving = max(held := cluster.weights_received(), key=held.get)
+        assert list(cluster.client.retire_workers([leaving])) == [leaving]
+        assert_match(joined(session.map(batches(x))), [through_layers(x)])
+    cluster.kill(leaving)
 
 
 def test_a_shard_whose_worker_dies_is_run_again(cluster):
@@ -346,7 +467,7 @@ def test_weights_that_a_worker_has_lost_are_sent_again(processes):
     cluster, x = processes.resize(1), normal(2, WIDTH)
     with session_on(cluster) as session:
         session.run(None, {"v0": x})
-        cluster.client.run(lambda dask_worker: dask_worker.state.actors.clear())
+        cluster.client.run(lambda: sys.modules["flowrt.schedule.cluster.downloads"]._caches.clear())
         assert_match(session.run(None, {"v0": x}), [through_layers(x)])
 
 
@@ -374,23 +495,64 @@ def test_a_cluster_without_workers_fails_after_the_wait(processes):
             list(session.map(batches(normal(100, WIDTH))))
 
 
-def test_a_batch_that_kills_its_workers_is_given_up(processes, monkeypatch):
-    monkeypatch.setattr("flowrt.schedule.cluster.dispatch._ATTEMPTS", 1)
-    model = with_custom_op("Crash", lambda x: os._exit(1), monkeypatch)
-    given_up = pytest.raises(errors.Fail, match=r"rows 0 to 2\): the batch lost its worker")
-    with session_on(processes.resize(1), model) as session, given_up:
-        list(session.map([{"x": normal(3)}]))
+def test_a_model_that_would_pause_its_worker_asks_for_stages(processes):
+    cluster, x = processes.resize(1), normal(1, WIDTH)
 
+    def limit(size, dask_worker):
+        dask_worker.memory_manager.memory_limit = size
 
-def test_losing_the_scheduler_ends_the_job(tmp_path):
-    cluster = Cluster(tmp_path)
+    # The scheduler still knows of no limit, so only the worker can tell.
+    cluster.client.run(limit, 10**7)
     try:
-        with session_on(cluster, scheduler=cluster.address) as session:
-            threading.Timer(0.3, cluster.scheduler.kill).start()
-            with pytest.raises(errors.Fail, match=f"scheduler at {cluster.address}"):
-                session.run(None, {"v0": normal(1, WIDTH)})
+        with session_on(cluster) as session, pytest.raises(errors.Fail, match=r"options\.stages"):
+            session.run(None, {"v0": x})
     finally:
-        cluster.close()
+        cluster.client.run(limit, None)
+
+
+def test_a_fatal_batch_a_lost_scheduler_and_its_return(tmp_path, monkeypatch):
+    (tmp_path / "again").mkdir()
+    cluster, x = (
+        Cluster(tmp_path, DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES="0"),
+        normal(1, WIDTH),
+    )
+    with closing(cluster), session_on(cluster) as session:
+        cluster.add_workers()
+        crash = with_custom_op("Crash", lambda x: os._exit(1), monkeypatch)
+        given_up = pytest.raises(errors.Fail, match=r"rows 0 to 2\): the batch lost its worker")
+        with session_on(cluster, crash) as fatal, given_up:
+            list(fatal.map([{"x": normal(3)}]))
+        threading.Timer(0.3, cluster.scheduler.kill).start()
+        with pytest.raises(
+            errors.Fail, match=f"scheduler at {cluster.address} is closed or lost|lost the"
+        ):
+            session.run(None, {"v0": x})
+        with closing(Cluster(tmp_path / "again", cluster.address.rpartition(":")[2])) as again:
+            again.add_workers()
+            assert_match(session.run(None, {"v0": x}), [through_layers(x)])
+            session.close()
+
+
+def sleep(engine, runner, run, seconds):
+    time.sleep(seconds)
+    return os.getpid()
+
+
+def test_an_adaptive_tls_cluster_grows_from_nothing_and_shrinks_again(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())  # A LocalCluster sets thread counts.
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tls"}
+    local |= {"worker_dashboard_address": "127.0.0.1:0", "security": Security.temporary()}
+    x, pids = normal(2, WIDTH), set()
+    with LocalCluster(n_workers=0, threads_per_worker=1, **local) as cluster:
+        cluster.adapt(minimum=0, maximum=2, interval="200ms")
+        with flowrt.InferenceSession(
+            layers(), options(scheduler=cluster, worker_wait=240)
+        ) as session:
+            with closing(map_tasks(session, sleep, [0.2] * 2000)) as results:
+                assert any(pids.add(pid) or len(pids) == 2 for _, pid in results)
+            with pickle.loads(pickle.dumps(session)) as twin:
+                assert_match(twin.run(None, {"v0": x}), [through_layers(x)])
+            eventually(lambda: not cluster.scheduler.workers)
 
 
 def test_an_unreachable_scheduler_is_named(monkeypatch):

@@ -1,5 +1,5 @@
 """Run plans on a `dask.distributed` cluster. Importing this package imports `distributed`.
 
-Weights stay where they were sent, so each task is pinned to a worker that holds its own. Dask
-would wait for ever on a pin to a lost worker: here the client notices, and sends the batch again.
+Every task is repeatable, and Dask places, retries and balances it. A task names its model but
+does not carry it: a worker that lacks the model downloads it from the client, once.
 """

@@ -1,28 +1,37 @@
-"""A session's use of a cluster: connect, spread shards, keep batches flowing, and let go."""
+"""A session's use of a cluster: connect, turn batches and items into tasks, and let go."""
 
 from __future__ import annotations
 
 import math
 import os
+import pickle
 import threading
+import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from distributed import Client
 
-from flowrt.errors import Fail
+from flowrt.device.backend import RunContext
+from flowrt.errors import Fail, FlowrtError
+from flowrt.partition.assign import HOST
 from flowrt.partition.batching.proof import SeparateRows
-from flowrt.schedule.cluster.connection import Connection, address_of
-from flowrt.schedule.cluster.dispatch import Dispatcher
-from flowrt.schedule.cluster.roster import Roster
+from flowrt.schedule import serialization
+from flowrt.schedule.cluster.clocks import Clocks
+from flowrt.schedule.cluster.connection import Address, Connection
+from flowrt.schedule.cluster.dispatch import Dispatcher, Job, Step
+from flowrt.schedule.cluster.downloads import Reference
+from flowrt.schedule.cluster.stages import Stage, StageCall, stages_of, weight_bytes
+from flowrt.schedule.cluster.uploads import Upload, Uploads
+from flowrt.schedule.cluster.workers import Workers
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.local.runner import LocalRunner
 from flowrt.schedule.overlap import MAX_WIDTH, overlapped
-from flowrt.schedule.serialization import PortableModel, Releasable
+from flowrt.schedule.serialization import PortableModel
 from flowrt.schedule.sharding import (
     Shapes,
     Sharding,
@@ -34,27 +43,95 @@ from flowrt.schedule.sharding import (
     split_feeds,
 )
 from flowrt.schedule.tasks import Run, Values
-from flowrt.schedule.threads import current_worker
+from flowrt.schedule.threads import current_worker, default_thread_count, task_cancelled
 from flowrt_kernels.locks import ForkSafeLock
 from flowrt_kernels.specs import Value
 
 # About what the client and the scheduler spend on one more shard.
 _SHARD_SECONDS = 2e-3
-# Batches that wait at each worker, so that it never idles while results and feeds travel.
-_QUEUED = 2
+_CLOSE_SECONDS = 5
+# Assumed before there are workers to ask. It is small, so large models get stages of even size.
+_UNKNOWN_ROOM = 256_000_000
+
+
+_Stages = tuple[dict[Stage, Upload], dict[str, int]]
+
+
+class _Cluster:
+    """One connection, and all that is lost with it."""
+
+    def __init__(self, address: Address, wait: float) -> None:
+        self.connection = Connection(address)
+        self.workers = Workers(self.connection)
+        self.uploads = Uploads(self.connection, self.workers)
+        self.dispatcher = Dispatcher(self.connection, self.workers, wait)
+        self.clocks = Clocks(self.workers)
+        self._stages = weakref.WeakKeyDictionary[Executable, _Stages]()
+        self._models: dict[str, Upload] = {}
+        self._offering = threading.RLock()
+
+    def model(self, model: PortableModel) -> Reference:
+        with self._offering:
+            if model.token not in self._models:
+                self._models[model.token] = self.uploads.offer(model.constructor())
+            return self._models[model.token].reference
+
+    def run(
+        self, executable: Executable, pieces: Sequence[Values], threads: int, run: Run
+    ) -> list[list[Value]]:
+        """The outputs for each piece. The pieces travel together, in one task for each stage."""
+        with self._offering:
+            if executable not in self._stages:
+                found = stages_of(executable.plan)
+                offered = {s: self.uploads.offer((s, executable.backends)) for s in found}
+                self._stages[executable] = offered, weight_bytes(found)
+            stages, sizes = self._stages[executable]
+        steps: list[Step] = []
+        writers: dict[str, int] = {}
+        for stage, upload in stages.items():
+            feeds = [{n: piece[n] for n in stage.inputs if n not in writers} for piece in pieces]
+            traced = run.timeline is not None
+            call = StageCall(upload.reference, stage.device, {}, feeds, threads, run.shard, traced)
+            needs = list(dict.fromkeys(writers[name] for name in stage.inputs if name in writers))
+            wanted = not {*stage.outputs}.isdisjoint(executable.plan.graph.outputs)
+            writers.update(dict.fromkeys(stage.outputs, len(steps)))
+            steps.append(Step(stage.name, stage.device, partial(_pickled, call), needs, wanted))
+        kind = executable.token, len(pieces), count_elements(shapes_of(pieces[0])).bit_length()
+        check, results = run.context.check_stopped, []
+        if steps:
+            [(_, results)] = self.dispatcher.results([Job(steps, sizes, kind)], check)
+        if run.timeline is not None:
+            by_stage = {name: found for result in results for name, found in result.events.items()}
+            events = [self.clocks.shifted(e, check) for found in by_stage.values() for e in found]
+            run.timeline.tasks.extend(filter(None, events))
+        return [
+            executable.outputs(piece, [result.values[index] for result in results])
+            for index, piece in enumerate(pieces)
+        ]
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _CLOSE_SECONDS
+
+        def check() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
+        try:
+            self.uploads.close(check)
+        finally:
+            self.connection.client.close()
 
 
 class ClusterRunner:
     """Inside a worker's task it runs there, since waiting on other tasks could deadlock."""
 
-    def __init__(self, scheduler: Client | str, threads: int, shards: int, wait: float) -> None:
-        self.address = address_of(scheduler)
-        self._scheduler = scheduler
+    def __init__(self, scheduler: Any, threads: int, shards: int, wait: float) -> None:
+        self.address: str = Address.of(scheduler)
         self._threads, self._shards, self._wait = threads, shards, wait
         self._local = LocalRunner("threads", threads, shards)
         self._lock = ForkSafeLock()
         self._process = os.getpid()
-        self._dispatcher: Dispatcher | None = None
+        self._cluster: _Cluster | None = None
         self._runs = 0
         self._closed = False
 
@@ -65,25 +142,30 @@ class ClusterRunner:
         with self._connected():
             pass
 
+    def weight_limit(self) -> float:
+        with self._connected() as cluster:
+            return min((worker.room for worker in cluster.workers.usable()), default=_UNKNOWN_ROOM)
+
     def arrange(self, executable: Executable, shapes: Shapes) -> tuple[Executable, Sharding]:
         if current_worker():
             return self._local.arrange(executable, shapes)
-        with self._connected() as dispatcher:
-            return executable, self._sharding(executable, shapes, len(dispatcher.roster.members()))
+        with self._connected() as cluster:
+            return executable, self._sharding(executable, shapes, len(cluster.workers.usable()))
 
     def run(self, executable: Executable, feeds: Values, run: Run) -> list[Value]:
         if current_worker():
             return self._local.run(executable, feeds, run)
-        with self._connected() as dispatcher:
-            dispatcher.roster.wait_for_one(run.context.check_stopped)
-            workers = len(dispatcher.roster.members())
+        with self._connected() as cluster:
+
+            def run_shard(feeds: Values, index: int, run: Run) -> list[Value]:
+                return cluster.run(executable, [feeds], self._threads, replace(run, shard=index))[0]
+
+            workers = len(cluster.workers.usable(run.context.check_stopped))
             count = self._sharding(executable, shapes_of(feeds), workers).count
             if count == 1 or not isinstance(rows := executable.rows, SeparateRows):
-                return dispatcher.run(executable, [feeds], run)[0]
-            jobs = [
-                partial(_run_shard, dispatcher, executable, shard, index)
-                for index, shard in enumerate(split_feeds(rows, feeds, count))
-            ]
+                return run_shard(feeds, 0, run)
+            shards = enumerate(split_feeds(rows, feeds, count))
+            jobs = [partial(run_shard, shard, index) for index, shard in shards]
             return join_results(rows.outputs, list(overlapped(jobs, run, lambda: MAX_WIDTH)))
 
     def run_each(
@@ -91,73 +173,94 @@ class ClusterRunner:
     ) -> list[list[Value]]:
         if current_worker():
             return self._local.run_each(executable, pieces, run)
-        with self._connected() as dispatcher:
-            return dispatcher.run(executable, pieces, run)
+        with self._connected() as cluster:
+            return cluster.run(executable, pieces, self._threads, run)
 
     def width(self) -> int:
         if current_worker():
             return 1
-        with self._connected() as dispatcher:
-            return max(_QUEUED, sum(m.threads + _QUEUED for m in dispatcher.roster.members()))
+        with self._connected() as cluster:
+            return cluster.dispatcher.width()
 
     def map_tasks(
         self, model: PortableModel, function: Callable[..., Any], items: Iterable[Any], run: Run
     ) -> Generator[tuple[Any, Any], None, None]:
         engine = model.open()
-        for item in items:
-            yield item, function(engine, self, run, item)
+        if not self.runs_tasks_remotely(engine.usual):
+
+            def call(item: Any, run: Run) -> tuple[Any, Any]:
+                return item, function(engine, self, run, item)
+
+            if current_worker():
+                yield from (call(item, run) for item in items)
+            else:
+                yield from overlapped((partial(call, item) for item in items), run, self.width)
+            return
+        with self._connected() as cluster:
+            upload = cluster.uploads.offer(partial(partial, function))
+            task = partial(_run_item, cluster.model(model), upload.reference, self._threads)
+            sizes = {HOST: sum(weight_bytes(stages_of(engine.usual.plan)).values())}
+
+            def job(item: Any) -> Job:
+                call = serialization.dumps(partial(task, item))
+                return Job([Step("rows", HOST, lambda _: call)], sizes, upload.reference, item)
+
+            finished = cluster.dispatcher.results(map(job, items), run.context.check_stopped)
+            with closing(finished):
+                for done, [result] in finished:
+                    yield done.item, result.value
 
     def runs_tasks_remotely(self, executable: Executable) -> bool:
-        return False
+        devices = {stage.device for stage in stages_of(executable.plan)}
+        return len(devices) < 2 and not current_worker()
 
     def ask_workers(self, question: Callable[[], Any], run: Run) -> dict[str, Any]:
-        with self._connected() as dispatcher:
-            check = run.context.check_stopped
-            dispatcher.roster.wait_for_one(check)
-            workers = [member.address for member in dispatcher.roster.members()]
-            return dispatcher.connection.ask_workers(question, workers, check)
-
-    def keep_on_workers(self, name: str, value: Releasable) -> bool:
-        """Put the value on every worker, if this is the cluster that Dask collections go to."""
-        try:
-            current = Client.current()
-        except ValueError:
-            return False
         if current_worker():
-            return False
-        with self._connected() as dispatcher:
-            if address_of(current) != address_of(dispatcher.connection.client):
-                return False
-            dispatcher.connection.keep(name, value)
-            return True
+            return self._local.ask_workers(question, run)
+        with self._connected() as cluster:
+            check = run.context.check_stopped
+            cluster.dispatcher.wait_for_workers({HOST: 0}, check)
+            addresses = [worker.address for worker in cluster.workers.usable(check)]
+            return cluster.workers.ask(question, addresses, check)
+
+    def offer(self, model: PortableModel) -> Callable[[], Any] | None:
+        try:
+            current = Address.of(Client.current())
+        except (ValueError, FlowrtError):
+            return None
+        if current_worker():
+            return None
+        with self._connected() as cluster:
+            same = current == Address.of(cluster.connection.client)
+            return cluster.model(model).load if same else None
 
     def close(self) -> None:
         """The last run under way frees the workers' memory."""
         with self._lock:
             self._leave_the_parent()
             self._closed = True
-            if self._dispatcher is None or self._runs:
+            if self._cluster is None or self._runs:
                 return
-            dispatcher, self._dispatcher = self._dispatcher, None
+            cluster, self._cluster = self._cluster, None
             self._finalizer.detach()
-        dispatcher.roster.close()
+        cluster.close()
 
     @contextmanager
-    def _connected(self) -> Iterator[Dispatcher]:
+    def _connected(self) -> Iterator[_Cluster]:
         with self._lock:
             self._leave_the_parent()
             if self._closed:
                 raise Fail("the session is closed")
-            if self._dispatcher is None:
-                self._dispatcher = Dispatcher(
-                    Connection(self._scheduler), self._wait, self._threads
-                )
-                roster = self._dispatcher.roster
-                self._finalizer = weakref.finalize(self, _close_abandoned, roster, self._process)
-            dispatcher = self._dispatcher
+            if self._cluster is not None and self._cluster.connection.lost:
+                self._cluster = None
+                self._finalizer()
+            if self._cluster is None:
+                self._cluster = _Cluster(Address.of(self.address), self._wait)
+                self._finalizer = weakref.finalize(self, _abandon, self._cluster, self._process)
+            cluster = self._cluster
             self._runs += 1
         try:
-            yield dispatcher
+            yield cluster
         finally:
             with self._lock:
                 self._runs -= 1
@@ -167,8 +270,7 @@ class ClusterRunner:
     def _leave_the_parent(self) -> None:
         """A forked child cannot use its parent's client, nor free its parent's weights."""
         if self._process != os.getpid():
-            self._process, self._scheduler = os.getpid(), self.address
-            self._dispatcher, self._runs = None, 0
+            self._process, self._cluster, self._runs = os.getpid(), None, 0
 
     def _sharding(self, executable: Executable, shapes: Shapes, workers: int) -> Sharding:
         def advise(length: int) -> Sharding:
@@ -186,17 +288,29 @@ class ClusterRunner:
         return choose_sharding(executable.rows, shapes, self._shards, advise)
 
 
-def _run_shard(
-    dispatcher: Dispatcher, executable: Executable, feeds: Values, index: int, run: Run
-) -> list[Value]:
-    return dispatcher.run(executable, [feeds], replace(run, shard=index))[0]
+class _ItemResult(NamedTuple):
+    value: Any
+    seconds: float
 
 
-def _close_abandoned(roster: Roster, process: int) -> None:
+def _run_item(model: Reference, function: Reference, threads: int, item: Any) -> _ItemResult:
+    engine, call = model.load(), function.load()
+    threads = min(threads, default_thread_count())
+    run = Run(RunContext(threads or default_thread_count(), stopped=task_cancelled()))
+    start = time.perf_counter()
+    value = call(engine, LocalRunner("threads", threads, 0), run, item)
+    return _ItemResult(value, time.perf_counter() - start)
+
+
+def _pickled(call: StageCall, holders: Mapping[str, Sequence[str]]) -> bytes:
+    return pickle.dumps(replace(call, holders=holders), pickle.HIGHEST_PROTOCOL)
+
+
+def _abandon(cluster: _Cluster, process: int) -> None:
     if process != os.getpid():
         return
     # The collector may be running in the client's own thread, which closing waits for.
     if threading.main_thread().is_alive():
-        threading.Thread(target=roster.close, daemon=True).start()
+        threading.Thread(target=cluster.close, daemon=True).start()
     else:
-        roster.close()
+        cluster.close()

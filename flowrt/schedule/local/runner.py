@@ -8,7 +8,7 @@ from typing import Any
 from flowrt.partition.batching.proof import SeparateRows
 from flowrt.schedule.costs import TASK_SECONDS, Estimate, side_by_side
 from flowrt.schedule.executable import Executable
-from flowrt.schedule.serialization import PortableModel, Releasable
+from flowrt.schedule.serialization import PortableModel
 from flowrt.schedule.sharding import (
     Shapes,
     Sharding,
@@ -87,8 +87,11 @@ class LocalRunner:
         except Exception as error:
             return {"": error}
 
-    def keep_on_workers(self, name: str, value: Releasable) -> bool:
-        return False
+    def offer(self, model: PortableModel) -> None:
+        return None
+
+    def weight_limit(self) -> float:
+        return math.inf
 
     def close(self) -> None:
         pass

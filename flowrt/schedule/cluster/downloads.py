@@ -1,0 +1,244 @@
+"""The worker's side of the one way that weights travel: a task asks the client for what it lacks.
+
+The weights are not Dask data. Dask drops idle replicas, which would then travel again, and it
+cannot retire its last worker while that holds data.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import math
+import pickle
+import tempfile
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
+from distributed import Reschedule, get_worker
+
+from flowrt.device.backend import RunContext
+from flowrt.errors import Fail
+from flowrt.graph import Weight
+from flowrt.graph.weights import WeightStore
+from flowrt.schedule import serialization
+from flowrt.schedule.cluster.connection import POLL_SECONDS
+from flowrt.schedule.cluster.workers import too_large
+from flowrt.schedule.threads import task_cancelled
+from flowrt_kernels.caches import BoundedCache
+from flowrt_kernels.dtypes import Array, DType
+from flowrt_kernels.simd.runtime.memory import release_arenas
+
+_VALUES_KEPT = 64
+_REPEAT_SECONDS = 10
+# How long an idle cache stays if the scheduler keeps no events, and so cannot tell of its client.
+_UNWATCHED_SECONDS = 600
+
+# By worker and client. Several workers may share a process.
+_caches: dict[tuple[str, str], WorkerCache] = {}
+_creating = threading.Lock()
+
+
+class Reference(NamedTuple):
+    """A value that a client offers to the workers."""
+
+    client: str
+    key: str
+
+    def load(self) -> Any:
+        """Inside a task: what the offered function returns. Each worker calls it once."""
+        return WorkerCache.of(self).load(self, lambda make, _: make())
+
+
+class Piece(NamedTuple):
+    key: str
+    total: int
+    offset: int
+    content: bytes
+
+
+class Misplaced(Exception):
+    """The stage's workers are gone, so the client must choose others."""
+
+
+class _WeightFile:
+    """Unpacked weights lie in a nameless file, so that memory holds only their packed form."""
+
+    def __init__(self, folder: str) -> None:
+        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._lock = threading.Lock()
+        self._starts: dict[str, int] = {}
+        self._end = 0
+        self.complete: dict[str, int] = {}
+        """The size of each key that has arrived in full."""
+
+    def write(self, piece: Piece) -> None:
+        with self._lock:
+            if piece.key not in self._starts:
+                self._starts[piece.key], self._end = self._end, self._end + piece.total
+            self._file.seek(self._starts[piece.key] + piece.offset)
+            self._file.write(piece.content)
+            if piece.offset + len(piece.content) == piece.total:
+                self.complete[piece.key] = piece.total
+
+    def read(self, key: str, dtype: DType, shape: tuple[int, ...]) -> Array:
+        array = np.empty(shape, dtype)
+        with self._lock:
+            self._file.seek(self._starts[key])
+            self._file.readinto(array.reshape(-1).view(np.uint8).data)
+        return array
+
+    def weight(self, identity: tuple[str, DType, tuple[int, ...]]) -> Weight:
+        return Weight(*identity, partial(self.read, *identity))
+
+
+class _Device:
+    """What a worker has made for one device, all of which it gives up together."""
+
+    def __init__(self) -> None:
+        self.values = BoundedCache[Any](_VALUES_KEPT)
+        self.weights = WeightStore()
+        self.sizes: dict[str, int] = {}
+
+
+class WorkerCache:
+    """What one worker holds for one client, until that client closes or dies."""
+
+    def __init__(self, worker: Any, client: str) -> None:
+        self.worker, self._client = worker, client
+        self.file = _WeightFile(worker.local_directory)
+        self.devices: dict[str, _Device] = {}
+        self.errors: dict[str, Exception] = {}
+        self.arrived = threading.Event()
+        self._loading = threading.Lock()
+        self._declined: deque[Any] = deque(maxlen=256)
+        self._used = time.monotonic()
+        worker.loop.add_callback(self._watch_client)
+
+    @staticmethod
+    def of(reference: Reference) -> WorkerCache:
+        try:
+            worker = get_worker()
+        except ValueError:
+            raise Fail("this process is not a worker of the session's cluster") from None
+        with _creating:
+            if (worker.address, reference.client) not in _caches:
+                _caches[worker.address, reference.client] = WorkerCache(worker, reference.client)
+            return _caches[worker.address, reference.client]
+
+    def claim(self, device: str, holders: Mapping[str, Collection[str]]) -> None:
+        """Decline a task that Dask has moved to another stage's worker, and drop old stages."""
+        if holders and self.worker.address not in holders[device]:
+            if (task := self.worker.get_current_task()) in self._declined:
+                raise Misplaced
+            self._declined.append(task)
+            raise Reschedule
+        others = [name for name in holders if self.worker.address not in holders[name]]
+        if [name for name in others if self.devices.pop(name, None)]:
+            gc.collect()
+
+    def load(
+        self, reference: Reference, build: Callable[[Any, WeightStore], Any], device: str = ""
+    ) -> Any:
+        """`build(value, store)`, made once. Values of one device share their packed weights."""
+        self._used = time.monotonic()
+        held = self.devices.setdefault(device, _Device())
+        if (found := held.values.get(reference.key)) is not None:
+            return found
+        with self._loading:
+            if (found := held.values.get(reference.key)) is not None:
+                return found
+            self._download(key := reference.key, [key])
+            header = self.file.read(key, np.dtype(np.uint8), (self.file.complete[key],))
+            payload, sizes = pickle.loads(header.data)
+            added = sum(size for name, size in sizes.items() if name not in held.sizes)
+            self._require_room(device, added, added)
+            self._download(key, list(sizes))
+            found = build(serialization.loads(payload, self.file.weight), held.weights)
+            self._require_room(device, added, 0)
+            held.sizes.update(sizes)
+            return held.values.put(key, found)
+
+    def _require_room(self, device: str, size: int, still_to_come: int) -> None:
+        """Dask pauses a worker by the whole process's memory. Only its own data can be spilled."""
+        manager = self.worker.memory_manager
+        limit = (manager.memory_limit or math.inf) * (manager.memory_pause_fraction or 1)
+
+        def spare() -> float:
+            used = psutil.Process().memory_info().rss - self.worker.state.nbytes
+            return float(limit - used - still_to_come)
+
+        if size and spare() < 0:
+            _free_memory()
+            if (left := spare()) < 0:
+                self.devices.pop(device, None)
+                raise too_large(device or "the model", size, size + left)
+
+    def _download(self, key: str, wanted: Sequence[str]) -> None:
+        context, repeat_at = RunContext(stopped=task_cancelled()), 0.0
+        while wanted := [name for name in wanted if name not in self.file.complete]:
+            context.check_stopped()
+            if error := self.errors.pop(key, None):
+                raise error
+            if _caches.get((self.worker.address, self._client)) is not self:
+                raise Fail("the session is closed")
+            if time.monotonic() > repeat_at:
+                self.worker.log_event(topic_of(self._client), {"key": key, "wanted": wanted})
+                repeat_at = time.monotonic() + _REPEAT_SECONDS
+            if self.arrived.wait(POLL_SECONDS):
+                self.arrived.clear()
+                repeat_at = time.monotonic() + _REPEAT_SECONDS
+
+    async def _watch_client(self) -> None:
+        """While no tasks come, ask the scheduler every few heartbeats if the client has left."""
+        place = self.worker.address, self._client
+        while _caches.get(place) is self:
+            interval = 4 * self.worker.periodic_callbacks["heartbeat"].callback_time / 1000
+            await asyncio.sleep(interval)
+            if (idle := time.monotonic() - self._used) > interval:
+                with suppress(OSError):
+                    events = await self.worker.scheduler.events(topic=self._client)
+                    actions = [message.get("action") for _, message in events]
+                    if "remove-client" in actions or (not events and idle > _UNWATCHED_SECONDS):
+                        await asyncio.to_thread(release, self._client)
+
+
+def topic_of(client: str) -> str:
+    """The topic of the events in which workers ask this client for values."""
+    return f"flowrt-requests-{client}"
+
+
+def receive(worker: str, reference: Reference, content: Sequence[Piece] | Exception) -> bool:
+    """Whether the worker wants more."""
+    if (cache := _caches.get((worker, reference.client))) is None:
+        return False
+    if isinstance(content, Exception):
+        cache.errors[reference.key] = content
+    else:
+        try:
+            for piece in content:
+                cache.file.write(piece)
+        except OSError as error:
+            raise Fail(f"the worker at {worker} cannot store the weights: {error}") from error
+    cache.arrived.set()
+    return True
+
+
+def release(client: str) -> None:
+    with _creating:
+        for place in [place for place in _caches if place[1] == client]:
+            _caches.pop(place).devices.clear()
+    _free_memory()
+
+
+def _free_memory() -> None:
+    gc.collect()
+    release_arenas()
