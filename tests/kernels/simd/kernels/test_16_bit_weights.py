@@ -47,7 +47,7 @@ def test_one_weight_that_does_not_fit_keeps_all_in_float32(guards, rng, dtype):
 @pytest.mark.parametrize("dtype", [FLOAT16, BFLOAT16])
 def test_products_are_the_same_to_the_bit(run, rng, monkeypatch, dtype):
     monkeypatch.setattr(storage, "narrowest", partial(narrowest, least=1))
-    for m, k, n in [*small_sizes(rng, 3), *LARGE]:
+    for m, k, n in [*small_sizes(rng, 3), *LARGE, (narrow.MANY_ROWS, 800, 40)]:
         x, w = normal(rng, m, k), weights(rng, dtype, k, n)
         packed, ending = narrow.pack(w), {"residual": normal(rng, m, n) * 1e-9}
         assert packed.panels.dtype == dtype

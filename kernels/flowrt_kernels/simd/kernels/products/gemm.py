@@ -98,18 +98,19 @@ def matmul(
     activation: Activation = NONE,
     into: View | None = None,
     kernels: tuple[Kernel, Kernel] | None = None,
+    panels: View | None = None,
 ) -> View:
     """[..., depth] to [..., columns]. `bias` broadcasts to a row, `residual` to the result.
 
     There may be gaps between the result's rows. `into` is a matrix that is to hold it.
-    `kernels` take the place of `_gemv` and `_gemm`.
+    `kernels` take the place of `_gemv` and `_gemm`, and `panels` that of the weights' own.
     """
     depth, columns = weights.depth, weights.columns
     check_depth(x, depth, columns)
     for_few, for_many = kernels or (_gemv, _gemm)
     shape = (*x.shape[:-1], columns)
     a = as_rows(tape, x)
-    rows, panels = a.shape[0], tape.constant(weights.panels)
+    rows, panels = a.shape[0], panels or tape.constant(weights.panels)
     result = into or padded_rows(tape, (rows, columns))
     epilogue = as_epilogue(tape, shape, bias, residual, activation)
     tape.may_overwrite(result, epilogue[1], a, epilogue[0])
