@@ -13,7 +13,9 @@ from flowrt.api.options import WORKER_WAIT, SessionOptions
 from flowrt.api.session import InferenceSession
 from flowrt.errors import InvalidArgument
 
-Model = Annotated[str, Argument(help="A model file, or hf://owner/repo/path.", show_default=False)]
+Model = Annotated[
+    str, Argument(help="A model file, a URL, or hf://owner/repo/path.", show_default=False)
+]
 Inputs = Annotated[
     list[str] | None,
     Option("--input", "-i", metavar="NAME=FILE.npy", help="One input, or FEEDS.npz for several."),

@@ -24,7 +24,8 @@ ZARR_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 
 def is_zarr(root: File) -> bool:
-    folder = root.fs.isdir(root.path) or ".zarr" in root.suffixes
+    # Over HTTP, `isdir` would download a file to look for links in it.
+    folder = ".zarr" in root.suffixes or not root.fs.isfile(root.path)
     return folder and any(root.fs.isfile(root.child(marker).path) for marker in ZARR_MARKERS)
 
 

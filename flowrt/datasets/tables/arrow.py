@@ -38,7 +38,7 @@ def is_text(kind: Any) -> bool:
 def from_values(values: Any, kind: Any = None) -> Any:
     """A column of Python values. Objects, and values of mixed types, are held as JSON."""
     if kind != JSON:
-        with suppress(pa.ArrowException, ValueError, TypeError, OverflowError):
+        with suppress(pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError):
             column = pa.array(values, kind)
             column = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
             if kind is not None or _is_plain(column.type):
@@ -84,8 +84,7 @@ def to_numpy(column: Any, dtype: DType | None) -> Array:
     if kind == JSON:
         return _from_json(column.storage, dtype)
     if isinstance(kind, pa.FixedShapeTensorType) and not column.null_count:
-        empty = np.empty((0, *kind.shape), kind.value_type.to_pandas_dtype())
-        return np.asarray(column.to_numpy_ndarray()) if len(column) else empty
+        return np.asarray(column.to_numpy_ndarray() if len(column) else np.empty((0, *kind.shape)))
     if pa.types.is_dictionary(kind):
         return to_numpy(column.dictionary_decode(), dtype)
     if dtype is not None and numeric and is_text(kind):

@@ -5,19 +5,21 @@ from collections.abc import Collection, Sequence
 
 from flowrt.datasets.tables.layout import Layout
 from flowrt.errors import InvalidArgument
+from flowrt_kernels.dtypes import STRING
 from flowrt_kernels.specs import Spec
 
 _MOST_LISTED = 40
 
 
-def find_column(name: str, columns: Collection[str]) -> str | None:
-    """The column with this name, or else the only one that a converter would give this name.
+def find_column(name: str, columns: Collection[str], *, any_case: bool = True) -> str | None:
+    """The column with this name, or else the only one that is spelled nearly so.
 
     skl2onnx calls the input for `sepal length (cm)` `sepal_length__cm_`.
     """
     if name in columns:
         return name
-    alike = [column for column in columns if name in (column.strip(), _identifier(column))]
+    fold = str.casefold if any_case else str
+    alike = [c for c in columns if fold(name) in (fold(c.strip()), fold(_identifier(c)))]
     return alike[0] if len(alike) == 1 else None
 
 
@@ -30,24 +32,42 @@ def match_columns(
 ) -> tuple[str, ...]:
     """`selection` is the user's choice, if any. `is_alone` says that no other input is fed here."""
     every = [*layout.columns, *layout.partitions]
-    if selection:
-        wanted = [selection] if selection in every else selection.split(",")
-        return tuple(_required(layout, column, every, name) for column in wanted)
-    if found := find_column(name, layout.columns):
-        return (found,)
+    wanted = [selection] if selection in every else selection.split(",")
+    if not selection:
+        wanted = _unasked(layout, name, spec, kept) if is_alone else [name]
+    columns = tuple(_required(layout, column, every, name) for column in wanted)
+    spaced = [column for column in columns if column.startswith(" ") and column != selection]
+    if spaced and _is_csv(layout) and spec.dtype == STRING:
+        raise InvalidArgument(
+            f"{layout.file.name!r} has a space after the separator, as in column {spaced[0]!r}, "
+            "and the model would get it as part of the text; remove these spaces"
+        )
+    return columns
+
+
+def _unasked(layout: Layout, name: str, spec: Spec, kept: Collection[str]) -> list[str]:
+    """The columns for a table's only input: its own, or else all that are not kept."""
+    # Case counts here, since an input `X` may well take the columns x, y and z.
+    if found := find_column(name, layout.columns, any_case=False):
+        return [found]
     data = [column for column in layout.columns if column not in layout.index]
     if len(data) > 1:
-        data = [column for column in data if column not in kept and column.strip() not in kept]
+        aside = {find_column(column, data) for column in kept}
+        data = [column for column in data if column not in aside]
     width = spec.shape[1] if spec.shape and len(spec.shape) == 2 else None
-    if is_alone and (len(data) == 1 or len(data) == width) and not _looks_misread(layout, data):
-        return tuple(data)
-    if is_alone and isinstance(width, int) and width > 1 and len(data) not in (1, width):
+    if len(data) in (1, width):
+        return [name] if _looks_misread(layout, data) else data
+    if isinstance(width, int) and width > 1 and not find_column(name, layout.columns):
         advice = (
             f"Input {name!r} takes {width} values a row, and {len(data)} columns are not kept. "
             f"Set others aside with --keep, or choose with {name}=FILE:COLUMN,COLUMN,..."
         )
         raise no_column(layout, name, advice)
-    return (_required(layout, name, every, name),)
+    return [name]
+
+
+def _is_csv(layout: Layout) -> bool:
+    return bool(layout.positions) and not layout.types
 
 
 def _looks_misread(layout: Layout, columns: Sequence[str]) -> bool:
@@ -55,7 +75,7 @@ def _looks_misread(layout: Layout, columns: Sequence[str]) -> bool:
 
     Taking such columns without being asked would lose a row, or feed the wrong text.
     """
-    if not layout.positions or layout.types:
+    if not _is_csv(layout):
         return False
     if len(layout.columns) == 1 and re.search(r"[,;|\t]", columns[0]):
         return True

@@ -45,7 +45,8 @@ class InMemory:
     def _column(self, number: int) -> Any:
         if isinstance(self.frame, pa.Table):
             return self.frame.column(number)
-        return from_values(self.frame.iloc[:, number])
+        series = self.frame.iloc[:, number]
+        return from_values(series.where(series.notna(), None) if series.dtype == object else series)
 
 
 def frame_source(frame: Any, name: str = "DataFrame") -> Source:

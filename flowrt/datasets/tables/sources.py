@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import itertools
-import re
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from flowrt.datasets.common import require
 from flowrt.datasets.tables import arrays
@@ -125,8 +124,9 @@ def find_source(root: File, options: TextOptions, map_files: MapFiles) -> Source
             return Arrays(root, arrays.zarr_members(root))
     base, files = list_files(root)
     is_file = [file.path for file in files] == [root.path]
-    kinds = _NAMED_KINDS if is_file or base is not root else _KINDS
-    found = [kinds.get(_suffix(file)) for file in files]
+    found = [_KINDS.get(_suffix(file)) for file in files]
+    if not any(found) and (is_file or base is not root):
+        found = [_NAMED_KINDS.get(_suffix(file)) for file in files]
     kind = _choose_kind(root, set(found), is_file)
     chosen = [file for file, its_kind in zip(files, found, strict=True) if its_kind == kind]
     if kind in (".npy", ".npz"):
@@ -136,7 +136,7 @@ def find_source(root: File, options: TextOptions, map_files: MapFiles) -> Source
     if kind == "Parquet":
         # Hive's files have no suffix, so each file of an unknown kind is looked at.
         chosen = [file for file, its in zip(files, found, strict=True) if its in (kind, None)]
-    scanned = filter(None, map_files(partial(_scan, reader), chosen))
+    scanned = filter(None, map_files(partial(_scan, reader, kind), chosen))
     layouts = [replace(layout, partitions=partitions(base, layout.file)) for layout in scanned]
     if not layouts:
         raise InvalidArgument(
@@ -164,7 +164,6 @@ def _choose_kind(root: File, found: set[str | None], is_file: bool) -> str:
 
 def _format(kind: str, options: TextOptions) -> Format:
     require("pyarrow", kind)
-    reader: Format
     if kind == "Parquet":
         reader = import_whole(f"{__package__}.parquet").Parquet()
     elif kind == "JSON Lines":
@@ -172,15 +171,15 @@ def _format(kind: str, options: TextOptions) -> Format:
     else:
         separator = options.separator or ("\t" if kind == "TSV" else ",")
         reader = import_whole(f"{__package__}.csv").Csv(separator, options.encoding)
-    return reader
+    return cast(Format, reader)
 
 
-def _scan(reader: Format, file: File) -> Layout | None:
+def _scan(reader: Format, kind: str, file: File) -> Layout | None:
     """None for a stray file. One that begins as Parquet does, and is damaged, is not a stray."""
     with reaching(file.name):
-        if _suffix(file) not in _NAMED_KINDS:
+        if kind == "Parquet" and _suffix(file) not in _KINDS:
             with file.open() as stream:
-                if not re.match(b"PAR[1E]", stream.read(4)):
+                if stream.read(4) not in (b"PAR1", b"PARE"):
                     return None
         return reader.scan(file)
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from flowrt.datasets.tables.layout import Block, Column, Format, Layout
-from flowrt.datasets.tables.storage import File
+from flowrt.datasets.tables.storage import File, reaching
 from flowrt.datasets.tables.tensors import Fault, in_runs, joined, to_tensor
 from flowrt.errors import Fail
 from flowrt_kernels.dtypes import Array
@@ -60,7 +60,7 @@ class Reader:
         for layout, start, stop in self.spans:
             folders = {n: v for n, v in layout.partitions.items() if n not in layout.columns}
             types = {name: kind for name, kind in self.types.items() if name not in folders}
-            for block in self.format.read(layout, start, stop, types):
+            for block in _named(layout.file, self.format.read(layout, start, stop, types)):
                 end = block.first_row + block.rows
                 if end > start or start == stop:
                     extra = {
@@ -75,7 +75,8 @@ class Reader:
                 raise Fail(f"{layout.file.name!r} changed while the job read it; run the job again")
 
     def batches(self, size: int) -> Generator[list[Piece]]:
-        held, room = [], size
+        held: list[Piece] = []
+        room = size
         for piece in self.pieces():
             start = piece.start
             while piece.stop - start >= room:
@@ -86,6 +87,11 @@ class Reader:
                 room -= piece.stop - start
         if held:
             yield held
+
+
+def _named(file: File, blocks: Iterator[Block]) -> Iterator[Block]:
+    with reaching(file.name):
+        yield from blocks
 
 
 def _repeated(value: str | None, rows: int) -> Column:

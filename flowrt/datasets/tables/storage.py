@@ -72,7 +72,7 @@ def reaching(name: str) -> Iterator[None]:
     """Name the location in the errors of a storage driver, each of which has its own classes."""
     try:
         yield
-    except FlowrtError:
+    except (FlowrtError, MemoryError):
         raise
     except Exception as error:
         raise Fail(f"cannot read {urls.shown(name)!r}: {error}") from error

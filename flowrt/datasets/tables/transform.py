@@ -88,11 +88,13 @@ class Transform:
         if any(fault.cause for _, fault in faults.values()) and self.example:
             function(self.example[0])  # If a good row fails too, no row is to blame.
         outputs = self._gather(runs, len(batch), faults)
-        fitting = {
-            n: labels[n] for n in outputs if outputs[n].shape[1:] == (len(labels.get(n, ())),)
+        labels = {
+            name: found
+            for name, found in labels.items()
+            if name in outputs and outputs[name].shape[1:] == (len(found),)
         }
         errors = {row: str(_located(batch, row, *fault)) for row, fault in faults.items()}
-        return Result(len(batch), batch.kept(), outputs, fitting, errors if self.skips else None)
+        return Result(len(batch), batch.kept(), outputs, labels, errors if self.skips else None)
 
     def _outcomes(
         self, function: Function, feeds: Arrays, rows: Array

@@ -32,7 +32,7 @@ _FORMATS = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".jsonl": "j
 # What a spreadsheet takes for the start of a formula, after any blanks, in either width.
 _FORMULA = r"^([\t\r\n]|[\s\pZ\pC]*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}])"
 # Where its separator is not the file's, a spreadsheet begins a cell in the middle of a field.
-_INNER_FORMULA = r'([;,\t\r\n][ "]*)([=+\-@][^\s\d]|[=@]|[+\-][\d.]*[^\w\s.,;\])])'
+_INNER_FORMULA = r'([%s\t\r\n][ "]*)([=+\-@][^\s\d]|[=@]|[+\-][\d.]*[^\w\s.,;\])])'
 _NUMBER = r"^[+\-]\d+(\.\d+)?$"
 _MOST_GROUP_TABLES = 4096
 
@@ -49,7 +49,7 @@ def write_tables(file: IO[bytes], kind: str, tables: Iterable[Any], separator: s
     for number, table in enumerate(_grouped(tables, BLOCK_BYTES // 4)):
         if kind == "csv":
             options = pa.csv.WriteOptions(include_header=not number, delimiter=separator)
-            pa.csv.write_csv(_for_csv(table), file, options)
+            pa.csv.write_csv(_for_csv(table, separator), file, options)
         else:
             file.write(_json_lines(table).encode())
 
@@ -78,22 +78,25 @@ def _write_parquet(file: IO[bytes], tables: Iterator[Any]) -> None:
             writer.write_table(table)
 
 
-def _for_csv(table: Any) -> Any:
+def _for_csv(table: Any, separator: str) -> Any:
     """A column for each value of an output, and no formula but those in kept columns."""
     table = spread(table, unlabelled=True)
-    safe_names = _inert(pa.array(table.column_names, pa.string())).to_pylist()
+    safe_names = _inert(pa.array(table.column_names, pa.string()), separator).to_pylist()
     names, columns = [], []
     for field, safe_name, column in zip(table.schema, safe_names, table.columns, strict=True):
         column = _as_cells(column.combine_chunks())
         names.append(field.name if is_kept(field) else safe_name)
-        columns.append(_inert(column) if is_text(column.type) and not is_kept(field) else column)
+        columns.append(
+            _inert(column, separator) if is_text(column.type) and not is_kept(field) else column
+        )
     return pa.table(columns, names)
 
 
-def _inert(text: Any) -> Any:
+def _inert(text: Any, separator: str) -> Any:
     """Put an apostrophe before text that a spreadsheet would compute. A number is left alone."""
     guarded = pc.replace_substring_regex(text, _FORMULA, r"'\1", max_replacements=1)
-    guarded = pc.replace_substring_regex(guarded, _INNER_FORMULA, r"\1'\2")
+    others = ",;".replace(separator, "")
+    guarded = pc.replace_substring_regex(guarded, _INNER_FORMULA % others, r"\1'\2")
     return pc.if_else(pc.match_substring_regex(text, _NUMBER), text, guarded)
 
 

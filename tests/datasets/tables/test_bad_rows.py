@@ -51,6 +51,7 @@ CASES = [
     pytest.param("t.jsonl", '{"x": %s}' % ("[" * 5000), ": the line is not one", id="deep"),
     ("t.jsonl", '{"x": [1, "a"]}', ", column 'x': '[1, \"a\"]' is not"),
     ("t.jsonl", '{"x": "oops"}', ", column 'x': 'oops' is not a number"),
+    pytest.param("t.jsonl", '{"x": %s}' % ("[" * 400 + "]" * 400), ", column 'x': ", id="nested"),
     ("t.jsonl", "{}", ", column 'x': a value is missing"),
 ]
 

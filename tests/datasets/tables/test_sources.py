@@ -5,7 +5,9 @@ import json
 import pickle
 import subprocess
 import sys
+import threading
 from decimal import Decimal
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import fsspec
@@ -65,6 +67,18 @@ def test_sources_on_an_object_store(s3, name):
     assert all(file.version and file.size for file in files)
 
 
+def test_a_source_on_a_web_server(monkeypatch):
+    write("t.csv")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), SimpleHTTPRequestHandler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            url = f"http://127.0.0.1:{server.server_port}/t.csv:c,b,a"
+            assert scored(url, ROWS, rows=30) == {"y": X[:, ::-1].tolist()}
+        finally:
+            server.shutdown()
+
+
 def test_a_replaced_object_has_another_version(s3):
     def version(text):
         fsspec.filesystem("s3", skip_instance_cache=True).pipe(f"{s3}/d/t.csv", text)
@@ -91,7 +105,14 @@ def test_hive_partitions_among_stray_files(location, monkeypatch):
     for number, shop in enumerate(shops):
         Path(f"lake/shop={shop}").mkdir(parents=True)
         pq.write_table(pa.table({"v": [number]}), f"lake/shop={shop}/0.parquet")
-    for stray in ("README.md", "_SUCCESS", "notes.csv", "shop=10/Thumbs.db", "shop=10/.0.parquet"):
+    for stray in (
+        "README.txt",
+        "_SUCCESS",
+        "a.json",
+        "notes.csv",
+        "shop=10/Thumbs.db",
+        "shop=10/.0.parquet",
+    ):
         Path("lake", stray).write_text("stray")
     expected = {"shop": ["007", "10", None, "a/b"], "y": [1, 0, 3, 2]}
     assert scored(location, spec("i8"), keep=["shop"]) == expected
@@ -143,7 +164,7 @@ def test_sources_stand_side_by_side():
 
 
 def test_inputs_find_columns_by_the_names_that_converters_give_them():
-    Path("t.csv").write_text("b, petal width (cm)\n1,5\n")
+    Path("t.csv").write_text("B, petal width (cm)\n1,5\n")
     specs = {"petal_width__cm_": spec("f4", 1), "b": spec("f4", 1)}
     assert scored("t.csv", specs, lambda f: {"y": f["petal_width__cm_"] - f["b"]}) == {"y": [[4]]}
 

@@ -64,6 +64,7 @@ def test_other_spellings_of_a_csv(text):
         ('x\nok\n"open\nnext\n', TEXT, "line 3: a quote is not closed"),
         ('x\nok\n"open', TEXT, "line 3: a quote is not closed"),
         ('x\n"open\n"next"\n', TEXT, "line 2: a quote is not closed"),
+        ("id, x\n1, hello\n", TEXT, "a space after the separator"),
         ("x,x\n1,2\n", TEXT, "two columns named 'x'"),
         ("", TEXT, "no column 'x'; it has none"),
     ],
@@ -137,7 +138,7 @@ def test_kept_parquet_types():
         ("\tx", "'\tx"),
         ("a;=A1", "a;'=A1"),
         ("a\n@b", "a\n'@b"),
-        *((text, text) for text in ["-1", "+2.5", "a=b", "cold, -5 degrees", "plain"]),
+        *((text, text) for text in ["-1", "+2.5", "a=b", "hi, @you", "cold, -5 degrees", "plain"]),
     ],
 )
 def test_a_models_text_cannot_become_a_formula(text, safe):
