@@ -266,6 +266,11 @@ FUSED = {
     "Int8Linear": ("y = MatMul(x, large)", normal(3, 128), 3 * 128 * 128),
     "BlockLinear": (f"y = {MS}MatMulNBits<K=5, N=7, block_size=16>(x, blocks, scales)", A, 105),
     "Attention": (SOFTMAX + "y = MatMul(p, x)", Q4, 3 * PER_KEY),
+    "CachedAttention": (
+        f"y = {MS}MultiHeadAttention<num_heads=2, unidirectional=1>(x, x, x)",
+        normal(1, 3, 8),
+        2 * 3 * 3 * 8,
+    ),
     "GuardedAttention": (
         SOFTMAX + "n = IsNaN(p)\n g = Where(n, zero, p)\n y = MatMul(g, x)",
         Q4,
