@@ -13,6 +13,7 @@ from flowrt_kernels.ops.common.precision import is_float
 from flowrt_kernels.ops.linalg.einsum import parse_equation
 
 
+@lowers("MatMul")
 def multiply(
     emit: Emitter, op: Op, a: Tensor, b: Tensor, finish: str = "total", /, **operands: Operand
 ) -> Tensor:
@@ -25,11 +26,6 @@ def multiply(
         a, matrices = a[None], matrices[..., None, :]
     matmul(emit, matrices, a, b, finish, **operands)
     return result
-
-
-@lowers("MatMul")
-def mat_mul(emit: Emitter, op: Op, a: Tensor, b: Tensor) -> Tensor:
-    return multiply(emit, op, a, b)
 
 
 @lowers("flowrt.Linear")

@@ -14,6 +14,7 @@ from flowrt.cgen.tensor import Tensor
 from flowrt_kernels.dtypes import DType, from_code
 from flowrt_kernels.ops.common.shape_rules import normalize_axis
 from flowrt_kernels.ops.spatial.windows import Window
+from flowrt_kernels.ops.statistics.normalization import check_groups
 
 _INVERSE = "1 / sqrt(total / count + epsilon / unit / unit)"
 # A constant row gives 0, even where epsilon is 0 and the inverse is infinite.
@@ -79,8 +80,7 @@ def rms_norm(emit: Emitter, op: Op, x: Tensor, scale: Tensor) -> list[Tensor]:
 def group_norm(emit: Emitter, op: Op, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
     batch, channels, *spatial = x.shape
     groups = op.attributes.get("num_groups", channels)
-    if groups < 1 or channels % groups:
-        raise ValueError(f"num_groups must divide the {channels} channels, got {groups}")
+    check_groups(channels, groups)
     x = x.reshape(batch, groups, channels // groups, *spatial)
     # In opset 18 the scale and the bias have a value for each group.
     each = 1 if (op.name, op.since) == ("GroupNormalization", 18) else channels // groups

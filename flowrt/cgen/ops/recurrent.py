@@ -1,6 +1,6 @@
 """RNN, GRU and LSTM. The input's product is taken for all steps at once, before the loop."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from flowrt.cgen.elements import wide
@@ -11,26 +11,23 @@ from flowrt.cgen.products import matmul
 from flowrt.cgen.step import Operand
 from flowrt.cgen.tensor import Tensor, constant, positions
 from flowrt_kernels.dtypes import BOOL, DType
-from flowrt_kernels.ops.recurrent.layers import Recurrence
+from flowrt_kernels.ops.recurrent.layers import Activation, Recurrence
 
-# The formula of each activation, and the defaults of the alpha and the beta that it takes.
-_ACTIVATIONS: dict[str, tuple[str, tuple[float, ...]]] = {
-    "relu": ("relu({0})", ()),
-    "tanh": ("tanh({0})", ()),
-    "sigmoid": ("sigmoid({0})", ()),
-    "affine": ("alpha * ({0}) + beta", (1.0, 0.0)),
-    "leakyrelu": ("leaky_relu({0}, alpha)", (0.01,)),
-    "thresholdedrelu": ("({0}) < alpha ? 0 : ({0})", (1.0,)),
-    "scaledtanh": ("alpha * tanh(beta * ({0}))", (1.0, 1.0)),
-    "hardsigmoid": ("hard_sigmoid({0}, alpha, beta)", (0.2, 0.5)),
-    "elu": ("elu({0}, alpha)", (1.0,)),
-    "softsign": ("({0}) / (1 + fabs({0}))", ()),
-    "softplus": ("softplus({0})", ()),
+_FORMULAS = {
+    "relu": "relu({0})",
+    "tanh": "tanh({0})",
+    "sigmoid": "sigmoid({0})",
+    "affine": "alpha * ({0}) + beta",
+    "leakyrelu": "leaky_relu({0}, alpha)",
+    "thresholdedrelu": "({0}) < alpha ? 0 : ({0})",
+    "scaledtanh": "alpha * tanh(beta * ({0}))",
+    "hardsigmoid": "hard_sigmoid({0}, alpha, beta)",
+    "elu": "elu({0}, alpha)",
+    "softsign": "({0}) / (1 + fabs({0}))",
+    "softplus": "softplus({0})",
 }
 _DEFAULTS = {"RNN": ("Tanh",), "GRU": ("Sigmoid", "Tanh"), "LSTM": ("Sigmoid", "Tanh", "Tanh")}
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
-
-_Activation = tuple[str, dict[str, float]]
 
 
 @dataclass(frozen=True)
@@ -40,13 +37,15 @@ class _Cell:
     emit: Emitter
     op: Op
     dtype: DType
-    activations: Sequence[_Activation]
+    activations: Sequence[Activation]
     r: Tensor
     r_bias: Tensor
     peepholes: Tensor | None
 
     def activate(self, index: int, formula: str, **operands: Operand) -> Tensor:
-        function, parameters = self.activations[index]
+        activation = self.activations[index]
+        function = _FORMULAS[activation.name]
+        parameters = dict(zip(("alpha", "beta"), activation.parameters, strict=False))
         limit = self.op["clip"]
         # LSTM's third function squashes the cell state, which `clip` does not bound.
         if limit is not None and index < 2:
@@ -91,15 +90,6 @@ class _Cell:
         return [emit.map("a * b", self.dtype, a=gate(1, c), b=self.activate(2, "c", c=c)), c]
 
 
-def _activations(op: Op, directions: int) -> Iterator[_Activation]:
-    """Each activation that has an alpha or a beta takes the next one in the node's lists."""
-    unused = [list(op["activation_alpha"] or ()), list(op["activation_beta"] or ())]
-    for name in op["activations"] or _DEFAULTS[op.name] * directions:
-        formula, defaults = _ACTIVATIONS[name.lower()]
-        given = zip(("alpha", "beta"), unused, defaults, strict=False)
-        yield formula, {key: left.pop(0) if left else default for key, left, default in given}
-
-
 @lowers(*_GATES)
 def recurrent(
     emit: Emitter, op: Op, x: Tensor, w: Tensor, r: Tensor, *optional: Tensor | None
@@ -109,21 +99,21 @@ def recurrent(
     layer = Recurrence.of(_DEFAULTS[op.name], *(op[name] for name in shared))
     x = x.swap(0, 1) if layer.batch_first else x
     (steps, batch, _), directions, hidden = x.shape, len(layer.backwards), r.shape[-1]
-    width, dtype, each = _GATES[op.name] * hidden, wide(x.dtype), len(_DEFAULTS[op.name])
+    width, dtype = _GATES[op.name] * hidden, wide(x.dtype)
     if w.shape[:2] != (directions, width) or r.shape != (directions, width, hidden):
         raise ValueError(f"W and R must begin with the sizes {[directions, width]}")
     biases = bias.reshape(directions, 2, width) if bias else _zeros(dtype, directions, 2, width)
-    states = [emit.empty((directions, batch, hidden), dtype) for _ in range(1 + (each == 3))]
+    parts = 2 if op.name == "LSTM" else 1
+    states = [emit.empty((directions, batch, hidden), dtype) for _ in range(parts)]
     for state, given in zip(states, initial, strict=False):
         given = given and (given.swap(0, 1) if layer.batch_first else given)
         emit.assign(state, "x", x=given or 0.0)
     live = lengths and _live_steps(emit, lengths.reshape(batch, 1), steps)
     y = emit.empty((steps, directions, batch, hidden), x.dtype)
-    functions = list(_activations(op, directions))
     for d, backwards in enumerate(layer.backwards):
         projected = emit.empty((steps, batch, width), dtype)
         matmul(emit, projected, x, w[d].swap(), "total + bias", bias=biases[d, 0])
-        own = functions[d * each : (d + 1) * each]
+        own = layer.activations[d]
         cell = _Cell(emit, op, dtype, own, r[d], biases[d, 1], peepholes and peepholes[d])
         order = slice(None, None, -1 if backwards else 1)
         _run(

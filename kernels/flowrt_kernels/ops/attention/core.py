@@ -15,6 +15,7 @@ import numpy as np
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, DType
+from flowrt_kernels.ops.common.elementwise import check_broadcast
 from flowrt_kernels.ops.common.operands import require_shape
 from flowrt_kernels.ops.common.precision import NARROW_FLOATS, narrow, widen
 from flowrt_kernels.ops.common.summation import long_product, plain_sum
@@ -169,16 +170,10 @@ def attend(
 
 
 def _mask(scores: Array, scoring: Scoring) -> None:
-    def fitted(mask: Array) -> Array:
-        pairs = zip(mask.shape[::-1], scores.shape[::-1], strict=False)
-        if mask.ndim > 4 or any(size not in (1, wanted) for size, wanted in pairs):
-            raise ValueError(
-                f"a mask must broadcast to {list(scores.shape)}, got {list(mask.shape)}"
-            )
-        return mask
-
     if scoring.bias is not None:
-        scores += narrow(fitted(scoring.bias), scores.dtype)
+        check_broadcast("a mask", scoring.bias.shape, scores.shape)
+        scores += narrow(scoring.bias, scores.dtype)
     for hidden in scoring.hidden:
         if hidden is not None:
-            np.copyto(scores, np.asarray(-np.inf, scores.dtype), where=fitted(hidden))
+            check_broadcast("a mask", hidden.shape, scores.shape)
+            np.copyto(scores, np.asarray(-np.inf, scores.dtype), where=hidden)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -256,14 +256,10 @@ def _heads_of(
     ]
 
 
-def _multi_head_rows(call: Call) -> Iterable[BatchAxis]:
-    return leading(0, 1, 2, 4, 5, 6, 7, broadcast=[5])(call)
-
-
 @microsoft_op(
     "MultiHeadAttention",
     infer=_infer_multi_head,
-    rows=_multi_head_rows,
+    rows=leading(0, 1, 2, 4, 5, 6, 7, broadcast=[5]),
     flops=flop_rules.multi_head_attention,
 )
 @widened

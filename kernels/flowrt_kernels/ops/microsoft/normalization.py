@@ -11,7 +11,7 @@ from flowrt_kernels.ops.common.elementwise import check_broadcast
 from flowrt_kernels.ops.common.operands import require_shape
 from flowrt_kernels.ops.common.precision import narrow, widen
 from flowrt_kernels.ops.common.row_rules import aligned, before_axis, leading
-from flowrt_kernels.ops.common.shape_rules import like_input, normalize_axis
+from flowrt_kernels.ops.common.shape_rules import like_input
 from flowrt_kernels.ops.microsoft.domain import microsoft_op
 from flowrt_kernels.ops.microsoft.fused import with_bias
 from flowrt_kernels.ops.microsoft.qlinear import real_values
@@ -21,21 +21,14 @@ from flowrt_kernels.ops.statistics.normalization import (
     layer_normalization,
     rms_normalization,
     standardize_from,
+    statistic_shape,
 )
 from flowrt_kernels.registry import Call, op
-from flowrt_kernels.sizes import Shape
 from flowrt_kernels.specs import Spec
 
 
-def _statistic_shape(shape: Shape | None, axis: int) -> Shape | None:
-    if shape is None:
-        return None
-    axis = normalize_axis(axis, len(shape))
-    return shape[:axis] + (1,) * (len(shape) - axis)
-
-
 def _infer_simplified(call: Call) -> list[Spec]:
-    statistic = _statistic_shape(call[0].shape, call.attributes["axis"])
+    statistic = statistic_shape(call[0].shape, call.attributes["axis"])
     stash = from_code(call.attributes["stash_type"])
     return [Spec(call[1].dtype, call[0].shape), Spec(stash, statistic)]
 
@@ -60,7 +53,7 @@ def simplified_layer_normalization(
 
 
 def _infer_skip(call: Call) -> list[Spec]:
-    statistic = Spec(FLOAT32, _statistic_shape(call[0].shape, -1))
+    statistic = Spec(FLOAT32, statistic_shape(call[0].shape, -1))
     return [like_input(call), statistic, statistic, like_input(call)]
 
 

@@ -23,25 +23,17 @@ from flowrt_kernels.ops.tensor.slicing import concat
 from flowrt_kernels.registry import BatchAxis, Call, require_operator
 from flowrt_kernels.specs import Spec
 
+_quantization_op = partial(microsoft_op, rows=quantize.quantization_rows, kind="elementwise")
 
-@microsoft_op(
-    "QuantizeLinear",
-    infer=quantize.infer_quantize,
-    rows=quantize.quantization_rows,
-    kind="elementwise",
-)
+
+@_quantization_op("QuantizeLinear", infer=quantize.infer_quantize)
 def quantize_linear(
     x: Array, scale: Array, zero: Array | None = None, /, *, axis: int = 1
 ) -> Array:
     return quantize.quantize_in_float32(x, scale, zero, axis=axis)
 
 
-@microsoft_op(
-    "DequantizeLinear",
-    infer=quantize.infer_dequantize,
-    rows=quantize.quantization_rows,
-    kind="elementwise",
-)
+@_quantization_op("DequantizeLinear", infer=quantize.infer_dequantize)
 def dequantize_linear(
     x: Array, scale: Array, zero: Array | None = None, /, *, axis: int = 1
 ) -> Array:
@@ -214,24 +206,24 @@ def qlinear_reduce_mean(
     return _averaged(mean, x, (x_scale, x_zero, y_scale, y_zero))
 
 
-def _pooling_rule(standard: str) -> Callable[[Call], Spec]:
-    def infer(call: Call) -> Spec:
-        x, channels_last = call[0], call.attributes["channels_last"]
-        if channels_last and x.shape:
-            x = Spec(x.dtype, (x.shape[0], x.shape[-1], *x.shape[1:-1]))
-        y = infer_as(standard, [x], **call.attributes)
-        if channels_last and y.shape:
-            return Spec(y.dtype, (y.shape[0], *y.shape[2:], y.shape[1]))
-        return y
-
-    return infer
+def infer_in_layout(standard: str, call: Call) -> Spec:
+    """The shape rule of a standard operator on images, which may have their channels last."""
+    x, channels_last = call[0], call.attributes["channels_last"]
+    if channels_last and x.shape:
+        x = Spec(x.dtype, (x.shape[0], x.shape[-1], *x.shape[1:-1]))
+    y = infer_as(standard, [x, *call.inputs[1:]], **call.attributes)
+    if channels_last and y.shape:
+        return Spec(y.dtype, (y.shape[0], *y.shape[2:], y.shape[1]))
+    return y
 
 
 def _in_layout(pool: Callable[[Array], Array], channels_last: int) -> Callable[[Array], Array]:
     return (lambda x: np.moveaxis(pool(np.moveaxis(x, -1, 1)), 1, -1)) if channels_last else pool
 
 
-@microsoft_op("QLinearGlobalAveragePool", infer=_pooling_rule("GlobalAveragePool"), rows=leading(0))
+@microsoft_op(
+    "QLinearGlobalAveragePool", infer=partial(infer_in_layout, "GlobalAveragePool"), rows=leading(0)
+)
 def qlinear_global_average_pool(
     x: Array,
     x_scale: Array,
@@ -246,7 +238,7 @@ def qlinear_global_average_pool(
     return _averaged(pool, x, (x_scale, x_zero, y_scale, y_zero))
 
 
-@microsoft_op("QLinearAveragePool", infer=_pooling_rule("AveragePool"), rows=leading(0))
+@microsoft_op("QLinearAveragePool", infer=partial(infer_in_layout, "AveragePool"), rows=leading(0))
 def qlinear_average_pool(
     x: Array,
     x_scale: Array,

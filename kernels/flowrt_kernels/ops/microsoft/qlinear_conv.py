@@ -1,23 +1,18 @@
 """ONNX Runtime's own QLinearConv, whose input and result may have their channels last."""
 
+from functools import partial
+
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.common import flop_rules
 from flowrt_kernels.ops.common.row_rules import leading
-from flowrt_kernels.ops.microsoft.domain import infer_as, microsoft_op
+from flowrt_kernels.ops.microsoft.domain import microsoft_op
+from flowrt_kernels.ops.microsoft.qlinear import infer_in_layout
 from flowrt_kernels.ops.quantization import products
 from flowrt_kernels.ops.spatial.windows import Ints
-from flowrt_kernels.registry import Call
-from flowrt_kernels.specs import Spec
 
-
-def _infer(call: Call) -> Spec:
-    x, channels_last = call[0], call.attributes["channels_last"]
-    if channels_last and x.shape:
-        x = Spec(x.dtype, (x.shape[0], x.shape[-1], *x.shape[1:-1]))
-    y = infer_as("QLinearConv", [x, *map(call.optional, range(1, 9))], **call.attributes)
-    return Spec(y.dtype, (y.shape[0], *y.shape[2:], y.shape[1])) if channels_last and y.shape else y
+_infer = partial(infer_in_layout, "QLinearConv")
 
 
 @microsoft_op(

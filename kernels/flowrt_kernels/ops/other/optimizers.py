@@ -7,13 +7,13 @@ all of each kind of state. The outputs are the same without the gradients.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.common.elementwise import common_type, type_of
-from flowrt_kernels.ops.common.operands import require_choice, scalar
+from flowrt_kernels.ops.common.operands import Item, require_choice, scalar
 from flowrt_kernels.ops.common.precision import narrow
 from flowrt_kernels.ops.common.shape_rules import broadcast_shapes
 from flowrt_kernels.registry import Call, Infer, op
@@ -21,12 +21,10 @@ from flowrt_kernels.specs import Spec
 
 _DOMAIN = "ai.onnx.preview.training"
 
-_Tensor = TypeVar("_Tensor")
-
 
 def _update_each(
-    tensors: Sequence[_Tensor], states: int, update: Callable[..., Sequence[_Tensor]]
-) -> tuple[_Tensor, ...]:
+    tensors: Sequence[Item], states: int, update: Callable[..., Sequence[Item]]
+) -> tuple[Item, ...]:
     """Call `update(tensor, gradient, *state)` for each tensor, and order the results."""
     count, spare = divmod(len(tensors), 2 + states)
     if spare or not count:

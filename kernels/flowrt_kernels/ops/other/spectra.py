@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import Array, from_code
-from flowrt_kernels.ops.common.operands import fixed, replaced, scalar, scalar_dim
+from flowrt_kernels.ops.common.operands import fixed, replaced, require_shape, scalar, scalar_dim
 from flowrt_kernels.ops.common.precision import narrow, widened
 from flowrt_kernels.ops.common.row_rules import axes_except, leading
 from flowrt_kernels.ops.common.shape_rules import normalize_axis, unknown_shape
@@ -139,8 +139,7 @@ def stft(
         length = _count(frame_length, "frame_length")
     else:
         length = samples if window is None else window.size
-    if window is not None and window.shape != (length,):
-        raise ValueError(f"the window must have shape [{length}], got {list(window.shape)}")
+    require_shape(window, "the window", (length,))
     if not 0 < length <= samples:
         raise ValueError(f"a frame must have 1 to {samples} samples, got {length}")
     frames = sliding_window_view(signal, length, 1)[:, :: _count(frame_step, "frame_step")]

@@ -33,7 +33,7 @@ from flowrt_kernels.ops.common.operands import scalar
 from flowrt_kernels.ops.common.precision import is_float, narrow, widen, widened
 from flowrt_kernels.ops.common.row_rules import first_input
 from flowrt_kernels.ops.common.shape_rules import broadcasting, like_input
-from flowrt_kernels.registry import Call, op
+from flowrt_kernels.registry import Call
 from flowrt_kernels.sizes import Dim
 from flowrt_kernels.specs import Spec
 
@@ -153,7 +153,7 @@ def mean(first: Array, /, *rest: Array) -> Array:
     return narrow(y, first.dtype)
 
 
-@op("Clip", infer=like_input, rows=first_input, kind="elementwise", epilogue=("min", "max"))
+@elementwise_op("Clip", infer=like_input, rows=first_input, epilogue=("min", "max"))
 @widened
 def clip_by_attributes(
     x: Array, /, *, min: float = -_FLOAT32_MAX, max: float = _FLOAT32_MAX
@@ -165,14 +165,7 @@ def _infer_clip(call: Call) -> Spec:
     return Spec(type_of(*call.inputs), call[0].shape)
 
 
-@op(
-    "Clip",
-    since=11,
-    infer=_infer_clip,
-    rows=first_input,
-    kind="elementwise",
-    epilogue=("min", "max"),
-)
+@elementwise_op("Clip", since=11, infer=_infer_clip, rows=first_input, epilogue=("min", "max"))
 def clip(x: Array, low: Array | None = None, high: Array | None = None, /) -> Array:
     """A missing bound is the type's finite limit. Where the bounds cross, `high` wins."""
     lowest = _limits(x).min if low is None else scalar(low, "min")

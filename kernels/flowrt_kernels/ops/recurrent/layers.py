@@ -47,6 +47,17 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Array], tuple[float, ...]]] = {
 }
 
 
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    """In lower case."""
+    parameters: tuple[float, ...]
+    """Its alpha and its beta, if it takes them."""
+
+    def __call__(self, x: Array) -> Array:
+        return _ACTIVATIONS[self.name][0](x, *self.parameters)
+
+
 class Cell(NamedTuple):
     """One direction of a layer."""
 
@@ -61,7 +72,7 @@ class Recurrence:
     """The attributes that RNN, GRU and LSTM share, checked."""
 
     backwards: tuple[bool, ...]
-    activations: tuple[tuple[Function, ...], ...]
+    activations: tuple[tuple[Activation, ...], ...]
     """By direction."""
     clip: float | None
     batch_first: bool
@@ -145,12 +156,12 @@ def _directions(direction: str) -> tuple[bool, ...]:
     return BACKWARDS[direction]
 
 
-def _activation(name: str, unused: Sequence[list[float]]) -> Function:
+def _activation(name: str, unused: Sequence[list[float]]) -> Activation:
     """The named function. It takes its alpha and beta, if it has any, off the `unused` lists."""
     require_choice("an activation", name.lower(), _ACTIVATIONS)
-    function, defaults = _ACTIVATIONS[name.lower()]
+    _, defaults = _ACTIVATIONS[name.lower()]
     values = [left.pop(0) if left else value for left, value in zip(unused, defaults, strict=False)]
-    return (lambda x: function(x, *values)) if values else function
+    return Activation(name.lower(), tuple(values))
 
 
 def _live_steps(lengths: Array | None, steps: int, batch: int) -> Array | None:

@@ -53,8 +53,7 @@ def kernel_of(w: Array, kernel_shape: Ints | None) -> Ints:
 def add_bias(y: Array, bias: Array | None) -> Array:
     """Add one value per channel, in place."""
     if bias is not None:
-        if bias.shape != y.shape[1:2]:
-            raise ValueError(f"the bias must have shape [{y.shape[1]}], got {list(bias.shape)}")
+        require_shape(bias, "the bias", y.shape[1:2])
         y += widen(bias).reshape(bias.shape + (1,) * (y.ndim - 2))
     return y
 

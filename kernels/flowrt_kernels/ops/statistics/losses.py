@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.ops.common.operands import require_choice
+from flowrt_kernels.ops.common.operands import require_choice, require_shape
 from flowrt_kernels.ops.common.precision import widened
 from flowrt_kernels.ops.common.shape_rules import like_input
 from flowrt_kernels.ops.pointwise.activations import log_softmax
@@ -34,8 +34,7 @@ def negative_log_likelihood(
     if scores.ndim < 2 or labels.shape != scores.shape[:1] + scores.shape[2:]:
         raise ValueError("scores of shape [N, C, ...] need labels of shape [N, ...]")
     classes = scores.shape[1]
-    if weights is not None and weights.shape != (classes,):
-        raise ValueError(f"the weights must have shape [{classes}], got {list(weights.shape)}")
+    require_shape(weights, "the weights", (classes,))
     counted = np.full(labels.shape, True) if ignore_index is None else labels != ignore_index
     chosen = labels[counted]
     if (outside := chosen[(chosen < 0) | (chosen >= classes)]).size:

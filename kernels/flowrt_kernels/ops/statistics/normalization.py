@@ -13,6 +13,7 @@ from flowrt_kernels.ops.common.shape_rules import like_input, normalize_axis
 from flowrt_kernels.ops.common.summation import Standardized, standardize, unit_vectors
 from flowrt_kernels.ops.spatial.windows import Ints
 from flowrt_kernels.registry import BatchAxis, Call, op
+from flowrt_kernels.sizes import Shape
 from flowrt_kernels.specs import Spec
 
 # Sums of the squares of larger numbers may overflow float32.
@@ -181,11 +182,16 @@ def _broadcastable(name: str, values: Array, x: Array) -> Array:
     return widen(values)
 
 
+def statistic_shape(shape: Shape | None, axis: int) -> Shape | None:
+    """The shape of a mean over the axes from `axis` on."""
+    if shape is None:
+        return None
+    axis = normalize_axis(axis, len(shape))
+    return shape[:axis] + (1,) * (len(shape) - axis)
+
+
 def _infer_layer_normalization(call: Call) -> list[Spec]:
-    shape = call[0].shape
-    if shape is not None:
-        axis = normalize_axis(call.attributes["axis"], len(shape))
-        shape = shape[:axis] + (1,) * (len(shape) - axis)
+    shape = statistic_shape(call[0].shape, call.attributes["axis"])
     statistic = Spec(from_code(call.attributes["stash_type"]), shape)
     return [like_input(call), statistic, statistic][: call.output_count]
 
