@@ -132,7 +132,7 @@ class MLGraphBuilder:
         if not isinstance(outputs, Mapping) or not outputs:
             raise ValueError("outputs must map at least one name to an operand")
         terms = {_name(k): self._term(f"output {k!r}", operand) for k, operand in outputs.items()}
-        return recording.finished(terms)
+        return Network(recording, terms)
 
     def _term(self, role: str, operand: Any) -> Term:
         if not isinstance(operand, MLOperand):

@@ -1,6 +1,5 @@
 """Save a model that an `Assembly` made as an ONNX file."""
 
-from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
@@ -8,7 +7,6 @@ from onnx import helper, numpy_helper
 
 from flowrt.formats.assembly import OPSET
 from flowrt.formats.limits import MAX_PROTOBUF_BYTES
-from flowrt.graph import Graph
 from flowrt.graph.model import Model
 from flowrt.version import __version__
 from flowrt_kernels import dtypes, sizes
@@ -29,8 +27,12 @@ def save_onnx(source: Model, path: Path) -> None:
 
 def to_proto(source: Model) -> onnx.ModelProto:
     graph = source.graph
+    nodes = [
+        helper.make_node(node.op, node.inputs, node.outputs, node.name, **node.attributes)
+        for node in graph.ordered()
+    ]
     body = helper.make_graph(
-        list(_nodes(graph)),
+        nodes,
         graph.name or "graph",
         [_declaration(*item) for item in source.inputs.items()],
         [_declaration(*item) for item in zip(graph.outputs, source.outputs.values(), strict=True)],
@@ -41,11 +43,6 @@ def to_proto(source: Model) -> onnx.ModelProto:
     for name, weight in graph.constants.items():
         model.graph.initializer.append(numpy_helper.from_array(weight.read(), name))
     return model
-
-
-def _nodes(graph: Graph) -> Iterator[onnx.NodeProto]:
-    for node in graph.ordered():
-        yield helper.make_node(node.op, node.inputs, node.outputs, node.name, **node.attributes)
 
 
 def _declaration(name: str, spec: Spec) -> onnx.ValueInfoProto:

@@ -57,8 +57,7 @@ class OperatorResolver:
             name = domain_name(function.domain), text(function.name), text(function.overload)
             if self._functions.setdefault(name, function) != function:
                 raise errors.InvalidGraph(f"the function {_show(name)} is defined twice")
-        if self._functions:
-            _check_expansion(model.graph.node, self._functions)
+        _check_expansion(model.graph.node, self._functions)
         self._found: dict[tuple[_Name, int], Operator | FunctionProto | None] = {}
         self._missing: Counter[tuple[str, str, int]] = Counter()
 

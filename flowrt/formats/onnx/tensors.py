@@ -28,13 +28,6 @@ _PACKED_BITS: dict[int, int] = {
     TensorProto.FLOAT6E2M3: 6,
     TensorProto.FLOAT6E3M2: 6,
 }
-_FIELD_TYPES = {
-    "float_data": np.float32,
-    "double_data": np.float64,
-    "int32_data": np.int32,
-    "int64_data": np.int64,
-    "uint64_data": np.uint64,
-}
 
 
 # Finds a tensor's raw or external bytes, given how many it needs. None if it has neither.
@@ -156,7 +149,8 @@ def _from_typed_field(
     tensor: TensorProto, dtype: DType, shape: tuple[int, ...], bits: int
 ) -> Array:
     field = helper.tensor_dtype_to_field(tensor.data_type)
-    numbers: Array = np.array(getattr(tensor, field), _FIELD_TYPES[field])
+    stored = dtypes.from_onnx_name(field.removesuffix("_data"))  # such as int32 for int32_data
+    numbers: Array = np.array(getattr(tensor, field), stored)
     if bits == 6:  # packed in raw data only
         numbers, bits = numbers & 0x3F, 8
     if numbers.dtype.kind != "f":  # each holds the bits of one element, or one byte of packed ones

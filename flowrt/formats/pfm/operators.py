@@ -110,6 +110,10 @@ LOWERINGS |= {op: _reduction(op) for op in ("ReduceSum", "ReduceMean", "ReduceMa
 LOWERINGS |= {
     "Gelu": _unary("Gelu", approximate="tanh"),
     "Dropout": lambda x, *_: x.apply("Identity"),
+    "LeakyRelu": lambda x, *, alpha=0.01: x.apply("LeakyRelu", alpha=alpha),
+    "Elu": lambda x, *, alpha=1.0: x.apply("Elu", alpha=alpha),
+    "Softmax": lambda x, *, axis=-1: x.apply("Softmax", axis=axis),
+    "Flatten": lambda x, *, axis=1: x.apply("Flatten", axis=axis),
     "MaxPool": _pool("MaxPool"),
     "AveragePool": _pool("AveragePool"),
     "CastToFP16": _cast("float16"),
@@ -117,21 +121,6 @@ LOWERINGS |= {
     "CastFromFP16": _cast("float"),
     "CastFromBF16": _cast("float"),
 }
-
-
-@_lowers("LeakyRelu")
-def _leaky_relu(x: Term, *, alpha: float = 0.01) -> Term:
-    return x.apply("LeakyRelu", alpha=alpha)
-
-
-@_lowers("Elu")
-def _elu(x: Term, *, alpha: float = 1.0) -> Term:
-    return x.apply("Elu", alpha=alpha)
-
-
-@_lowers("Softmax")
-def _softmax(x: Term, *, axis: int = -1) -> Term:
-    return x.apply("Softmax", axis=axis)
 
 
 @_lowers("Gemm")
@@ -212,11 +201,6 @@ def _squeeze(x: Term, *, axes: Ints = _NONE) -> Term:
 @_lowers("Unsqueeze")
 def _unsqueeze(x: Term, *, axes: Ints = _NONE) -> Term:
     return x.with_sizes("Unsqueeze", axes) if axes else x
-
-
-@_lowers("Flatten")
-def _flatten(x: Term, *, axis: int = 1) -> Term:
-    return x.apply("Flatten", axis=axis)
 
 
 @_lowers("Slice")

@@ -123,9 +123,6 @@ class Recording:
             raise ValueError(f"the sizes of {term} are not known until the graph runs")
         return fixed
 
-    def finished(self, outputs: Mapping[str, Term]) -> Network:
-        return Network(self, outputs)
-
 
 class Network:
     """A finished graph: the calls that its outputs need, with a name for every operand."""

@@ -75,7 +75,7 @@ class _Replay:
         for statement in document.statements:
             with blame(f"{self._label}, {statement.place}, {printable(statement.op)}"):
                 self._call(statement)
-        return recording.finished(self._outputs())
+        return Network(recording, self._outputs())
 
     def _outputs(self) -> dict[str, Term]:
         outputs = {}

@@ -1,6 +1,6 @@
 """WebNN's operations, by family. Importing this package declares them all."""
 
-from flowrt.formats.webnn.ops import (
+from flowrt.formats.webnn.ops import (  # noqa: F401
     convolution,
     elementwise,
     indexing,
@@ -12,16 +12,3 @@ from flowrt.formats.webnn.ops import (
     recurrent,
     reductions,
 )
-
-__all__ = [
-    "convolution",
-    "elementwise",
-    "indexing",
-    "layout",
-    "normalization",
-    "pooling",
-    "products",
-    "quantization",
-    "recurrent",
-    "reductions",
-]

@@ -4,9 +4,9 @@ from collections.abc import Sequence, Sized
 from typing import Literal
 
 from flowrt.formats.assembly import Term
-from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import INT64
 from flowrt_kernels.ops.common.elementwise import differ
+from flowrt_kernels.ops.common.shape_rules import broadcast_shapes
 from flowrt_kernels.sizes import Dim, Shape
 
 Layout = Literal["nchw", "nhwc"]
@@ -44,15 +44,11 @@ def require_broadcasts_to(name: str, term: Term, shape: Shape) -> None:
 
 
 def broadcast_shape(*shapes: Shape) -> Shape:
-    rank = max(map(len, shapes))
-    result: Shape = (1,) * rank
     try:
-        for shape in shapes:
-            result = tuple(map(sizes.broadcast, result, (1,) * (rank - len(shape)) + shape))
+        return broadcast_shapes(*shapes) or ()
     except ValueError:
         listed = " and ".join(str(list(shape)) for shape in shapes)
         raise ValueError(f"the shapes {listed} are incompatible: they do not broadcast") from None
-    return result
 
 
 def checked_axis(axis: int, rank: int) -> int:

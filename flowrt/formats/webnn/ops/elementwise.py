@@ -1,20 +1,13 @@
 """Arithmetic, logic and activations."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from flowrt.formats.assembly import Term
 from flowrt.formats.webnn.arguments import Axis, Number
-from flowrt.formats.webnn.datatypes import (
-    ALL,
-    FLOATS,
-    NUMBERS,
-    SIGNED,
-    Types,
-    dtype_named,
-    saturated,
-)
+from flowrt.formats.webnn.datatypes import ALL, FLOATS, NUMBERS, SIGNED, dtype_named, saturated
 from flowrt.formats.webnn.operation import declare, operation
 from flowrt.formats.webnn.ops.checks import broadcast_shape, checked_axis, signed
 from flowrt_kernels.dtypes import BOOL, FLOAT32, INT64
@@ -34,62 +27,43 @@ def _binary(op: str, a: Term, b: Term) -> Term:
     return a.apply(op, b)
 
 
-def _declare_arithmetic(name: str, op: str) -> None:
-    def lower(a: Term, b: Term) -> Term:
-        return _binary(op, a, b)
-
-    declare(name, lower, NUMBERS)
+def _comparison(op: str, a: Term, b: Term) -> Term:
+    return _flag(_binary(op, a, b))
 
 
-def _declare_comparison(name: str, op: str) -> None:
-    def lower(a: Term, b: Term) -> Term:
-        return _flag(_binary(op, a, b))
-
-    declare(name, lower, NUMBERS)
+def _logic(op: str, a: Term, b: Term) -> Term:
+    return _flag(_binary(op, _truth(a), _truth(b)))
 
 
-def _declare_logic(name: str, op: str) -> None:
-    def lower(a: Term, b: Term) -> Term:
-        return _flag(_binary(op, _truth(a), _truth(b)))
-
-    declare(name, lower, NUMBERS)
+def _unary(op: str, x: Term) -> Term:
+    return x.apply(op)
 
 
-def _declare_unary(name: str, op: str, types: Types) -> None:
-    def lower(x: Term) -> Term:
-        return x.apply(op)
-
-    declare(name, lower, types)
-
-
-def _declare_activation(name: str, op: str) -> None:
-    def lower(input: Term) -> Term:
-        return input.apply(op)
-
-    declare(name, lower, FLOATS)
+def _activation(op: str, input: Term) -> Term:
+    return input.apply(op)
 
 
 for _op in ("Add", "Sub", "Mul", "Div", "Max", "Min"):
-    _declare_arithmetic(_op.lower(), _op)
+    declare(_op.lower(), partial(_binary, _op), NUMBERS)
 for _op in ("Ceil", "Floor", "Exp", "Log", "Sqrt", "Reciprocal", "Sin", "Cos", "Tan", "Erf"):
-    _declare_unary(_op.lower(), _op, FLOATS)
+    declare(_op.lower(), partial(_unary, _op), FLOATS)
 for _op in ("Abs", "Neg", "Sign"):
-    _declare_unary(_op.lower(), _op, SIGNED)
+    declare(_op.lower(), partial(_unary, _op), SIGNED)
 for _op in ("And", "Or", "Xor"):
-    _declare_logic(f"logical_{_op.lower()}", _op)
-_declare_comparison("equal", "Equal")
-_declare_comparison("greater", "Greater")
-_declare_comparison("greater_or_equal", "GreaterOrEqual")
-_declare_comparison("lesser", "Less")
-_declare_comparison("lesser_or_equal", "LessOrEqual")
-_declare_unary("identity", "Identity", NUMBERS)
-_declare_unary("round_even", "Round", FLOATS)
-_declare_unary("sigmoid", "Sigmoid", FLOATS)
-_declare_unary("tanh", "Tanh", FLOATS)
-_declare_activation("gelu", "Gelu")
-_declare_activation("hard_swish", "HardSwish")
-_declare_activation("softplus", "Softplus")
-_declare_activation("softsign", "Softsign")
+    declare(f"logical_{_op.lower()}", partial(_logic, _op), NUMBERS)
+declare("equal", partial(_comparison, "Equal"), NUMBERS)
+declare("greater", partial(_comparison, "Greater"), NUMBERS)
+declare("greater_or_equal", partial(_comparison, "GreaterOrEqual"), NUMBERS)
+declare("lesser", partial(_comparison, "Less"), NUMBERS)
+declare("lesser_or_equal", partial(_comparison, "LessOrEqual"), NUMBERS)
+declare("identity", partial(_unary, "Identity"), NUMBERS)
+declare("round_even", partial(_unary, "Round"), FLOATS)
+declare("sigmoid", partial(_unary, "Sigmoid"), FLOATS)
+declare("tanh", partial(_unary, "Tanh"), FLOATS)
+declare("gelu", partial(_activation, "Gelu"), FLOATS)
+declare("hard_swish", partial(_activation, "HardSwish"), FLOATS)
+declare("softplus", partial(_activation, "Softplus"), FLOATS)
+declare("softsign", partial(_activation, "Softsign"), FLOATS)
 
 
 @operation(NUMBERS)

@@ -3,10 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from flowrt.formats.assembly import Term
-from flowrt.formats.webnn.datatypes import BYTES, FLOATS, Types
+from flowrt.formats.webnn.datatypes import BYTES, FLOATS
 from flowrt.formats.webnn.operation import declare
 from flowrt.formats.webnn.ops.checks import Layout, require_length, require_rank, to_layout
 from flowrt.formats.webnn.ops.convolution import Window
@@ -14,40 +15,35 @@ from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.sizes import Dim
 
 
-def _declare_pool(name: str, op: str, types: Types) -> None:
-    def lower(
-        input: Term,
-        window_dimensions: Sequence[int] | None = None,
-        strides: Sequence[int] = (1, 1),
-        dilations: Sequence[int] = (1, 1),
-        pads: Sequence[int] = (0, 0, 0, 0),
-        layout: Layout = "nchw",
-        output_shape_rounding: Literal["floor", "ceil"] = "floor",
-        output_sizes: Sequence[int] | None = None,
-    ) -> Term:
-        require_rank(4, input=input)
-        require_length(2, window_dimensions=window_dimensions, output_sizes=output_sizes)
-        x = to_layout(input, layout, "nchw").cast(FLOAT32)
-        window = Window(window_dimensions or x.shape[2:], strides, dilations, pads)
-        window = _rounded(window, x, output_shape_rounding == "ceil", output_sizes)
-        return to_layout(_pooled(op, x, window).cast(input.dtype), "nchw", layout)
-
-    declare(name, lower, types)
+def _pool(
+    op: str,
+    input: Term,
+    window_dimensions: Sequence[int] | None = None,
+    strides: Sequence[int] = (1, 1),
+    dilations: Sequence[int] = (1, 1),
+    pads: Sequence[int] = (0, 0, 0, 0),
+    layout: Layout = "nchw",
+    output_shape_rounding: Literal["floor", "ceil"] = "floor",
+    output_sizes: Sequence[int] | None = None,
+) -> Term:
+    require_rank(4, input=input)
+    require_length(2, window_dimensions=window_dimensions, output_sizes=output_sizes)
+    x = to_layout(input, layout, "nchw").cast(FLOAT32)
+    window = Window(window_dimensions or x.shape[2:], strides, dilations, pads)
+    window = _rounded(window, x, output_shape_rounding == "ceil", output_sizes)
+    return to_layout(_pooled(op, x, window).cast(input.dtype), "nchw", layout)
 
 
-def _declare_global_pool(name: str, op: str) -> None:
-    def lower(input: Term, layout: Layout = "nchw") -> Term:
-        require_rank(4, input=input)
-        return to_layout(_whole_image(op, to_layout(input, layout, "nchw")), "nchw", layout)
-
-    declare(name, lower, FLOATS)
+def _global_pool(op: str, input: Term, layout: Layout = "nchw") -> Term:
+    require_rank(4, input=input)
+    return to_layout(_whole_image(op, to_layout(input, layout, "nchw")), "nchw", layout)
 
 
-_declare_pool("average_pool2d", "AveragePool", FLOATS)
-_declare_pool("max_pool2d", "MaxPool", FLOATS + BYTES)
-_declare_pool("l2_pool2d", "LpPool", FLOATS)
-_declare_global_pool("global_average_pool", "AveragePool")
-_declare_global_pool("global_max_pool", "MaxPool")
+declare("average_pool2d", partial(_pool, "AveragePool"), FLOATS)
+declare("max_pool2d", partial(_pool, "MaxPool"), FLOATS + BYTES)
+declare("l2_pool2d", partial(_pool, "LpPool"), FLOATS)
+declare("global_average_pool", partial(_global_pool, "AveragePool"), FLOATS)
+declare("global_max_pool", partial(_global_pool, "MaxPool"), FLOATS)
 
 
 def _rounded(window: Window, x: Term, ceil: bool, wanted: Sequence[int] | None) -> Window:

@@ -1,13 +1,14 @@
 """Reductions, argmin and argmax, and cumulative sums."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
 from flowrt.formats.assembly import Term
 from flowrt.formats.webnn.arguments import Axis
-from flowrt.formats.webnn.datatypes import FLOATS, NUMBERS, SUMMABLE, Types
+from flowrt.formats.webnn.datatypes import FLOATS, NUMBERS, SUMMABLE
 from flowrt.formats.webnn.operation import declare, operation
 from flowrt.formats.webnn.ops.checks import checked_axes, checked_axis, signed
 from flowrt_kernels.dtypes import INT64
@@ -25,43 +26,38 @@ def _reduced(op: str, x: Term, axes: Sequence[int], keep: bool) -> Term:
     return flip(signed(flip(x)).with_sizes(op, axes, keepdims=int(keep)).cast(x.dtype))
 
 
-def _declare_reduction(name: str, op: str, types: Types) -> None:
-    def lower(
-        input: Term, axes: Sequence[Axis] | None = None, keep_dimensions: bool = False
-    ) -> Term:
-        folded = checked_axes(range(input.rank) if axes is None else axes, input.rank)
-        if not folded:  # each element is reduced by itself: L1 gives its absolute value
-            return _reduced(op, input.with_sizes("Unsqueeze", [input.rank]), [input.rank], False)
-        return _reduced(op, input, folded, keep_dimensions)
-
-    declare(f"reduce_{name}", lower, types)
+def _reduction(
+    op: str, input: Term, axes: Sequence[Axis] | None = None, keep_dimensions: bool = False
+) -> Term:
+    folded = checked_axes(range(input.rank) if axes is None else axes, input.rank)
+    if not folded:  # each element is reduced by itself: L1 gives its absolute value
+        return _reduced(op, input.with_sizes("Unsqueeze", [input.rank]), [input.rank], False)
+    return _reduced(op, input, folded, keep_dimensions)
 
 
-def _declare_position(name: str, op: str) -> None:
-    def lower(
-        input: Term,
-        axis: Axis,
-        keep_dimensions: bool = False,
-        output_data_type: Literal["int32", "int64"] = "int32",
-    ) -> Term:
-        x, along = signed(_top_bit_flipped(input)), checked_axis(axis, input.rank)
-        return x.apply(op, axis=along, keepdims=int(keep_dimensions)).cast(output_data_type)
-
-    declare(name, lower, NUMBERS)
+def _position(
+    op: str,
+    input: Term,
+    axis: Axis,
+    keep_dimensions: bool = False,
+    output_data_type: Literal["int32", "int64"] = "int32",
+) -> Term:
+    x, along = signed(_top_bit_flipped(input)), checked_axis(axis, input.rank)
+    return x.apply(op, axis=along, keepdims=int(keep_dimensions)).cast(output_data_type)
 
 
-_declare_reduction("sum", "ReduceSum", SUMMABLE)
-_declare_reduction("product", "ReduceProd", SUMMABLE)
-_declare_reduction("l1", "ReduceL1", SUMMABLE)
-_declare_reduction("sum_square", "ReduceSumSquare", SUMMABLE)
-_declare_reduction("max", "ReduceMax", NUMBERS)
-_declare_reduction("min", "ReduceMin", NUMBERS)
-_declare_reduction("mean", "ReduceMean", FLOATS)
-_declare_reduction("l2", "ReduceL2", FLOATS)
-_declare_reduction("log_sum", "ReduceLogSum", FLOATS)
-_declare_reduction("log_sum_exp", "ReduceLogSumExp", FLOATS)
-_declare_position("arg_max", "ArgMax")
-_declare_position("arg_min", "ArgMin")
+declare("reduce_sum", partial(_reduction, "ReduceSum"), SUMMABLE)
+declare("reduce_product", partial(_reduction, "ReduceProd"), SUMMABLE)
+declare("reduce_l1", partial(_reduction, "ReduceL1"), SUMMABLE)
+declare("reduce_sum_square", partial(_reduction, "ReduceSumSquare"), SUMMABLE)
+declare("reduce_max", partial(_reduction, "ReduceMax"), NUMBERS)
+declare("reduce_min", partial(_reduction, "ReduceMin"), NUMBERS)
+declare("reduce_mean", partial(_reduction, "ReduceMean"), FLOATS)
+declare("reduce_l2", partial(_reduction, "ReduceL2"), FLOATS)
+declare("reduce_log_sum", partial(_reduction, "ReduceLogSum"), FLOATS)
+declare("reduce_log_sum_exp", partial(_reduction, "ReduceLogSumExp"), FLOATS)
+declare("arg_max", partial(_position, "ArgMax"), NUMBERS)
+declare("arg_min", partial(_position, "ArgMin"), NUMBERS)
 
 
 @operation(SUMMABLE)
