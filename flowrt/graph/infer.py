@@ -29,12 +29,8 @@ def infer_graph(graph: Graph, *, strict: bool = True) -> None:
     for value in graph.inputs:
         graph.specs[value] = _name_unknowns(graph.spec(value), value)
     for node in graph.ordered():
-        infer_node(graph, node, strict=strict)
-
-
-def infer_node(graph: Graph, node: Node, *, strict: bool = True) -> None:
-    for value, spec in _output_specs(graph, node, strict).items():
-        graph.specs[value] = _name_unknowns(spec, value)
+        for value, spec in _output_specs(graph, node, strict).items():
+            graph.specs[value] = _name_unknowns(spec, value)
 
 
 def refine_node(graph: Graph, node: Node) -> list[str]:

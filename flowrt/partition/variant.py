@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from flowrt.graph import Graph
 from flowrt.graph.model import Model
 from flowrt_kernels import sizes
+from flowrt_kernels.ops.control.alternatives import type_only
 from flowrt_kernels.sizes import Dim, Size
 from flowrt_kernels.specs import Spec
 
@@ -42,7 +43,8 @@ def specialize(model: Model, variant: Variant) -> Graph:
 
 def _input_spec(name: str, declared: Spec, variant: Variant) -> Spec:
     if declared.element is not None:
-        return replace(declared, element=_without_shapes(declared.element))
+        # Shapes inside containers are not checked when fed, so nothing may rely on them.
+        return replace(declared, element=type_only(declared.element))
     if declared.shape is None or name in variant.unshaped:
         return replace(declared, shape=None)
 
@@ -52,8 +54,3 @@ def _input_spec(name: str, declared: Spec, variant: Variant) -> Spec:
 
     dims = enumerate(declared.shape)
     return replace(declared, shape=tuple(free(i, d) if isinstance(d, Size) else d for i, d in dims))
-
-
-def _without_shapes(spec: Spec) -> Spec:
-    """Shapes inside containers are not checked when fed, so nothing may rely on them."""
-    return replace(spec, shape=None, element=spec.element and _without_shapes(spec.element))

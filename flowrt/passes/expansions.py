@@ -6,7 +6,8 @@ from functools import partial
 
 from flowrt.graph import Graph, Node
 from flowrt.passes.edit import Editor
-from flowrt.passes.proposal import Builder
+from flowrt.passes.matching import is_float32
+from flowrt.passes.proposal import Builder, literal, plus
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import FLOAT32, INT64, to_code
 
@@ -19,20 +20,14 @@ def expand(graph: Graph, node: Node) -> bool:
     if node.op not in _EXPANSIONS or node.operator.custom:
         return False
     # Narrow floats are computed in float32 and rounded once, which the steps would not do.
-    dtype = graph.spec(node.outputs[0]).dtype
-    if node.op != "flowrt.Sizes" and (dtype is None or dtype != FLOAT32):
+    if node.op != "flowrt.Sizes" and not is_float32(graph, node.outputs[0]):
         return False
     new = Builder(graph, node)
     results = _EXPANSIONS[node.op](graph, new, node)
     if len(results) < len(node.outputs):
         return False
-    editor = Editor(graph)
-    editor.apply(new.replace([node], *results[: len(node.outputs)]), node.origins)
+    Editor(graph).apply(new.replace([node], *results[: len(node.outputs)]), node.origins)
     return True
-
-
-def _number(new: Builder, value: float) -> str:
-    return new.constant(value, FLOAT32)
 
 
 def _norm(graph: Graph, new: Builder, node: Node) -> list[str]:
@@ -47,36 +42,36 @@ def _norm(graph: Graph, new: Builder, node: Node) -> list[str]:
         statistics.append(new.add("ReduceMean", x, axes))
         # Halved, since a distance from the mean may be twice the largest number.
         step = 0.5
-        x = new.add("Sub", *(new.add("Mul", v, _number(new, step)) for v in (x, statistics[0])))
+        x = new.add("Sub", *(new.add("Mul", v, literal(new, step)) for v in (x, statistics[0])))
         # Centre again: the rounding error of a large mean can exceed a small spread.
         x = new.add("Sub", x, new.add("ReduceMean", x, axes))
     # Each row is divided by its largest value first, so that its squares stay in range.
-    floor, tiny = _number(new, step * math.sqrt(epsilon)), _number(new, _TINY)
+    floor, tiny = literal(new, step * math.sqrt(epsilon)), literal(new, _TINY)
     unit = new.add("Max", new.add("ReduceMax", new.add("Abs", x), axes), floor, tiny)
     x, margin = (new.add("Div", value, unit) for value in (x, floor))
     variance = new.add("ReduceMean", new.add("Mul", x, x), axes)
     root = new.add("Sqrt", new.add("Add", variance, new.add("Mul", margin, margin)))
     if len(node.outputs) > 2:
-        statistics.append(new.add("Div", _number(new, step), new.add("Mul", root, unit)))
+        statistics.append(new.add("Div", literal(new, step), new.add("Mul", root, unit)))
     y = new.add("Mul", new.add("Div", x, new.add("Max", root, tiny)), node.inputs[1])
-    return [new.add("Add", y, node.inputs[2]) if node.input(2) else y, *statistics]
+    return [plus(new, y, node.input(2)), *statistics]
 
 
 def _gelu(graph: Graph, new: Builder, node: Node) -> list[str]:
     x = node.inputs[0]
     if node.attribute("approximate") == "tanh":
         cube = new.add("Mul", new.add("Mul", x, x), x)
-        inner = new.add("Add", x, new.add("Mul", cube, _number(new, 0.044715)))
-        gate = new.add("Tanh", new.add("Mul", inner, _number(new, math.sqrt(2 / math.pi))))
+        inner = new.add("Add", x, new.add("Mul", cube, literal(new, 0.044715)))
+        gate = new.add("Tanh", new.add("Mul", inner, literal(new, math.sqrt(2 / math.pi))))
     else:
-        gate = new.add("Erf", new.add("Mul", x, _number(new, math.sqrt(0.5))))
-    half = new.add("Mul", x, _number(new, 0.5))
-    return [new.add("Mul", half, new.add("Add", gate, _number(new, 1)))]
+        gate = new.add("Erf", new.add("Mul", x, literal(new, math.sqrt(0.5))))
+    half = new.add("Mul", x, literal(new, 0.5))
+    return [new.add("Mul", half, new.add("Add", gate, literal(new, 1)))]
 
 
 def _swish(graph: Graph, new: Builder, node: Node) -> list[str]:
     x, alpha = node.inputs[0], node.attribute("alpha")
-    inner = x if alpha == 1 else new.add("Mul", x, _number(new, alpha))
+    inner = x if alpha == 1 else new.add("Mul", x, literal(new, alpha))
     return [new.add("Mul", x, new.add("Sigmoid", inner))]
 
 
@@ -88,9 +83,8 @@ def _hard_swish(graph: Graph, new: Builder, node: Node) -> list[str]:
 def _attention(graph: Graph, new: Builder, node: Node) -> list[str]:
     q, k, v = node.inputs[:3]
     scores = new.add("MatMul", q, new.add("Transpose", k, perm=(0, 1, 3, 2)))
-    scores = new.add("Mul", scores, _number(new, node.attribute("scale")))
-    if node.input(3):
-        scores = new.add("Add", scores, node.inputs[3])
+    scores = new.add("Mul", scores, literal(new, node.attribute("scale")))
+    scores = plus(new, scores, node.input(3))
     return [new.add("MatMul", new.add("Softmax", scores, axis=-1), v)]
 
 

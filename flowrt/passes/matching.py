@@ -39,12 +39,11 @@ def other_operand(node: Node, value: str) -> str:
 
 
 def is_float32(graph: Graph, value: str) -> bool:
-    dtype = graph.spec(value).dtype
-    return dtype is not None and dtype == FLOAT32
+    return graph.spec(value).dtype == FLOAT32
 
 
 def all_float32(graph: Graph, values: Sequence[str]) -> bool:
-    return all(graph.spec(value).dtype == FLOAT32 for value in values if value)
+    return all(is_float32(graph, value) for value in values if value)
 
 
 def integers(graph: Graph, value: str) -> list[int] | None:

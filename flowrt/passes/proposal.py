@@ -132,6 +132,16 @@ class Builder:
         return Replace(old, new, constants, aliases)
 
 
+def literal(new: Builder, value: float) -> str:
+    """A float32 scalar."""
+    return new.constant(value, np.float32)
+
+
+def plus(new: Builder, a: str, b: str) -> str:
+    """The sum of two values, either of which may be omitted."""
+    return new.add("Add", a, b) if a and b else a or b
+
+
 def bypass(node: Node, value: str) -> Replace:
     """Propose that the node's first output is just `value`."""
     return Replace([node], aliases={node.outputs[0]: value})

@@ -113,8 +113,7 @@ def _draw_kernels(scene: Scene, panel: _Panel, summary: Data, epoch: int) -> Non
     slowest = max(places, key=lambda place: place["cycles"])
     # Last, so that no neighbour covers its stroke.
     for place in sorted(places, key=lambda place: place is slowest):
-        extent = (place[key] for key in ("x", "y", "width", "height"))
-        x, y, width, height = extent
+        x, y, width, height = (place[key] for key in ("x", "y", "width", "height"))
         box = panel.box(x, y, width, height, _FILLS[place["kind"]])._replace(
             tooltip=_tooltip(place),
             data={"node": place["name"], "nodes": json.dumps(place["nodes"])},

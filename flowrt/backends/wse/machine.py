@@ -7,13 +7,9 @@ import numpy as np
 
 from flowrt.backends.wse.layout import Count, Grid, ceil_div
 from flowrt.backends.wse.profile import Profile
-from flowrt_kernels.dtypes import FLOAT32, Array, DType
+from flowrt_kernels.dtypes import BFLOAT16, FLOAT16, FLOAT32, Array, DType
 
-DTYPES: dict[str, DType] = {
-    "float32": FLOAT32,
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-}
+DTYPES: dict[str, DType] = {dtype.name: dtype for dtype in (FLOAT32, FLOAT16, BFLOAT16)}
 WAVELET_BYTES = 4
 """A link carries one wavelet a cycle. Sums, and values to or from the host, take one each."""
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from flowrt.graph import Graph, Node
-from flowrt.passes.matching import is_float32
-from flowrt.passes.proposal import Builder, Declined, Proposal, rule
+from flowrt.passes.matching import all_float32, is_float32
+from flowrt.passes.proposal import Builder, Declined, Proposal, literal, plus, rule
 from flowrt.passes.rules.attention import weighted_by_zero
-from flowrt_kernels.dtypes import BOOL, FLOAT32
+from flowrt_kernels.dtypes import BOOL
 from flowrt_kernels.sizes import Dim, Shape
 
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
@@ -50,7 +50,7 @@ def standardize_attention(graph: Graph, node: Node) -> Proposal:
     ):
         return Declined("it has a cache, a window, a cap or a precision of its own")
     floats = node.inputs[:3] if graph.spec(mask).dtype == BOOL else node.reads
-    if not _all_float32(graph, *floats) or (mask and graph.spec(mask).rank not in (1, 2, 3, 4)):
+    if not all_float32(graph, floats) or (mask and graph.spec(mask).rank not in (1, 2, 3, 4)):
         return None
     new = Builder(graph, node)
     counts = get("q_num_heads"), get("kv_num_heads"), get("kv_num_heads")
@@ -60,7 +60,7 @@ def standardize_attention(graph: Graph, node: Node) -> Proposal:
         return _MISFIT
     bias = mask and _mask_as_bias(graph, new, mask, heads.k)
     if get("is_causal"):
-        bias = _sum(new, bias, _causal_bias(new, heads))
+        bias = plus(new, bias, _causal_bias(new, heads))
     fused = _attend(new, heads, bias, get("scale"))
     y = _zero_masked_rows(new, fused, bias, heads.v) if mask else fused
     y = joined_heads(new, y, heads) if graph.spec(node.inputs[0]).rank == 3 else y
@@ -87,9 +87,9 @@ def self_attention_operands(graph: Graph, new: Builder, node: Node) -> Operands 
     else:
         x, w, bias = map(node.input, range(3))
         floats = x, w, bias
-        projected = _sum(new, new.add("MatMul", x, w), bias)
+        projected = plus(new, new.add("MatMul", x, w), bias)
     tokens, matrix = graph.spec(x).shape or (), graph.spec(w).static_shape or ()
-    if len(tokens) != 3 or len(matrix) != 2 or not _all_float32(graph, *floats):
+    if len(tokens) != 3 or len(matrix) != 2 or not all_float32(graph, floats):
         return None
     widths = node.attributes.get("qkv_hidden_sizes") or (matrix[1] // 3,) * 3
     if len(widths) != 3 or sum(widths) != matrix[1] or not _has_length(graph, bias, matrix[1]):
@@ -110,7 +110,7 @@ def multi_head_operands(graph: Graph, new: Builder, node: Node) -> Operands | No
     """Keys and values of rank 4 are a finished cache, so their bias is not added again."""
     q, k, v, bias = map(node.input, range(4))
     shapes, count = [graph.spec(x).shape or () for x in (q, k, v)], node.attribute("num_heads")
-    if [*map(len, shapes)] not in ([3, 3, 3], [3, 4, 4]) or not _all_float32(graph, q, k, v, bias):
+    if [*map(len, shapes)] not in ([3, 3, 3], [3, 4, 4]) or not all_float32(graph, node.inputs[:4]):
         return None
     hidden = [shape[-1] * (count if len(shape) == 4 else 1) for shape in shapes]
     widths = [width for width in hidden if isinstance(width, int)]
@@ -119,7 +119,7 @@ def multi_head_operands(graph: Graph, new: Builder, node: Node) -> Operands | No
     biases = new.add_many("Split", 3, bias, new.ints(widths)) if bias else ("", "", "")
     biases = biases if len(shapes[1]) == 3 else (biases[0], "", "")
     parts = zip((q, k, v), biases, shapes, strict=True)
-    return _fitting(*(as_heads(new, _sum(new, x, b), shape, count) for x, b, shape in parts))
+    return _fitting(*(as_heads(new, plus(new, x, b), shape, count) for x, b, shape in parts))
 
 
 def _encoder_attention(
@@ -175,8 +175,8 @@ def joined_heads(new: Builder, y: str, heads: Operands) -> str:
 
 def _mask_as_bias(graph: Graph, new: Builder, mask: str, k: Heads) -> str:
     """Keys past the end of the mask are hidden, even if its length is 1."""
-    spec, hidden = graph.spec(mask), _number(new, -math.inf)
-    bias = new.add("Where", mask, _number(new, 0), hidden) if spec.dtype == BOOL else mask
+    spec, hidden = graph.spec(mask), literal(new, -math.inf)
+    bias = new.add("Where", mask, literal(new, 0), hidden) if spec.dtype == BOOL else mask
     shape = spec.shape or ()
     if shape[-1] == k.length:
         return bias
@@ -189,7 +189,7 @@ def _mask_as_bias(graph: Graph, new: Builder, mask: str, k: Heads) -> str:
 def _causal_bias(new: Builder, heads: Operands) -> str:
     queries = new.add("Unsqueeze", _positions(new, heads.q), new.ints([1]))
     is_future = new.add("Greater", _positions(new, heads.k), queries)
-    return new.add("Where", is_future, _number(new, -math.inf), _number(new, 0))
+    return new.add("Where", is_future, literal(new, -math.inf), literal(new, 0))
 
 
 def _padding(graph: Graph, new: Builder, mask: str, heads: Operands) -> str | None:
@@ -210,13 +210,13 @@ def _padding(graph: Graph, new: Builder, mask: str, heads: Operands) -> str | No
 
 
 def padding_bias(new: Builder, padding: str, filler: float, added: str) -> str:
-    return _sum(new, new.add("Where", padding, _number(new, filler), _number(new, 0)), added)
+    return plus(new, new.add("Where", padding, literal(new, filler), literal(new, 0)), added)
 
 
 def _zero_masked_rows(new: Builder, y: str, bias: str, v: Heads) -> str:
     """A query that sees no key has weights of 0, where Softmax gives NaN."""
     peak = new.add("ReduceMax", bias, new.ints([-1]))
-    is_blind = new.add("Equal", peak, _number(new, -math.inf))
+    is_blind = new.add("Equal", peak, literal(new, -math.inf))
     return new.add("Where", is_blind, weighted_by_zero(new, v.value), y)
 
 
@@ -226,18 +226,6 @@ def _length(new: Builder, x: Heads) -> str:
 
 def _positions(new: Builder, x: Heads) -> str:
     return new.add("Range", new.ints(0), new.add("Squeeze", _length(new, x)), new.ints(1))
-
-
-def _sum(new: Builder, a: str, b: str) -> str:
-    return new.add("Add", a, b) if a and b else a or b
-
-
-def _number(new: Builder, value: float) -> str:
-    return new.constant(value, FLOAT32)
-
-
-def _all_float32(graph: Graph, *values: str) -> bool:
-    return all(is_float32(graph, value) for value in values if value)
 
 
 def _has_length(graph: Graph, bias: str, length: int) -> bool:

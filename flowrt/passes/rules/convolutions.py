@@ -1,7 +1,6 @@
 """Fold a convolution's neighbouring nodes into its weights and its padding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,14 +9,6 @@ from flowrt.graph.weights import Quantized
 from flowrt.passes.matching import integers, is_float32, is_op, keyed_by_content, producer
 from flowrt.passes.proposal import Builder, Declined, Proposal, rule
 from flowrt_kernels.dtypes import FLOAT32, Array
-
-
-@dataclass(frozen=True)
-class _Affine:
-    """y * scale + shift, with an element of each for every channel."""
-
-    scale: Array
-    shift: Array
 
 
 @rule("BatchNormalization")
@@ -36,7 +27,7 @@ def fold_batch_norm(graph: Graph, node: Node) -> Proposal:
     scale, bias, mean, variance = (w.read().astype(np.float64) for w in weights if w)
     with np.errstate(all="ignore"):
         scale /= np.sqrt(variance + node.attribute("epsilon"))
-        return _fold(graph, linear, node, _Affine(scale, bias - mean * scale))
+        return _fold(graph, linear, node, scale, bias - mean * scale)
 
 
 @rule("Add", "Div", "Mul", "Sub")
@@ -55,7 +46,7 @@ def fold_channel_arithmetic(graph: Graph, node: Node) -> Proposal:
         with np.errstate(all="ignore"):
             scale = {"Mul": values, "Div": 1 / values}.get(node.op, np.ones(channels))
             shift = {"Add": values, "Sub": -values}.get(node.op, np.zeros(channels))
-            return _fold(graph, conv, node, _Affine(scale, shift))
+            return _fold(graph, conv, node, scale, shift)
     return None
 
 
@@ -116,16 +107,17 @@ def _channels(graph: Graph, linear: Node) -> int:
     return shape[0 if linear.op == "Conv" or linear.attribute("transB") else 1]
 
 
-def _fold(graph: Graph, linear: Node, last: Node, affine: _Affine) -> Proposal:
+def _fold(graph: Graph, linear: Node, last: Node, scale: Array, shift: Array) -> Proposal:
+    """Fold in `y * scale + shift`, which have an element for each channel."""
     attributes = dict(linear.attributes)
-    bias = np.zeros(len(affine.scale))
+    bias = np.zeros(len(scale))
     if linear.input(2):
         bias = graph.constants[linear.inputs[2]].read().astype(np.float64)
-        if bias.shape[-1:] not in ((), (1,), affine.scale.shape):
+        if bias.shape[-1:] not in ((), (1,), scale.shape):
             return None
     if linear.op == "Gemm":
         bias = bias * attributes.pop("beta", 1.0)
-    scale, bias = affine.scale.astype(FLOAT32), (bias * affine.scale + affine.shift).astype(FLOAT32)
+    scale, bias = scale.astype(FLOAT32), (bias * scale + shift).astype(FLOAT32)
     if not (np.isfinite(scale).all() and np.isfinite(bias).all()):
         return Declined("a factor is not finite")
     new = Builder(graph, linear)

@@ -17,10 +17,9 @@ from flowrt.graph import Graph, Node
 from flowrt.passes.driver import rewrite
 from flowrt.passes.matching import is_op, producer, sole_consumer
 from flowrt.passes.proposal import Builder, Proposal, Propose, Replace, bypass, indexed_rule
-from flowrt_kernels.dtypes import FLOAT32, DType, to_code
+from flowrt_kernels.dtypes import FLOAT16, FLOAT32, DType, to_code
 from flowrt_kernels.ops.common.precision import is_float
 
-_FLOAT16 = np.dtype(np.float16)
 _LARGEST = float(np.finfo(np.float16).max)
 
 # Their meaning depends on the type itself.
@@ -65,12 +64,12 @@ def _widen(graph: Graph, of_outputs: _Reach) -> Propose:
         if node.writes[0] in owners:
             owners.remove(node.writes[0])
             return _widen_bodies(graph, node, observed)
-        halves = [value for value in node.inputs if graph.spec(value).dtype == _FLOAT16]
+        halves = [value for value in node.inputs if graph.spec(value).dtype == FLOAT16]
         wide = {value: source for value in halves if (source := unrounded(value))}
         if wide and is_op(node, "Cast", "CastLike") and node.inputs[0] in wide:
             x, wanted = node.inputs[0], graph.spec(node.outputs[0]).dtype
-            if wanted in (_FLOAT16, FLOAT32):
-                return bypass(node, x if wanted == _FLOAT16 else wide[x])
+            if wanted in (FLOAT16, FLOAT32):
+                return bypass(node, x if wanted == FLOAT16 else wide[x])
         # A table or a cache need not be converted whole for a node that only moves its elements.
         if not halves or not _may_widen(graph, node) or (node.operator.moves_data and not wide):
             return None
@@ -89,8 +88,8 @@ def _widen(graph: Graph, of_outputs: _Reach) -> Propose:
         results = list(new.add_many(node.operator, len(node.outputs), *inputs, **node.attributes))
         main = results[0]
         for index, value in enumerate(node.outputs):
-            if graph.spec(value).dtype == _FLOAT16 and index not in caches.values():
-                results[index] = _cast(new, results[index], _FLOAT16)
+            if graph.spec(value).dtype == FLOAT16 and index not in caches.values():
+                results[index] = _cast(new, results[index], FLOAT16)
                 if value not in observed:
                     rounded.add(value)
         return new.replace([node], *results, main=main)
@@ -113,7 +112,7 @@ def _widen_bodies(graph: Graph, node: Node, observed: dict[str, _Reach]) -> Prop
 
 def _has_float16(graph: Graph) -> bool:
     inner = (_has_float16(body) for node in graph for body in node.subgraphs.values())
-    return any(spec.dtype == _FLOAT16 for spec in graph.specs.values()) or any(inner)
+    return any(spec.dtype == FLOAT16 for spec in graph.specs.values()) or any(inner)
 
 
 def _observed(graph: Graph, of_outputs: _Reach) -> dict[str, _Reach]:

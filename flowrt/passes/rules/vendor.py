@@ -5,7 +5,7 @@ Back ends then need fast kernels only for those, and fuse them in their own way.
 
 from flowrt.graph import Graph, Node
 from flowrt.passes.matching import is_float32
-from flowrt.passes.proposal import Builder, Proposal, Replace, rule
+from flowrt.passes.proposal import Builder, Proposal, Replace, plus, rule
 from flowrt_kernels.dtypes import FLOAT32
 from flowrt_kernels.ops.common.epilogues import parameter_names
 
@@ -20,7 +20,7 @@ def standardize_gelu(graph: Graph, node: Node) -> Proposal:
     if not is_float32(graph, x) or not _runs_along_last_axis(graph, node.input(1), x):
         return None
     new = Builder(graph, node)
-    x = _plus(new, x, node.input(1))
+    x = plus(new, x, node.input(1))
     if name == "QuickGelu":
         return new.replace([node], new.add("Swish", x, alpha=node.attribute("alpha")))
     approximate = "tanh" if name == "FastGelu" else "none"
@@ -41,7 +41,7 @@ def standardize_skip_norm(graph: Graph, node: Node) -> Proposal:
     if not is_float32(graph, x) or not _runs_along_last_axis(graph, bias, x):
         return None
     new = Builder(graph, node)
-    total = _plus(new, _plus(new, x, bias), skip)
+    total = plus(new, plus(new, x, bias), skip)
     op = "RMSNormalization" if simplified else "LayerNormalization"
     y = new.add(op, total, gamma, beta, epsilon=node.attribute("epsilon"))
     return _outputs(new, node, {0: y, 3: total})
@@ -91,16 +91,12 @@ def standardize_conv(graph: Graph, node: Node) -> Proposal:
         return None
     new = Builder(graph, node)
     conv = new.add("Conv", *node.inputs[:3], **attributes)
-    y = _plus(new, conv, node.input(3))
+    y = plus(new, conv, node.input(3))
     if activation == "Clip":
         y = new.add("Clip", y, *(new.constant(bound, FLOAT32) for bound in numbers[:2]))
     elif activation:
         y = new.add(activation, y, **dict(zip(names, numbers, strict=False)))
     return new.replace([node], y, main=conv)
-
-
-def _plus(new: Builder, x: str, addend: str) -> str:
-    return new.add("Add", x, addend) if addend else x
 
 
 def _runs_along_last_axis(graph: Graph, bias: str, x: str) -> bool:
