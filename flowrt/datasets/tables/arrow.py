@@ -63,9 +63,12 @@ def common_type(kinds: Iterable[Any]) -> Any:
     """A type that holds the values of all these, or else JSON."""
     schemas = [pa.schema({"": kind}) for kind in dict.fromkeys(kinds)]
     try:
-        return pa.unify_schemas(schemas, promote_options="permissive").types[0]
+        kind = pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except pa.ArrowException:
         return JSON
+    # pandas gives categories an index of 8 bits, which those of all files together may outgrow.
+    is_categorical = pa.types.is_dictionary(kind)
+    return pa.dictionary(pa.int32(), kind.value_type, kind.ordered) if is_categorical else kind
 
 
 def as_type(column: Any, kind: Any) -> Any:
@@ -73,6 +76,10 @@ def as_type(column: Any, kind: Any) -> Any:
     if kind is None or column.type == kind:
         return column
     return from_values(column.to_pylist(), JSON) if kind == JSON else column.cast(kind)
+
+
+def integers_as_floats(column: Any) -> Any:
+    return column.cast(pa.float64(), safe=False) if pa.types.is_integer(column.type) else column
 
 
 def to_numpy(column: Any, dtype: DType | None) -> Array:

@@ -21,6 +21,7 @@ from flowrt.datasets.tables.text import NOT_UTF8, read_chunks, text_layout
 from flowrt.errors import InvalidArgument
 
 MOST_KEYS = 10_000
+MOST_DEPTH = 500
 
 
 @dataclass(frozen=True)
@@ -86,22 +87,35 @@ def _parse(
 
 def _looks_like_object(record: bytes) -> bool:
     """pyarrow's parser recurses without a limit, so it gets no line that may be nested deeply."""
-    shallow = record.count(b"[") + record.count(b"{") < 500
-    return shallow and record.startswith(b"{") and record.rstrip().endswith(b"}")
+    return not _may_be_deep(record) and record.startswith(b"{") and record.rstrip().endswith(b"}")
+
+
+def _may_be_deep(record: bytes) -> bool:
+    return len(record) > MOST_DEPTH and record.count(b"[") + record.count(b"{") > MOST_DEPTH
+
+
+def _is_deep(value: Any) -> bool:
+    level = [value]
+    for _ in range(MOST_DEPTH):
+        members = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [item for each in members for item in each if isinstance(item, dict | list)]
+    return bool(level)
 
 
 def _objects(records: Sequence[bytes]) -> tuple[list[dict[str, Any]], dict[int, str]]:
     """Each line's object, which is empty where the line has a fault."""
     objects, faults = [], {}
     for index, record in enumerate(records):
-        found = None
         try:
             found = json.loads(record.decode())
             if not isinstance(found, dict):
                 raise ValueError(f"it holds a {type(found).__name__}")
+            if _may_be_deep(record) and _is_deep(found):
+                raise ValueError(f"it is nested deeper than the limit of {MOST_DEPTH}")
         except (ValueError, RecursionError) as error:
+            found = {}
             reason = getattr(error, "msg", error)
             garbled = isinstance(error, UnicodeError) or b"\0" in record
             faults[index] = NOT_UTF8 if garbled else f"the line is not one JSON object: {reason}"
-        objects.append(found if isinstance(found, dict) else {})
+        objects.append(found)
     return objects, faults

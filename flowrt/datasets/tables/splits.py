@@ -38,9 +38,16 @@ class Piece:
     """The whole block's tensor for each input. Its pieces share these, to convert only once."""
 
     def runs(self, name: str, wanted: Input) -> list[Array | Fault]:
-        columns = self.block.columns
+        if isinstance(tensor := self.tensors.get(name), np.ndarray):
+            return [tensor[self.start : self.stop]]
+        columns = {column: self.block.columns[column] for column in wanted.columns}
+        dtype = wanted.spec.dtype
+        if self.block.lines and dtype is not None and dtype.kind == "f":
+            # In a text file 22 may be a float, so a null beside it is NaN.
+            as_floats = import_whole(f"{__package__}.arrow").integers_as_floats
+            columns = {column: as_floats(values) for column, values in columns.items()}
         if name not in self.tensors:
-            self.tensors[name] = to_tensor({c: columns[c] for c in wanted.columns}, wanted.spec)
+            self.tensors[name] = to_tensor(columns, wanted.spec)
         if not isinstance(tensor := self.tensors[name], Fault):
             return [tensor[self.start : self.stop]]
         own = {c: columns[c][self.start : self.stop] for c in wanted.columns}

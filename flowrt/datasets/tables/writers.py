@@ -113,7 +113,8 @@ def _as_cells(column: Any) -> Any:
         return column
     texts = [None if text == "null" else text for text in _json_values(column)]
     cells = [json.loads(text) if text and text.startswith('"') else text for text in texts]
-    return pa.array(cells, pa.large_string())
+    # JSON can hold half of a surrogate pair, and UTF-8 cannot.
+    return pa.array([c and c.encode(errors="backslashreplace") for c in cells], pa.large_string())
 
 
 def _json_lines(table: Any) -> str:
@@ -154,6 +155,10 @@ def _json(value: Any) -> str:
         return "null" if math.isnan(value) else "1e999" if value > 0 else "-1e999"
     if isinstance(value, float | Decimal):
         return str(value)
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_json(key)}: {_json(item)}' for key, item in value.items())}}}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_json, value))}]"
     return _ENCODER.encode(value)
 
 

@@ -52,6 +52,7 @@ CASES = [
     ("t.jsonl", '{"x": [1, "a"]}', ", column 'x': '[1, \"a\"]' is not"),
     ("t.jsonl", '{"x": "oops"}', ", column 'x': 'oops' is not a number"),
     pytest.param("t.jsonl", '{"x": %s}' % ("[" * 400 + "]" * 400), ", column 'x': ", id="nested"),
+    pytest.param("t.jsonl", '{"x": %s}' % ("[" * 900 + "]" * 900), ": the line is", id="too deep"),
     ("t.jsonl", "{}", ", column 'x': a value is missing"),
 ]
 

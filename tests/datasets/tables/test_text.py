@@ -115,6 +115,23 @@ def test_kept_json_stays_as_it_came():
     assert [*map(json.loads, lines)] == [row | {"y": 0.1} for row in rows]
 
 
+@pytest.mark.parametrize(
+    ("name", "text"), [("t.csv", "id,x\na,22\nb,\n"), ("t.jsonl", '{"x": 22}\n{"x": null}')]
+)
+def test_a_missing_float_is_nan(name, text):
+    Path(name).write_text(text)
+    np.testing.assert_array_equal(scored(name, spec("f4"))["y"], [22, np.nan])
+
+
+def test_kept_categories_may_differ_between_files():
+    ids = [str(number) for number in range(300)]
+    for part in range(3):
+        column = pa.array(ids[100 * part :][:100]).cast(pa.dictionary(pa.int8(), pa.string()))
+        pq.write_table(pa.table({"id": column, "x": [1.0] * 100}), f"{part}.parquet")
+    content = written("parquet", "*.parquet", spec("f4"), keep=["id"], rows=300, batch=300)
+    assert pq.read_table(io.BytesIO(content))["id"].to_pylist() == ids
+
+
 def test_kept_parquet_types():
     kept = {
         "price": [Decimal("1.50")],
