@@ -224,3 +224,13 @@ def test_a_bias_that_another_layer_takes_a_part_of():
     session = flowrt.InferenceSession(model)
     for feeds in (step(3), step(70)):
         assert_match(session.run(None, feeds), run(model, feeds, optimize=False))
+
+
+@pytest.mark.parametrize("spelling", ["spelled out", "standard"])
+def test_a_float32_model_that_stores_its_cache_in_float16(spelling):
+    nodes = SPELLINGS[spelling].replace("past_", "wide_")
+    nodes = f"""half_k = Cast<to=10>(past_k)  wide_k = Cast<to=1>(half_k)
+        half_v = Cast<to=10>(past_v)  wide_v = Cast<to=1>(half_v)
+        {nodes}  stored_k = Cast<to=10>(keys)  stored_v = Cast<to=10>(values)"""
+    model, feeds = decoder(nodes, outputs="y, stored_k, stored_v"), step(1)
+    assert_match(run(model, feeds)[:1], run(model, feeds, optimize=False)[:1], 1e-6)

@@ -200,6 +200,10 @@ def keep_cache_float16(graph: Graph, node: Node) -> Proposal:
     narrowed = {c.inputs[0]: c for c in casts if c and _is(graph, c.outputs[0], _FLOAT16)}
     if len(caches) != 2 or len(narrowed) != len(used):
         return None
+    # New tokens are rounded as they join a float16 past. If the model has Casts of its own, it
+    # attends to them unrounded.
+    if first == 4 and any(cast and set(cast.origins) - set(node.origins) for cast in widened):
+        return Declined("the model itself widens its cache")
     inputs = *node.inputs[:first], *caches, *node.inputs[first + 2 :]
     presents = [narrowed[x].outputs[0] if x in narrowed else "" for x in node.outputs[1:]]
     kept = replace(node, inputs=inputs, outputs=(node.outputs[0], *presents))
