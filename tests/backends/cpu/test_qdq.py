@@ -328,3 +328,9 @@ def test_random_graphs_give_the_codes_of_the_model_as_written(seed):
     model = model_of("\n".join(lines), outputs=f"{values[-1]}, {rng.choice(values[:-1])}")
     feeds = {"x": normal(2, 8, 8, 8)}
     assert_match(run(model, feeds), run(model, feeds, optimize=False), 0)
+
+
+@pytest.mark.parametrize("zero", ["u", "i"])
+def test_the_mean_of_an_empty_batch_is_zero(zero):
+    model = model_of("r = ReduceMean(a, first)\n y = QDQ(r, t, {z})", zero, first=[0])
+    assert_match(run(model, {"x": normal(0, 8, 8, 8)}), [np.zeros((1, 8, 8, 8), np.float32)], 0)

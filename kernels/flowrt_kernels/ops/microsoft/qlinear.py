@@ -176,8 +176,9 @@ def _averaged(average: Callable[[Array], Array], x: Array, parameters: _Paramete
 
 
 def _mean(whole: Array, axes: Ints, keepdims: bool = True) -> Array:
+    """The mean of no codes is zero, as ReduceMean's is."""
     sums = np.asarray(whole.sum(axes, np.float64, keepdims=keepdims), FLOAT32)
-    return np.asarray(sums / np.float32(math.prod(whole.shape[axis] for axis in axes)))
+    return np.asarray(sums / np.float32(math.prod(whole.shape[axis] for axis in axes) or 1))
 
 
 def _infer_mean(call: Call) -> Spec:

@@ -105,7 +105,7 @@ def _launch(tape: Tape, x: View, window: Window, kind: int, averaging: Averaging
 
 
 def mean(tape: Tape, x: View, axes: Collection[int], averaging: Averaging) -> View:
-    """The reduced `axes` are kept, with size 1."""
+    """The reduced `axes` are kept, with size 1. The mean of no codes is zero."""
     long = [axis for axis in x.order if x.shape[axis] != 1]
     reduced = [axis for axis in long if axis in axes]
     before = long[: long.index(reduced[0])] if reduced else long
@@ -237,7 +237,8 @@ def _mean(
                     totals[i] += part[i]
         for i in range(results):
             staged[i] = totals[i] - count * (averaging.zero + flip)
-        store_integers(y + first, _averaged(load(staged, results), count, averaging), results)
+        codes = _averaged(load(staged, results), max(count, 1), averaging)
+        store_integers(y + first, codes, results)
 
 
 @inline
