@@ -50,6 +50,7 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 INT64: DType = np.dtype(np.int64)
 BOOL: DType = np.dtype(np.bool_)
 STRING: DType = np.dtype(object)
+BYTE_TYPES: tuple[DType, ...] = np.dtype(np.uint8), np.dtype(np.int8)
 
 
 def from_code(code: int) -> DType:

@@ -9,6 +9,7 @@ import numpy as np
 
 from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
 from flowrt_kernels.dtypes import INT64
+from flowrt_kernels.ops.quantization.products import INT32
 from flowrt_kernels.simd.kernels.decoding.attention import cached_attention
 from flowrt_kernels.simd.kernels.decoding.cache import CACHE_TYPES, Cache, checked
 from flowrt_kernels.simd.kernels.decoding.extents import counted_extents, whole_extents
@@ -21,7 +22,6 @@ from flowrt_kernels.simd.runtime.growth import Recycler
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import View
 
-_INT32 = np.dtype(np.int32)
 _SWAP_HEADS_AND_TOKENS = (0, 2, 1, 3)
 _TOKENS = 2
 
@@ -81,7 +81,7 @@ def group_query_attention(site: Site) -> Lowered:
     site.require(bool(node.input(14)) == bool(node.input(15)), "it has only one of its two norms")
     site.require(not get("do_rotary") or all(site.inputs(7, 8)), "it has no angles to rotate by")
     site.require_float32(0, 1, 2, 7, 8, 10, 11, 14, 15)
-    site.require_type(_INT32, 5, 6)
+    site.require_type(INT32, 5, 6)
     site.require_type(INT64, 9)
     _require_cache(site, 3, 4)
     heads, key_heads, window = get("num_heads"), get("kv_num_heads"), get("local_window_size")

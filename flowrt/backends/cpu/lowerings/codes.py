@@ -8,15 +8,9 @@ import numpy as np
 
 from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lowering
 from flowrt.backends.cpu.lowerings.spatial import sliding_window
-from flowrt.backends.cpu.rewrites.qdq.groups import (
-    BYTE_TYPES,
-    QUANTIZE,
-    Scaling,
-    constant_scaling,
-    scaling_of,
-)
+from flowrt.backends.cpu.rewrites.qdq.groups import QUANTIZE, Scaling, constant_scaling, scaling_of
 from flowrt.passes.rules.quantized_weights import DEQUANTIZE
-from flowrt_kernels.dtypes import FLOAT32, DType
+from flowrt_kernels.dtypes import BYTE_TYPES, FLOAT32, DType
 from flowrt_kernels.ops.common.shape_rules import normalize_axis
 from flowrt_kernels.simd.kernels.movement.copy import reshape, with_dense_rows
 from flowrt_kernels.simd.kernels.quantized import pointwise, pool
@@ -78,12 +72,6 @@ def _spread(parameter: View, x: View, axis: int) -> View:
     return parameter.restrided(parameter.shape + (1,) * later, parameter.strides + (0,) * later)
 
 
-def _byte_type(site: Site, index: int) -> DType:
-    if (dtype := site.spec(index).dtype) is None or dtype not in BYTE_TYPES:
-        raise Refusal("its codes are not known to be int8 or uint8")
-    return dtype
-
-
 def _scaling(site: Site, index: int, dtype: DType) -> Scaling:
     """The scale at `index`, and the optional zero point after it."""
     site.require_type(dtype, index + 1)
@@ -96,7 +84,7 @@ def _scaling(site: Site, index: int, dtype: DType) -> Scaling:
 
 @lowering("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
 def arithmetic(site: Site) -> Lowered:
-    a, b = (_scaling(site, index + 1, _byte_type(site, index)) for index in (0, 3))
+    a, b = (_scaling(site, index + 1, site.code_type(index)) for index in (0, 3))
     scale, zero = _scaling(site, 6, a.zero.dtype)
     left, right = (
         pointwise.Decoding(np.iinfo(s.zero.dtype).min, s.zero.item(), s.scale.item())
@@ -115,13 +103,13 @@ def arithmetic(site: Site) -> Lowered:
 @lowering("flowrt.Lookup")
 def table(site: Site) -> Lowered:
     for index in (0, 1):
-        _byte_type(site, index)
+        site.code_type(index)
     return Lowered(pointwise.look_up, site.inputs(0, 1), kind=site.kind)
 
 
 @lowering("com.microsoft.QLinearSoftmax")
 def quantized_softmax(site: Site) -> Lowered:
-    dtype, axis = _byte_type(site, 0), site.node.attribute("axis")
+    dtype, axis = site.code_type(0), site.node.attribute("axis")
     given, (scale, zero) = _scaling(site, 1, dtype).scale, _scaling(site, 3, dtype)
     site.require(0 < given < np.inf, "its input's scale is not positive")
     planes, flattens = weight_planes(given), site.node.attribute("opset") < 13
@@ -136,7 +124,7 @@ def quantized_softmax(site: Site) -> Lowered:
 
 
 def _averaging(site: Site) -> pool.Averaging:
-    x, y = (_scaling(site, index, _byte_type(site, 0)) for index in (1, 3))
+    x, y = (_scaling(site, index, site.code_type(0)) for index in (1, 3))
     with np.errstate(all="ignore"):
         return pool.Averaging(x.zero.item(), (x.scale / y.scale).item(), encoding_of(y.zero))
 

@@ -26,12 +26,6 @@ from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import View
 
 
-def code_type(site: Site, index: int) -> DType:
-    dtype = site.spec(index).dtype
-    site.require(dtype in (np.int8, np.uint8), "its codes are not known to be int8 or uint8")
-    return np.dtype(dtype)
-
-
 def parameter(site: Site, index: int, dtype: DType, filters: int = 1) -> Array:
     """A constant scale or zero point: one number, or else one for each of the `filters`."""
     weight = site.constant(index, "scales and zero points")
@@ -41,9 +35,9 @@ def parameter(site: Site, index: int, dtype: DType, filters: int = 1) -> Array:
 
 
 def _filters(site: Site, index: int, zero_index: int) -> CodeFilters:
-    code_type(site, 0)
+    site.code_type(0)
     weight, window, groups = constant_filters(site, index)
-    dtype = code_type(site, index)
+    dtype = site.code_type(index)
     zero = np.zeros(1, dtype)
     if site.node.input(zero_index):
         zero = parameter(site, zero_index, dtype, weight.shape[0])
@@ -72,7 +66,7 @@ def scaled_convolution(site: Site) -> Lowered:
 @lowering("QLinearConv", FUSED_QLINEAR_CONV)
 def requantized_convolution(site: Site) -> Lowered:
     site.require_type(INT32, 8)
-    dtype, shape = code_type(site, 7), site.constant(3, "weights").shape
+    dtype, shape = site.code_type(7), site.constant(3, "weights").shape
     count, clip = shape[0] if shape else 1, site.node.attributes.get("clip") or ()
     y_scale, y_zero = parameter(site, 6, FLOAT32), parameter(site, 7, dtype)
     with np.errstate(all="ignore"):
@@ -80,7 +74,7 @@ def requantized_convolution(site: Site) -> Lowered:
     factors, encoding, addition = np.resize(factors, count), encoding_of(y_zero, *clip), None
     if site.node.input(9):
         scale, sum_scale = (parameter(site, at, FLOAT32).item() for at in (10, 12))
-        zero, sum_zero = parameter(site, 11, code_type(site, 9)), parameter(site, 13, dtype)
+        zero, sum_zero = parameter(site, 11, site.code_type(9)), parameter(site, 13, dtype)
         encoding, last = encoding_of(y_zero), encoding_of(sum_zero, *clip)
         addition = Addition(y_scale.item(), scale, zero.item(), sum_scale, last)
     filters = _filters(site, 3, 5)

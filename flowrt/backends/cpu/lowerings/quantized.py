@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from flowrt.backends.cpu.lowerings.formulas import fused_activation
-from flowrt.backends.cpu.lowerings.integer_conv import code_type, parameter
+from flowrt.backends.cpu.lowerings.integer_conv import parameter
 from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lowering
 from flowrt.backends.cpu.rewrites.quantized import INT8_LINEAR, integer_product_misfit, is_packable
 from flowrt_kernels.dtypes import FLOAT32, Array
@@ -119,7 +119,7 @@ def _rescaling(site: Site, factors: Array, y_scale: int) -> _Ending:
     """To codes, or to floats if the input `y_scale` is omitted. The zero point follows it."""
     if not site.node.input(y_scale):
         return lambda tape, bias: (bias, partial(floats_output, scale=tape.constant(factors)))
-    dtype = code_type(site, y_scale + 1)
+    dtype = site.code_type(y_scale + 1)
     encoding = encoding_of(parameter(site, y_scale + 1, dtype))
     with np.errstate(all="ignore"):
         steps = factors / parameter(site, y_scale, FLOAT32)

@@ -3,10 +3,9 @@
 import numpy as np
 
 from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
-from flowrt_kernels.dtypes import FLOAT32
+from flowrt_kernels.dtypes import BYTE_TYPES, FLOAT32
 from flowrt_kernels.ops.recurrent.layers import BACKWARDS
 from flowrt_kernels.simd.kernels.products import recurrent
-from flowrt_kernels.simd.kernels.products.integer_gemm import BYTE_TYPES
 from flowrt_kernels.simd.kernels.products.integer_lstm import integer_lstm, pack_integer_layer
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import View

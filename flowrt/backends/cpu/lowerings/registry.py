@@ -7,7 +7,7 @@ from typing import Any
 from flowrt.device.settings import Settings
 from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.weights import Form, WeightStore
-from flowrt_kernels.dtypes import FLOAT32, Array, DType
+from flowrt_kernels.dtypes import BYTE_TYPES, FLOAT32, Array, DType
 from flowrt_kernels.registry import OVERWRITE
 from flowrt_kernels.simd.compiler import integers
 from flowrt_kernels.simd.kernels.products.subnormals import without_subnormals
@@ -80,6 +80,12 @@ class Site:
     def flushed(self, weights: Array) -> Array:
         """A product's float32 weights, without subnormal ones unless `strict_math` is set."""
         return weights if self.settings.strict_math else without_subnormals(weights)
+
+    def code_type(self, index: int) -> DType:
+        """The type of an input that must be int8 or uint8."""
+        if (dtype := self.spec(index).dtype) is None or dtype not in BYTE_TYPES:
+            raise Refusal("its codes are not known to be int8 or uint8")
+        return dtype
 
     def inputs(self, *indices: int) -> list[str]:
         return [self.node.input(index) for index in indices]

@@ -7,9 +7,8 @@ from functools import partial
 from flowrt.backends.cpu.lowerings.concat_in_place import concat_slice_of
 from flowrt.backends.cpu.lowerings.formulas import expansion_activation, fused_activation
 from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lowering
-from flowrt.backends.cpu.rewrites.qdq.groups import BYTE_TYPES
 from flowrt.graph import Weight
-from flowrt_kernels.dtypes import Array
+from flowrt_kernels.dtypes import BYTE_TYPES, Array
 from flowrt_kernels.ops.spatial.convolution import spatial_part
 from flowrt_kernels.ops.spatial.resize import CROP, Method, passes, plan_axes
 from flowrt_kernels.ops.spatial.windows import Window

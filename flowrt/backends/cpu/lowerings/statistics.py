@@ -5,8 +5,7 @@ from functools import partial
 import numpy as np
 
 from flowrt.backends.cpu.lowerings.registry import Lowered, Site, lowering
-from flowrt.backends.cpu.rewrites.qdq.groups import BYTE_TYPES
-from flowrt_kernels.dtypes import FLOAT32, Array
+from flowrt_kernels.dtypes import BYTE_TYPES, FLOAT32, Array
 from flowrt_kernels.ops.internal.fused import Term
 from flowrt_kernels.simd.kernels.movement.copy import reshape
 from flowrt_kernels.simd.kernels.pointwise import elementwise

@@ -138,10 +138,8 @@ def table_weights(graph: Graph, node: Node) -> BlockWeights:
     """As `product_weights`, for a GatherBlockQuantized, whose rows are a product's columns."""
     size, bits = node.attribute("block_size"), node.attribute("bits")
     table, scales, zeros = _constants(graph, node, 0, 2, 3)
-    by_rows = node.attribute("gather_axis") in (0, -2) and node.attribute("quantize_axis") in (
-        1,
-        -1,
-    )
+    gathered, quantized = node.attribute("gather_axis"), node.attribute("quantize_axis")
+    by_rows = gathered in (0, -2) and quantized in (1, -1)
     _require(len(table.shape) == 2 and by_rows, "it does not take whole rows of a matrix")
     _require(table.dtype in (UINT8, _INT4, _UINT4), f"its table is {table.dtype}")
     _require(not zeros or zeros.dtype == table.dtype, "its zero points are of another type")

@@ -19,11 +19,10 @@ from flowrt.passes.rules.attention_ops import (
     self_attention_operands,
 )
 from flowrt.passes.rules.cleanup import merge_duplicates
-from flowrt_kernels.dtypes import BOOL, FLOAT32, INT64
+from flowrt_kernels.dtypes import BOOL, FLOAT16, FLOAT32, INT64
 from flowrt_kernels.ops.internal.cached_attention import GUARD_ALL, UNGUARDED
 
 CACHED = "flowrt.CachedAttention"
-_FLOAT16 = np.dtype(np.float16)
 
 
 @rule("Attention")
@@ -98,10 +97,8 @@ def cache_self_attention(graph: Graph, node: Node) -> Proposal:
         for x, half in zip(heads[1:], halves, strict=True)
     )
     batch, length = (new.add("Shape", k.value, start=axis, end=axis + 1) for axis in (0, 2))
-    rest, right = (
-        (bias, "", "", new.add("Expand", length, batch)),
-        0 if get("unidirectional") else -1,
-    )
+    rest = bias, "", "", new.add("Expand", length, batch)
+    right = 0 if get("unidirectional") else -1
     y, *_ = _attend(new, Operands(heads.q, k, v), rest, get("scale") or None, right=right)
     results = joined_heads(new, y, heads), present
     return new.replace([node], *results[: len(node.outputs)], main=y)
@@ -192,17 +189,18 @@ def _repetition(graph: Graph, value: str) -> list[Node]:
 @rule(CACHED)
 def keep_cache_float16(graph: Graph, node: Node) -> Proposal:
     """Take away the Casts that `widen_float16` has put round a cache."""
-    first = 4 if node.input(4) else 1
+    has_past = bool(node.input(4))
+    first = 4 if has_past else 1  # Without a past, the keys and values are the whole cache.
     widened = [producer(graph, value, "Cast") for value in node.inputs[first : first + 2]]
-    caches = [cast.inputs[0] for cast in widened if cast and _is(graph, cast.inputs[0], _FLOAT16)]
+    caches = [cast.inputs[0] for cast in widened if cast and _is(graph, cast.inputs[0], FLOAT16)]
     used = [value for value in node.outputs[1:] if graph.is_used(value)]
     casts = [sole_consumer(graph, value, "Cast") for value in used]
-    narrowed = {c.inputs[0]: c for c in casts if c and _is(graph, c.outputs[0], _FLOAT16)}
+    narrowed = {c.inputs[0]: c for c in casts if c and _is(graph, c.outputs[0], FLOAT16)}
     if len(caches) != 2 or len(narrowed) != len(used):
         return None
     # New tokens are rounded as they join a float16 past. If the model has Casts of its own, it
     # attends to them unrounded.
-    if first == 4 and any(cast and set(cast.origins) - set(node.origins) for cast in widened):
+    if has_past and any(cast and set(cast.origins) - set(node.origins) for cast in widened):
         return Declined("the model itself widens its cache")
     inputs = *node.inputs[:first], *caches, *node.inputs[first + 2 :]
     presents = [narrowed[x].outputs[0] if x in narrowed else "" for x in node.outputs[1:]]

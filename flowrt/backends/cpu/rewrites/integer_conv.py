@@ -113,10 +113,9 @@ def pass_unsigned_codes(graph: Graph, conv: Node) -> Proposal:
         return None
     if not all(is_op(node, "QLinearConv", FUSED_QLINEAR_CONV) for node in readers):
         return None
-    build, zeros = (
-        Builder(graph, conv),
-        {conv: [at for at in (_Y_ZERO, _SUM_ZERO) if conv.input(at)]},
-    )
+    build = Builder(graph, conv)
+    # Which of each node's inputs are zero points of `y`. A reader's comes two after its codes.
+    zeros = {conv: [at for at in (_Y_ZERO, _SUM_ZERO) if conv.input(at)]}
     for node in readers:
         places = [at for at, value in enumerate(node.inputs) if value == y]
         if not set(places) <= {0, _CODES_RESIDUAL}:

@@ -4,8 +4,8 @@ from flowrt.graph import Graph, Node
 from flowrt.passes import Builder, Proposal, rule
 from flowrt.passes.matching import all_float32, is_op, producer
 from flowrt.passes.rules.epilogues import LINEAR, QUANTIZED_LINEAR, column_count
+from flowrt_kernels.dtypes import BYTE_TYPES
 from flowrt_kernels.ops.internal.int8_linear import MOST_DEPTH
-from flowrt_kernels.simd.kernels.products.integer_gemm import BYTE_TYPES
 
 INT8_LINEAR = "flowrt.Int8Linear"
 _QUANTIZE = "DynamicQuantizeLinear"

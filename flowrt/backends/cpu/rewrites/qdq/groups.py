@@ -10,11 +10,10 @@ from flowrt.passes import Builder
 from flowrt.passes.matching import all_float32, is_op, keyed_by_content, producer
 from flowrt.passes.rules.epilogues import sole_source
 from flowrt.passes.rules.quantized_weights import DEQUANTIZE
-from flowrt_kernels.dtypes import FLOAT32, Array, DType
+from flowrt_kernels.dtypes import BYTE_TYPES, FLOAT32, Array, DType
 from flowrt_kernels.ops.quantization.quantize import UINT8, dequantize_linear, encode
 
 QUANTIZE = "QuantizeLinear", "com.microsoft.QuantizeLinear"
-BYTE_TYPES = np.dtype(np.uint8), np.dtype(np.int8)
 
 
 class Scaling(NamedTuple):

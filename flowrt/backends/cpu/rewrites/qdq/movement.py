@@ -52,15 +52,12 @@ def dequantize_later(graph: Graph, node: Node) -> Proposal:
     x = codes_of(graph, node.inputs[0]) if node.inputs[0] not in graph.constants else None
     if x is None or not _only_moves(graph, node):
         return None
-    if (fill := _fill(graph, node)) is not None and x.scaling.decode(
-        x.scaling.encode(fill)
-    ) != fill:
+    fill = _fill(graph, node)
+    if fill is not None and x.scaling.decode(x.scaling.encode(fill)) != fill:
         return None
     build = Builder(graph, node)
-    moved, parameters = (
-        _move(graph, build, node, x.value(build), x.scaling),
-        x.scaling.inputs(build),
-    )
+    moved = _move(graph, build, node, x.value(build), x.scaling)
+    parameters = x.scaling.inputs(build)
     results = [build.add("DequantizeLinear", value, *parameters) for value in moved]
     return build.replace(with_sources(graph, [node]), *results, main=moved[0])
 

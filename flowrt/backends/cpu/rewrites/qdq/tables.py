@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from flowrt.backends.cpu.rewrites.qdq.groups import BYTE_TYPES, QUANTIZE, with_sources
+from flowrt.backends.cpu.rewrites.qdq.groups import QUANTIZE, with_sources
 from flowrt.errors import FlowrtError
 from flowrt.graph import Graph, Node
 from flowrt.graph.evaluate import bind_node
 from flowrt.passes import Builder, Proposal, rule
 from flowrt.passes.matching import is_op, keyed_by_content
-from flowrt_kernels.dtypes import Array, DType
+from flowrt_kernels.dtypes import BYTE_TYPES, Array, DType
 from flowrt_kernels.ops.internal.tables import every_code
 
 LOOKUP = "flowrt.Lookup"

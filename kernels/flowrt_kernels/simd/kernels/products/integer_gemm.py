@@ -4,9 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
-from flowrt_kernels.dtypes import DType
+from flowrt_kernels.dtypes import BYTE_TYPES
 from flowrt_kernels.ops.quantization.products import INT32
 from flowrt_kernels.ops.quantization.quantize import UINT8
 from flowrt_kernels.simd.compiler.integers import load_bytes, store_bytes
@@ -37,8 +35,6 @@ from flowrt_kernels.simd.kernels.quantized.tile import (
 )
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import Shape, View, broadcast_shapes
-
-BYTE_TYPES: tuple[DType, ...] = (np.dtype(np.int8), UINT8)
 
 MakeOutput = Callable[[Tape, Shape], OutputViews]
 

@@ -90,10 +90,8 @@ def _launch(tape: Tape, x: View, window: Window, kind: int, averaging: Averaging
     x, grid = channels_last(tape, x), window.place(x.shape[2:])
     y = tape.empty(x.shape[:2] + grid.output, x.dtype, CHANNELS_LAST[x.ndim])
     (rows, columns), channels = axes_of(x, window, grid), x.shape[1]
-    width, cells = (
-        -(-_BLOCK_BYTES // max(channels, 1)),
-        math.prod(map(min, window.kernel, x.shape[2:])),
-    )
+    width = -(-_BLOCK_BYTES // max(channels, 1))
+    cells = math.prod(map(min, window.kernel, x.shape[2:]))
     tape.call(
         _pool,
         x.shape[0] * rows.windows * -(-columns.windows // width),
