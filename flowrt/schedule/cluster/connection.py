@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 import operator
 import pickle
+import time
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -69,6 +70,17 @@ class Connection:
         if self.lost:
             raise Fail(f"the connection to the Dask scheduler at {self.address} is closed or lost")
 
+    def deadline(self, seconds: float, check: Check = lambda: None) -> Check:
+        """The same check, which also fails once this time has passed."""
+        end = time.monotonic() + seconds
+
+        def check_in_time() -> None:
+            check()
+            if time.monotonic() > end:
+                raise Fail(f"the cluster at {self.address} gave no answer in {seconds} s")
+
+        return check_in_time
+
     def submit(
         self, name: str, call: bytes, needs: Sequence[Any] = (), workers: Any = None, **options: Any
     ) -> list[Future[Any]]:
@@ -84,7 +96,9 @@ class Connection:
             return self.client.submit(function, *arguments, key=key, **options)
 
         starts = range(0, len(call), PART_BYTES) if len(call) > PART_BYTES else ()
-        parts = [submit("send", bytes, call[start : start + PART_BYTES]) for start in starts]
+        parts: list[Any] = [
+            submit("send", bytes, call[start : start + PART_BYTES]) for start in starts
+        ]
         # The scheduler unpickles every task. Left as bytes, this one does not need flowrt there.
         checked = Task(None, pickle.loads, _CHECKED_CALL)
         return [*parts, submit(name, operator.call, checked, parts or [call], *needs)]

@@ -9,31 +9,25 @@ from __future__ import annotations
 import asyncio
 import gc
 import math
-import pickle
-import tempfile
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import psutil
 from distributed import Reschedule, get_worker
 
 from flowrt.device.backend import RunContext
 from flowrt.errors import Fail
-from flowrt.graph import Weight
 from flowrt.graph.weights import WeightStore
 from flowrt.schedule import serialization
 from flowrt.schedule.cluster.connection import POLL_SECONDS
 from flowrt.schedule.cluster.workers import too_large
 from flowrt.schedule.threads import task_cancelled
+from flowrt.schedule.weight_streams import Piece, WeightFile
 from flowrt_kernels.caches import BoundedCache
-from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.simd.runtime.memory import release_arenas
 
 _VALUES_KEPT = 64
@@ -57,47 +51,8 @@ class Reference(NamedTuple):
         return WorkerCache.of(self).load(self, lambda make, _: make())
 
 
-class Piece(NamedTuple):
-    key: str
-    total: int
-    offset: int
-    content: bytes
-
-
 class Misplaced(Exception):
     """The stage's workers are gone, so the client must choose others."""
-
-
-class _WeightFile:
-    """Unpacked weights lie in a nameless file, so that memory holds only their packed form."""
-
-    def __init__(self, folder: str) -> None:
-        self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._lock = threading.Lock()
-        self._starts: dict[str, int] = {}
-        self._end = 0
-        self.complete: dict[str, int] = {}
-        """The size of each key that has arrived in full."""
-
-    def write(self, piece: Piece) -> None:
-        with self._lock:
-            if piece.key not in self._starts:
-                self._starts[piece.key], self._end = self._end, self._end + piece.total
-            self._file.seek(self._starts[piece.key] + piece.offset)
-            self._file.write(piece.content)
-            if piece.offset + len(piece.content) == piece.total:
-                self.complete[piece.key] = piece.total
-
-    def read(self, key: str, dtype: DType, shape: tuple[int, ...]) -> Array:
-        array = np.empty(shape, dtype)
-        with self._lock:
-            self._file.seek(self._starts[key])
-            self._file.readinto(array.reshape(-1).view(np.uint8).data)
-        return array
-
-    def weight(self, identity: tuple[str, DType, tuple[int, ...]]) -> Weight:
-        return Weight(*identity, partial(self.read, *identity))
 
 
 class _Device:
@@ -114,7 +69,7 @@ class WorkerCache:
 
     def __init__(self, worker: Any, client: str) -> None:
         self.worker, self._client = worker, client
-        self.file = _WeightFile(worker.local_directory)
+        self.file = WeightFile(worker.local_directory)
         self.devices: dict[str, _Device] = {}
         self.errors: dict[str, Exception] = {}
         self.arrived = threading.Event()
@@ -157,8 +112,7 @@ class WorkerCache:
             if (found := held.values.get(reference.key)) is not None:
                 return found
             self._download(key := reference.key, [key])
-            header = self.file.read(key, np.dtype(np.uint8), (self.file.complete[key],))
-            payload, sizes = pickle.loads(header.data)
+            payload, sizes = self.file.header(key)
             added = sum(size for name, size in sizes.items() if name not in held.sizes)
             self._require_room(device, added, added)
             self._download(key, list(sizes))

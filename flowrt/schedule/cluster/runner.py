@@ -4,57 +4,45 @@ from __future__ import annotations
 
 import math
 import os
-import pickle
 import threading
-import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from distributed import Client
 
-from flowrt.device.backend import RunContext
 from flowrt.errors import Fail, FlowrtError
 from flowrt.partition.assign import HOST
 from flowrt.partition.batching.proof import SeparateRows
-from flowrt.schedule import serialization
+from flowrt.schedule import serialization, sharding
 from flowrt.schedule.cluster.clocks import Clocks
 from flowrt.schedule.cluster.connection import Address, Connection
 from flowrt.schedule.cluster.dispatch import Dispatcher, Job, Step
 from flowrt.schedule.cluster.downloads import Reference
-from flowrt.schedule.cluster.stages import Stage, StageCall, stages_of, weight_bytes
-from flowrt.schedule.cluster.uploads import Upload, Uploads
+from flowrt.schedule.cluster.tasks import StageCall, run_item
+from flowrt.schedule.cluster.uploads import Uploads
 from flowrt.schedule.cluster.workers import Workers
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.local.runner import LocalRunner
 from flowrt.schedule.overlap import MAX_WIDTH, overlapped
 from flowrt.schedule.serialization import PortableModel
-from flowrt.schedule.sharding import (
-    Shapes,
-    Sharding,
-    choose_sharding,
-    count_elements,
-    join_results,
-    milliseconds,
-    shapes_of,
-    split_feeds,
-)
+from flowrt.schedule.sharding import Shapes, Sharding, shapes_of
+from flowrt.schedule.stages import Stage, stages_of, weight_bytes
 from flowrt.schedule.tasks import Run, Values
-from flowrt.schedule.threads import current_worker, default_thread_count, task_cancelled
+from flowrt.schedule.threads import current_worker
 from flowrt_kernels.locks import ForkSafeLock
 from flowrt_kernels.specs import Value
 
 # About what the client and the scheduler spend on one more shard.
 _SHARD_SECONDS = 2e-3
-_CLOSE_SECONDS = 5
 # Assumed before there are workers to ask. It is small, so large models get stages of even size.
 _UNKNOWN_ROOM = 256_000_000
 
 
-_Stages = tuple[dict[Stage, Upload], dict[str, int]]
+_Stages = tuple[dict[Stage, Reference], dict[str, int]]
 
 
 class _Cluster:
@@ -67,14 +55,14 @@ class _Cluster:
         self.dispatcher = Dispatcher(self.connection, self.workers, wait)
         self.clocks = Clocks(self.workers)
         self._stages = weakref.WeakKeyDictionary[Executable, _Stages]()
-        self._models: dict[str, Upload] = {}
+        self._models: dict[str, Reference] = {}
         self._offering = threading.RLock()
 
     def model(self, model: PortableModel) -> Reference:
         with self._offering:
             if model.token not in self._models:
-                self._models[model.token] = self.uploads.offer(model.constructor())
-            return self._models[model.token].reference
+                self._models[model.token] = self.uploads.offer(model.constructor(), self)
+            return self._models[model.token]
 
     def run(
         self, executable: Executable, pieces: Sequence[Values], threads: int, run: Run
@@ -82,24 +70,24 @@ class _Cluster:
         """The outputs for each piece. The pieces travel together, in one task for each stage."""
         with self._offering:
             if executable not in self._stages:
-                found = stages_of(executable.plan)
-                offered = {s: self.uploads.offer((s, executable.backends)) for s in found}
+                found, offer = stages_of(executable.plan), self.uploads.offer
+                offered = {s: offer((s, executable.backends), executable) for s in found}
                 self._stages[executable] = offered, weight_bytes(found)
             stages, sizes = self._stages[executable]
         steps: list[Step] = []
         writers: dict[str, int] = {}
-        for stage, upload in stages.items():
+        for stage, reference in stages.items():
             feeds = [{n: piece[n] for n in stage.inputs if n not in writers} for piece in pieces]
             traced = run.timeline is not None
-            call = StageCall(upload.reference, stage.device, {}, feeds, threads, run.shard, traced)
+            call = StageCall(reference, stage.device, {}, feeds, threads, run.shard, traced)
             needs = list(dict.fromkeys(writers[name] for name in stage.inputs if name in writers))
             wanted = not {*stage.outputs}.isdisjoint(executable.plan.graph.outputs)
             writers.update(dict.fromkeys(stage.outputs, len(steps)))
-            steps.append(Step(stage.name, stage.device, partial(_pickled, call), needs, wanted))
-        kind = executable.token, len(pieces), count_elements(shapes_of(pieces[0])).bit_length()
-        check, results = run.context.check_stopped, []
-        if steps:
-            [(_, results)] = self.dispatcher.results([Job(steps, sizes, kind)], check)
+            steps.append(Step(stage.name, stage.device, call.pickled, needs, wanted))
+        scale = sharding.count_elements(shapes_of(pieces[0])).bit_length()
+        job = Job(steps, sizes, (executable.token, len(pieces), scale))
+        check = run.context.check_stopped
+        results = dict(self.dispatcher.results([job], check))[job] if steps else []
         if run.timeline is not None:
             by_stage = {name: found for result in results for name, found in result.events.items()}
             events = [self.clocks.shifted(e, check) for found in by_stage.values() for e in found]
@@ -110,14 +98,8 @@ class _Cluster:
         ]
 
     def close(self) -> None:
-        deadline = time.monotonic() + _CLOSE_SECONDS
-
-        def check() -> None:
-            if time.monotonic() > deadline:
-                raise TimeoutError
-
         try:
-            self.uploads.close(check)
+            self.uploads.close()
         finally:
             self.connection.client.close()
 
@@ -132,8 +114,8 @@ class ClusterRunner:
         self._lock = ForkSafeLock()
         self._process = os.getpid()
         self._cluster: _Cluster | None = None
-        self._runs = 0
-        self._closed = False
+        self._finalizer: weakref.finalize[..., ClusterRunner]
+        self._runs, self._closed = 0, False
 
     def __reduce__(self) -> tuple[object, ...]:
         return ClusterRunner, (self.address, self._threads, self._shards, self._wait)
@@ -164,9 +146,10 @@ class ClusterRunner:
             count = self._sharding(executable, shapes_of(feeds), workers).count
             if count == 1 or not isinstance(rows := executable.rows, SeparateRows):
                 return run_shard(feeds, 0, run)
-            shards = enumerate(split_feeds(rows, feeds, count))
+            shards = enumerate(sharding.split_feeds(rows, feeds, count))
             jobs = [partial(run_shard, shard, index) for index, shard in shards]
-            return join_results(rows.outputs, list(overlapped(jobs, run, lambda: MAX_WIDTH)))
+            parts = list(overlapped(jobs, run, lambda: MAX_WIDTH))
+            return sharding.join_results(rows.outputs, parts)
 
     def run_each(
         self, executable: Executable, pieces: Sequence[Values], run: Run
@@ -186,24 +169,21 @@ class ClusterRunner:
         self, model: PortableModel, function: Callable[..., Any], items: Iterable[Any], run: Run
     ) -> Generator[tuple[Any, Any], None, None]:
         engine = model.open()
+        if current_worker():
+            yield from self._local.map_tasks(model, function, items, run)
+            return
         if not self.runs_tasks_remotely(engine.usual):
-
-            def call(item: Any, run: Run) -> tuple[Any, Any]:
-                return item, function(engine, self, run, item)
-
-            if current_worker():
-                yield from (call(item, run) for item in items)
-            else:
-                yield from overlapped((partial(call, item) for item in items), run, self.width)
+            calls = (partial(lambda i, r: (i, function(engine, self, r, i)), i) for i in items)
+            yield from overlapped(calls, run, self.width)
             return
         with self._connected() as cluster:
-            upload = cluster.uploads.offer(partial(partial, function))
-            task = partial(_run_item, cluster.model(model), upload.reference, self._threads)
+            task = partial(run_item, cluster.model(model), self._threads)
+            offered = cluster.uploads.offer(partial(partial, function), task)
             sizes = {HOST: sum(weight_bytes(stages_of(engine.usual.plan)).values())}
 
             def job(item: Any) -> Job:
-                call = serialization.dumps(partial(task, item))
-                return Job([Step("rows", HOST, lambda _: call)], sizes, upload.reference, item)
+                call = serialization.dumps(partial(task, offered, item))
+                return Job([Step("rows", HOST, lambda _: call)], sizes, offered, item)
 
             finished = cluster.dispatcher.results(map(job, items), run.context.check_stopped)
             with closing(finished):
@@ -225,10 +205,10 @@ class ClusterRunner:
 
     def offer(self, model: PortableModel) -> Callable[[], Any] | None:
         try:
-            current = Address.of(Client.current())
+            current = None if current_worker() else Address.of(Client.current())
         except (ValueError, FlowrtError):
-            return None
-        if current_worker():
+            current = None
+        if current is None:
             return None
         with self._connected() as cluster:
             same = current == Address.of(cluster.connection.client)
@@ -278,32 +258,14 @@ class ClusterRunner:
                 return Sharding(1, executable.obstacle)
             if workers < 2:
                 return Sharding(1, f"the cluster has {'one worker' if workers else 'no workers'}")
-            seconds = executable.nominal_costs.whole.at(count_elements(shapes)).total
+            seconds = executable.nominal_costs.whole.at(sharding.count_elements(shapes)).total
             # More shards shorten the work and lengthen the sending. This makes the sum least.
             count = max(1, min(length, workers, round(math.sqrt(seconds / _SHARD_SECONDS))))
             verdict = f"goes to {count} workers" if count > 1 else "is too little to spread"
-            work = f"an estimated {milliseconds(seconds)} of work"
+            work = f"an estimated {sharding.milliseconds(seconds)} of work"
             return Sharding(count, f"the rows are separate, and {work} {verdict}")
 
-        return choose_sharding(executable.rows, shapes, self._shards, advise)
-
-
-class _ItemResult(NamedTuple):
-    value: Any
-    seconds: float
-
-
-def _run_item(model: Reference, function: Reference, threads: int, item: Any) -> _ItemResult:
-    engine, call = model.load(), function.load()
-    threads = min(threads, default_thread_count())
-    run = Run(RunContext(threads or default_thread_count(), stopped=task_cancelled()))
-    start = time.perf_counter()
-    value = call(engine, LocalRunner("threads", threads, 0), run, item)
-    return _ItemResult(value, time.perf_counter() - start)
-
-
-def _pickled(call: StageCall, holders: Mapping[str, Sequence[str]]) -> bytes:
-    return pickle.dumps(replace(call, holders=holders), pickle.HIGHEST_PROTOCOL)
+        return sharding.choose_sharding(executable.rows, shapes, self._shards, advise)
 
 
 def _abandon(cluster: _Cluster, process: int) -> None:

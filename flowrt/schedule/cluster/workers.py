@@ -107,7 +107,7 @@ class Workers:
                 raise _Silent
 
         call, answers = serialization.dumps(question), {}
-        if not self._known.keys() >= {*addresses}:
+        if not self._known.keys() >= {*addresses}:  # A worker may have joined just now.
             self.refresh_at = 0
         for address, asked in {at: self._connection.start_on(at, call) for at in addresses}.items():
             with suppress(_Silent):
@@ -115,16 +115,10 @@ class Workers:
         return answers
 
     def _refresh(self, check: Check) -> None:
-        connection, deadline = self._connection, time.monotonic() + _ANSWER_SECONDS
-
-        def check_in_time() -> None:
-            check()
-            if time.monotonic() > deadline:
-                raise Fail(f"the scheduler at {connection.address} has stopped answering")
-
+        connection, check = self._connection, self._connection.deadline(_ANSWER_SECONDS, check)
         scheduler: Any = connection.client.scheduler
         calls = lambda: scheduler.identity(n_workers=-1), connection.client.processing
-        identity, tasks = [connection.wait(connection.start(c), check_in_time) for c in calls]
+        identity, tasks = [connection.wait(connection.start(call), check) for call in calls]
         found, now, known = identity["workers"], time.monotonic(), {}
         latest = max((info["last_seen"] for info in found.values()), default=0)
         for address, info in found.items():
@@ -153,31 +147,27 @@ def assign_devices(workers: Sequence[WorkerInfo], sizes: Mapping[str, int]) -> N
     """Give every worker a device, and if possible every device a worker. Few assignments change."""
     holders = {device: [w for w in workers if device in w.devices] for device in sizes}
 
-    def give(device: str, worker: WorkerInfo) -> None:
-        worker.devices.add(device)
-        holders[device].append(worker)
-
-    def take(device: str, worker: WorkerInfo) -> None:
-        worker.devices.remove(device)
-        holders[device].remove(worker)
-
     def supply(device: str) -> tuple[int, int]:
         return sum(w.threads for w in holders[device] if len(w.devices) == 1), len(holders[device])
 
     for worker in workers:
         if not worker.devices and (possible := [d for d in sizes if sizes[d] <= worker.room]):
-            give(min(possible, key=supply), worker)
+            worker.devices = {device := min(possible, key=supply)}
+            holders[device].append(worker)
     for device, size in sizes.items():
         for worker in [w for w in holders[device] if len(w.devices) > 1]:
             if len(holders[device]) > 1:
-                take(device, worker)
+                worker.devices.remove(device)
+                holders[device].remove(worker)
         if holders[device]:
             continue
         spare = [w for w in workers if size <= w.room and all(holders[d][1:] for d in w.devices)]
         roomy = [w for w in workers if size + sum(sizes[d] for d in w.devices) <= w.room]
         if spare:
-            for other in [*spare[-1].devices]:
-                take(other, spare[-1])
-            give(device, spare[-1])
-        elif roomy:
-            give(device, min(roomy, key=lambda worker: len(worker.devices)))
+            for other in spare[-1].devices:
+                holders[other].remove(spare[-1])
+            spare[-1].devices = set()
+        if spare or roomy:
+            worker = spare[-1] if spare else min(roomy, key=lambda w: len(w.devices))
+            worker.devices.add(device)
+            holders[device].append(worker)
