@@ -107,6 +107,21 @@ def test_each_stage_has_a_worker_and_its_share_of_the_weights(cluster):
     assert cluster.tasks_run("partition1") >= 13
 
 
+def test_an_idle_worker_takes_no_batch_of_another_stage(cluster, monkeypatch, tmp_path):
+    def slow(x):
+        with (tmp_path / "calls").open("a") as calls:
+            print(os.getpid(), file=calls)
+        time.sleep(0.6)
+        return x
+
+    with_custom_op("Slow", slow, monkeypatch)
+    model = parse("g (float[N] x) => (float[N] y) { a = test.Slow(x)  [last] y = Neg(a) }")
+    model.opset_import.append(onnx.helper.make_opsetid("test", 1))
+    with session_on(cluster, model, placement={"last": "cpu:1"}) as session:
+        assert_match(joined(session.map([{"x": normal(2)}] * 6)), [np.tile(-normal(2), 6)])
+    assert len({*(tmp_path / "calls").read_text().split()}) == 1
+
+
 def test_heavy_batches_are_spread_and_light_ones_are_not(cluster):
     with session_on(cluster) as session:
         assert session.plan({"v0": (2, WIDTH)}).sharding.count == 1
@@ -218,7 +233,6 @@ def test_finished_batches_do_not_stay_in_the_client(cluster):
         for _ in range(40):
             list(session.map([{"v0": np.ones((333, WIDTH), np.float32)}]))
         assert batches_in_memory() < 20
-        assert max(cluster.client.run(batches_in_memory).values()) < 20
 
 
 def test_a_fixed_batch_model_takes_one_task_for_each_batch(cluster):

@@ -127,6 +127,7 @@ class Dispatcher:
                 check()
                 if done in pending and _must_repeat(answer):
                     self._workers.refresh_at = 0
+                    done.futures[copy].clear()
                     self._submit(done, self.wait_for_workers(done.sizes, check), finished)
                 elif done in pending:
                     results = self._collect(done, copy, answer)
@@ -194,7 +195,7 @@ class Dispatcher:
         workers, now = self._workers.all().values(), time.monotonic()
         places = {key: worker for worker in workers for key in worker.tasks}
         any_silent = not all(worker.responsive for worker in workers)
-        for job in [job for job in jobs if len(job.futures) < _MOST_COPIES]:
+        for job in [job for job in jobs if sum(map(bool, job.futures)) < _MOST_COPIES]:
             # A job that is slow twice is itself the cause.
             usual = self._seconds.get(job.kind) if len(job.futures) == 1 else None
             since = now - max(_SLOW_SECONDS, _SLOW_FACTOR * statistics.median(usual or [math.inf]))

@@ -32,6 +32,7 @@ from flowrt_kernels.simd.runtime.memory import release_arenas
 
 _VALUES_KEPT = 64
 _REPEAT_SECONDS = 10
+_MOST_DECLINES = 8  # of one task within 5 s
 # How long an idle cache stays if the scheduler keeps no events, and so cannot tell of its client.
 _UNWATCHED_SECONDS = 600
 
@@ -92,10 +93,9 @@ class WorkerCache:
     def claim(self, device: str, holders: Mapping[str, Collection[str]]) -> None:
         """Decline a task that Dask has moved to another stage's worker, and drop old stages."""
         if holders and self.worker.address not in holders[device]:
-            if (task := self.worker.get_current_task()) in self._declined:
-                raise Misplaced
-            self._declined.append(task)
-            raise Reschedule
+            # Stealing brings a task back once a second, but the loss of its workers at once.
+            self._declined.append(task := (self.worker.get_current_task(), time.monotonic() // 5))
+            raise Misplaced if self._declined.count(task) > _MOST_DECLINES else Reschedule
         others = [name for name in holders if self.worker.address not in holders[name]]
         if [name for name in others if self.devices.pop(name, None)]:
             gc.collect()
