@@ -52,7 +52,7 @@ class Batching:
         if free and isinstance(rows := engine.usual.rows, SeparateRows):
             self._tied, self.input_axes = list(rows.inputs), dict(rows.inputs)
         proven = self._proven_axes()
-        self._padding_is_safe = proven is not None
+        self.rows_are_separate = proven is not None
         self.output_axes = proven or [0] * len(self.names)
 
     def _proven_axes(self) -> list[int] | None:
@@ -92,7 +92,7 @@ class Batching:
         starts = range(0, max(length, 1), self.fixed)
         pieces = [self._piece(feeds, start, "edge") for start in starts]
         spare = len(pieces) * self.fixed - length
-        doubtful = spare and length and not self._padding_is_safe
+        doubtful = spare and length and not self.rows_are_separate
         if doubtful:
             pieces.append(self._piece(feeds, starts[-1], "constant"))
         results = self._engine.run_each(self._asked, pieces, run, runner)

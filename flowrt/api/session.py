@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from time import perf_counter_ns
@@ -41,6 +42,7 @@ from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import Run
 from flowrt.schedule.threads import default_thread_count, review_budget
 from flowrt.schedule.timeline import Timeline
+from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.specs import Spec, Value
 
 if TYPE_CHECKING:
@@ -257,6 +259,46 @@ class InferenceSession:
         from flowrt.api.blocks import map_blocks
 
         return map_blocks(self._handle(), feeds, self._checked_names(output_names))
+
+    def map_dataset(
+        self,
+        source: Any,
+        output: str | os.PathLike[str] | None = None,
+        *,
+        keep: Sequence[str] = (),
+        on_error: str = "raise",
+        parts: bool | str = False,
+        output_names: Sequence[str] | None = None,
+        batch_size: int | None = None,
+        part_rows: int | None = None,
+        separator: str | None = None,
+        encoding: str = "utf-8",
+        overwrite: bool = False,
+        on_progress: Callable[[int, int], object] | None = None,
+    ) -> Any:
+        """Run the model over a data set, as `flowrt map` does. The same call resumes after a crash.
+
+        `source` is a path, a URL or a DataFrame, or a mapping with one for each input. With an
+        `output`, the result has `rows`, `resumed_rows`, `bad_rows` and `written`. Without one, it
+        is a DataFrame.
+        """
+        import_whole("flowrt.api.datasets")
+        from flowrt.api.datasets import SessionExecutor, map_dataset
+        from flowrt.datasets.job import JobOptions
+        from flowrt.datasets.tables.text import TextOptions
+
+        options = JobOptions(
+            list(dict.fromkeys([keep] if isinstance(keep, str) else keep)),
+            on_error,
+            TextOptions(separator, encoding),
+            None if batch_size is None else whole_number("batch_size", batch_size, least=1),
+            parts or part_rows is not None,
+            None if part_rows is None else whole_number("part_rows", part_rows, least=1),
+            overwrite,
+        )
+        names = list(dict.fromkeys(self._checked_names(output_names)))
+        executor = SessionExecutor(self._require_open, self._runner, self._plain_run, names)
+        return map_dataset(executor, self._handle(), source, output, options, on_progress)
 
     def _checked_names(self, output_names: Sequence[str] | None) -> list[str]:
         names = [] if output_names is None else name_list(output_names)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from time import monotonic
 from typing import Annotated
@@ -11,6 +12,7 @@ from typer import Option
 from flowrt.cli import flags
 from flowrt.cli.inputs import free_sizes
 from flowrt.cli.output import notice, print_json, say
+from flowrt.display.names import counted
 from flowrt.errors import Fail, InvalidArgument
 
 # Where there is no terminal to draw a bar on, such as in a log.
@@ -25,15 +27,17 @@ def map(
         Option(
             "--input",
             "-i",
-            metavar="NAME=SOURCE",
-            help="An .npy file, a Zarr array or group, or Parquet, as FILE or FILE:COLUMN.",
+            metavar="[NAME=]SOURCE",
+            help="A path, glob or URL of Parquet, CSV, JSON Lines, .npy or Zarr, with any :COLUMN.",
         ),
     ],
     output: Annotated[
-        Path,
-        Option("--output", "-o", help="A folder, or a path ending in .npy, .zarr or .parquet."),
+        str,
+        Option("--output", "-o", help="A folder, or a .npy, .zarr, .parquet, .csv or .jsonl."),
     ],
-    batch_size: Annotated[int | None, Option(min=1, help="Rows a batch. 32 by default.")] = None,
+    batch_size: Annotated[
+        int | None, Option(min=1, help="Rows a batch. By default 32, or more for a light model.")
+    ] = None,
     only: Annotated[
         list[str] | None, Option(metavar="NAME", help="Keep this output, and not all of them.")
     ] = None,
@@ -42,29 +46,60 @@ def map(
     ] = False,
     dims: flags.Dims = None,
     *,
+    keep: Annotated[
+        list[str] | None, Option(metavar="COLUMN", help="Copy this column to the results.")
+    ] = None,
+    on_error: Annotated[
+        str, Option(metavar="raise|skip", help="With skip, a bad row gets its reason as `error`.")
+    ] = "raise",
+    parts: Annotated[
+        bool, Option("--parts", help="Make the output a folder of parts, which the workers write.")
+    ] = False,
+    parts_format: Annotated[
+        str | None,
+        Option(
+            metavar="parquet|csv|jsonl|zarr", help="By default the output's suffix, or parquet."
+        ),
+    ] = None,
+    part_rows: Annotated[int | None, Option(min=1, help="About this many rows a part.")] = None,
+    separator: Annotated[str | None, Option(help="Between the fields of CSV files.")] = None,
+    encoding: Annotated[str, Option(help="Of the text files that are read.")] = "utf-8",
     shared: flags.SessionFlags,
     json: flags.Json = False,
 ) -> None:
     """Run a model over a data set, in batches. The same command resumes an interrupted job."""
-    from flowrt.datasets.job import Job
-
     with shared.open(model) as session:
         free_sizes(session, dims, {})
         locations = _locations(inputs, [arg.name for arg in session.get_inputs()])
-        job = Job(session, locations, output, batch_size, only and list(dict.fromkeys(only)))
         try:
-            with _progress(job.rows) as show:
-                job.run(show, overwrite=overwrite)
+            with _progress() as show:
+                summary = session.map_dataset(
+                    locations,
+                    output,
+                    keep=keep or (),
+                    on_error=on_error,
+                    parts=parts_format or parts,
+                    output_names=only,
+                    batch_size=batch_size,
+                    part_rows=part_rows,
+                    separator=separator,
+                    encoding=encoding,
+                    overwrite=overwrite,
+                    on_progress=show,
+                )
         except KeyboardInterrupt:
             notice(f"Stopped. {_RESUMABLE}")
             raise
         except OSError as error:
             raise Fail(f"{error}. {_RESUMABLE}") from error
-    written = [str(target) for target in job.destination.targets]
     if json:
-        print_json({"rows": job.rows, "resumed_rows": job.resumed_rows, "written": written})
-    else:
-        say(f"Wrote {job.rows:,} rows to {', '.join(written)}")
+        facts = asdict(summary)
+        print_json({k: v for k, v in facts.items() if k != "bad_rows" or on_error == "skip"})
+        return
+    say(f"Wrote {summary.rows:,} rows to {', '.join(summary.written)}")
+    if on_error == "skip":
+        advice = "; the column 'error' has the reasons" if summary.bad_rows else ""
+        say(f"Skipped {counted(summary.bad_rows, 'bad row')}{advice}")
 
 
 def _locations(arguments: Sequence[str], names: Sequence[str]) -> dict[str, str]:
@@ -72,37 +107,30 @@ def _locations(arguments: Sequence[str], names: Sequence[str]) -> dict[str, str]
     located: dict[str, str] = {}
     for argument in arguments:
         name, _, location = argument.partition("=")
-        if Path(argument).exists() or not location:
+        # A path or a URL may hold `=` too, as Hive's folders do.
+        if Path(argument).exists() or not location or ("/" in name and name not in names):
             name, location = "", argument
         if name in located:
             raise InvalidArgument(f"{f'the input {name!r}' if name else 'a source'} is given twice")
         located[name] = location
-    if (shared := located.pop("", None)) is None:
-        return located
-    others = [name for name in names if name not in located]
-    if not others or (len(others) > 1 and shared.lower().endswith(".npy")):
-        raise InvalidArgument(
-            f"say which input {shared!r} is, as NAME={shared}; "
-            f"the model's inputs are {', '.join(repr(name) for name in names)}"
-        )
-    return located | {name: shared if len(others) == 1 else f"{shared}:{name}" for name in others}
+    return located
 
 
 @contextmanager
-def _progress(total: int) -> Iterator[Callable[[int], None]]:
+def _progress() -> Iterator[Callable[[int, int], None]]:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
     console = Console(stderr=True)
     bar = Progress(*Progress.get_default_columns(), MofNCompleteColumn(), console=console)
-    task, last_line = bar.add_task("rows", total=total), 0.0
+    task, last_line = bar.add_task("rows"), 0.0
 
-    def show(rows: int) -> None:
+    def show(rows: int, total: int) -> None:
         nonlocal last_line
         if not last_line:
             if rows:
                 notice(f"Resuming after {rows:,} finished rows.")
-            bar.reset(task, completed=rows)
+            bar.reset(task, total=total, completed=rows)
             bar.start()
             last_line = monotonic()
         bar.update(task, completed=rows)

@@ -1,1 +1,1 @@
-"""`flowrt map`: run a model over a data set on disk, and lose nothing when it is interrupted."""
+"""Put a data set through a function from columns to columns, and lose nothing when interrupted."""

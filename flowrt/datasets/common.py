@@ -1,8 +1,16 @@
 """What the readers and the writers of data sets share."""
 
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 
-from flowrt.errors import Fail
+from filelock import FileLock, Timeout
+
+from flowrt.errors import Fail, InvalidArgument
+from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.interrupts import import_whole
 
 BLOCK_BYTES = 4 * 2**20
@@ -18,3 +26,56 @@ def require(module: str, data_format: str) -> ModuleType:
 
 def along(axis: int, start: int, stop: int) -> tuple[slice, ...]:
     return (*[slice(None)] * axis, slice(start, stop))
+
+
+Progress = Callable[[int, int], object]
+"""Gets the number of saved rows, starting with those of earlier runs, and the number of all."""
+
+
+@dataclass(frozen=True)
+class Summary:
+    rows: int
+    resumed_rows: int
+    """Those that earlier runs had finished."""
+    bad_rows: int
+    written: list[str]
+
+
+def file_name(output: str) -> str:
+    """An output's name as a file name, with characters that are special in paths as %XX."""
+    return re.sub(r"^\.|[/\\%\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", output)
+
+
+def stored_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    """A shape with its rows moved from the first axis to this one."""
+    return (*shape[1 : axis + 1], shape[0], *shape[axis + 1 :])
+
+
+def changed_form(
+    name: str, dtype: DType, shape: tuple[int, ...], rows: Array
+) -> InvalidArgument | None:
+    """The error for rows that do not have this type and shape."""
+    if (rows.dtype, rows.shape[1:]) == (dtype, shape):
+        return None
+    return InvalidArgument(
+        f"the rows of output {name!r} were {dtype}{list(shape)} and are "
+        f"now {rows.dtype}{list(rows.shape[1:])}; one array cannot hold both"
+    )
+
+
+def input_changed(name: str) -> Fail:
+    return Fail(f"{name!r} changed while the job read it; run the job again")
+
+
+def exists_error(name: str) -> InvalidArgument:
+    return InvalidArgument(f"{name!r} exists; pass --overwrite to replace it")
+
+
+@contextmanager
+def locked(path: Path, destination: str) -> Iterator[None]:
+    try:
+        lock = FileLock(path).acquire(blocking=False)
+    except Timeout:
+        raise Fail(f"another job is writing {destination!r}") from None
+    with lock:
+        yield

@@ -1,95 +1,137 @@
-"""Where results go: a folder of .npy files, one .npy file, a Zarr group or a Parquet file."""
+"""Where results go without parts: .npy files, a Zarr group, or one file that holds a table."""
 
 from __future__ import annotations
 
+import json
 import math
 import os
-import re
-from collections.abc import Sequence
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from flowrt.datasets.common import BLOCK_BYTES, along, require
-from flowrt.datasets.sources import PARQUET_SUFFIXES, is_zarr
-from flowrt.datasets.staging import Column
+from flowrt.datasets.common import BLOCK_BYTES, along, file_name, require, stored_shape
+from flowrt.datasets.staging import Column, Staging, TableStaging
+from flowrt.datasets.tables.arrays import is_zarr
+from flowrt.datasets.tables.sources import TextOptions
+from flowrt.datasets.tables.storage import File, locate
 from flowrt.errors import InvalidArgument
 from flowrt_kernels.dtypes import STRING
+from flowrt_kernels.interrupts import import_whole
 
-_OTHER_FORMATS = (".npz", ".csv", ".json", ".h5", ".hdf5", ".arrow", ".feather")
+_TABLE_FORMATS = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".jsonl": "jsonl"}
+_OTHER_FORMATS = (".npz", ".json", ".h5", ".hdf5", ".arrow", ".feather")
 _MOST_NAME_BYTES = 250
+
+Labels = Mapping[str, Sequence[Any]]
 
 
 class Destination:
-    def __init__(self, path: Path, names: Sequence[str]) -> None:
-        self.path, self._suffix = path, path.suffix.lower()
-        self.is_folder = self._suffix not in (".npy", ".zarr", *PARQUET_SUFFIXES)
+    def __init__(self, root: File, names: Sequence[str], labels: Labels, text: TextOptions) -> None:
+        self.root = root = (
+            locate(Path(root.name)) if root.is_local and "://" not in root.name else root
+        )
+        self._suffix, self._labels, self._text = "".join(root.suffixes[-1:]), labels, text
+        root.fs.invalidate_cache()
+        if self._suffix in (*_OTHER_FORMATS, ".csv", ".jsonl") and root.fs.isdir(root.path):
+            self._suffix = ""
+        self.table_format = _TABLE_FORMATS.get(self._suffix)
+        self.is_folder = not self.table_format and self._suffix not in (".npy", ".zarr")
         if self._suffix == ".zarr":
             require("zarr", "Zarr")
-        elif self._suffix in PARQUET_SUFFIXES:
-            require("pyarrow", "Parquet")
-        self.targets = [path / f"{file_name(n)}.npy" for n in names] if self.is_folder else [path]
-        """The final paths. They exist only once the job has finished."""
+        elif self.table_format:
+            require("pyarrow", f"A {self._suffix} file")
+        self.targets = (
+            [_in(root, f"{file_name(n)}.npy") for n in names] if self.is_folder else [root]
+        )
+        """The final files. They exist only once the job has finished."""
         if problem := self._problem(names):
-            raise InvalidArgument(f"cannot write to {str(path)!r}: {problem}")
+            raise InvalidArgument(f"cannot write to {root.name!r}: {problem}")
+        if not self.table_format and self._suffix != ".zarr":
+            arrays = zip(names, self.targets, strict=True)
+            self.targets += [_labels_file(array) for name, array in arrays if name in labels]
 
     def _problem(self, names: Sequence[str]) -> str | None:
-        if self._suffix in _OTHER_FORMATS and not self.path.is_dir():
-            return "the destination is a folder, or ends in .npy, .zarr or .parquet"
+        root = self.root
+        if self._suffix in _OTHER_FORMATS:
+            return "the destination is a folder, or ends in .npy, .zarr, .parquet, .csv or .jsonl"
         if self._suffix == ".npy" and len(names) != 1:
             return f"there are {len(names)} outputs; choose one with --only, or give a folder"
-        if not self.path.parent.is_dir():
-            return f"the folder {str(self.path.parent)!r} does not exist"
-        if self.is_folder and self.path.is_file():
-            return "it is a file, not a folder"
+        if root.is_local and not Path(root.path).parent.is_dir():
+            return f"the folder {str(Path(root.name).parent)!r} does not exist"
         for target in self.targets:
-            if len(os.fsencode(target.name)) > _MOST_NAME_BYTES:
-                return f"the name {target.name!r} is too long for a file"
-            if target.is_dir() and self._suffix != ".zarr":
-                return f"{target.name!r} is a folder"
-            if target.is_dir() and not is_zarr(target) and any(target.iterdir()):
-                return f"{target.name!r} is a folder with something other than Zarr in it"
-        return None
+            if len(os.fsencode(name := posixpath.basename(target.path))) > _MOST_NAME_BYTES:
+                return f"the name {name!r} is too long for a file"
+            if root.fs.isdir(target.path):
+                if self._suffix != ".zarr":
+                    return f"{name!r} is a folder"
+                if not is_zarr(target) and root.fs.ls(target.path):
+                    return f"{name!r} is a folder with something other than Zarr in it"
+        return (
+            "it is a file, not a folder" if self.is_folder and root.fs.isfile(root.path) else None
+        )
 
-    def assemble(self, columns: Sequence[Column], axes: Sequence[int], folder: Path) -> list[Path]:
-        """Build the file or folder for each target in `folder`. `axes` are the batch axes."""
-        made = folder / "result"
+    def assemble(self, staging: Staging, axes: Mapping[str, int], folder: Path) -> list[Path]:
+        """Build the file or folder for each target in `folder`. `axes` are those of the rows."""
+        made, columns = folder / "result", staging.columns
+        fitting = [c for c in columns if c.shape[1:] == (len(self._labels.get(c.name, ())),)]
+        labels = {c.name: self._labels[c.name] for c in fitting if c.name in self._labels}
         if self._suffix == ".zarr":
-            _write_zarr(made, columns, axes)
-        elif self._suffix in PARQUET_SUFFIXES:
-            from flowrt.datasets.parquet import write_parquet
+            _write_zarr(made, columns, axes, labels)
+            return [made]
+        if self.table_format:
+            tables = (
+                staging.tables() if isinstance(staging, TableStaging) else _tables(columns, labels)
+            )
+            write = import_whole("flowrt.datasets.tables.writers").write_tables
+            with made.open("wb") as file:
+                write(file, self.table_format, tables, self._text.separator or ",")
+            return [made]
+        results = [_as_npy(column, axes.get(column.name, 0)) for column in columns]
+        for column in columns:
+            if column.name in self._labels:
+                results.append(column.path.with_suffix(".labels"))
+                if column.name in labels:
+                    results[-1].write_text(json.dumps(labels[column.name]), encoding="utf-8")
+        return results
 
-            names, size = [column.name for column in columns], 4 * _block_rows(*columns)
-            blocks = zip(*(column.blocks(size) for column in columns), strict=True)
-            write_parquet(made, (dict(zip(names, block, strict=True)) for block in blocks))
-        else:
-            return [*map(_as_npy, columns, axes)]
-        return [made]
+
+def _in(folder: File, name: str) -> File:
+    child = folder.child(name)
+    return File(child.fs, child.path, child.name.removeprefix("./"))
 
 
-def file_name(output: str) -> str:
-    """An output's name as a file name, with characters that are special in paths as %XX."""
-    return re.sub(r"^\.|[/\\%\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", output)
+def _labels_file(array: File) -> File:
+    path, name = (f"{each[: -len('.npy')]}.labels.json" for each in (array.path, array.name))
+    return File(array.fs, path, name)
+
+
+def _tables(columns: Sequence[Column], labels: Labels) -> Iterator[Any]:
+    to_table = import_whole("flowrt.datasets.tables.arrow").to_table
+    names, size = [column.name for column in columns], 4 * _block_rows(*columns)
+    for blocks in zip(*(column.blocks(size) for column in columns), strict=True):
+        yield to_table(dict(zip(names, blocks, strict=True)), labels)
 
 
 def _block_rows(*columns: Column) -> int:
     return max(1, BLOCK_BYTES // max(sum(column.row_bytes for column in columns), 64))
 
 
-def _stored_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
-    return (*shape[1 : axis + 1], shape[0], *shape[axis + 1 :])
-
-
-def _write_zarr(path: Path, columns: Sequence[Column], axes: Sequence[int]) -> None:
+def _write_zarr(
+    path: Path, columns: Sequence[Column], axes: Mapping[str, int], labels: Labels
+) -> None:
     group = require("zarr", "Zarr").open_group(path, mode="w")
-    for column, axis in zip(columns, axes, strict=True):
-        size = _block_rows(column)
+    for column in columns:
+        size, axis = _block_rows(column), axes.get(column.name, 0)
         chunk = tuple(max(n, 1) for n in (min(size, column.shape[0]), *column.shape[1:]))
         array = group.create_array(
             file_name(column.name),
-            shape=_stored_shape(column.shape, axis),
-            chunks=_stored_shape(chunk, axis),
+            shape=stored_shape(column.shape, axis),
+            chunks=stored_shape(chunk, axis),
             dtype=str if column.dtype == STRING else column.dtype,
+            attributes={"labels": labels[column.name]} if column.name in labels else {},
         )
         for number, block in enumerate(column.blocks(size)):
             array[along(axis, number * size, (number + 1) * size)] = np.moveaxis(block, 0, axis)
@@ -106,7 +148,7 @@ def _as_npy(column: Column, axis: int) -> Path:
     fields = {
         "descr": dtype.str,
         "fortran_order": False,
-        "shape": _stored_shape(column.shape, axis),
+        "shape": stored_shape(column.shape, axis),
     }
     run = math.prod(column.shape[axis + 1 :]) * dtype.itemsize
     with path.open("wb") as file:

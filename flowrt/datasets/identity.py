@@ -1,83 +1,163 @@
-"""Content hashes of a job's model and inputs. They identify the job even if its files move."""
+"""Digests of a job's inputs: of the contents of local files, and of the versions of objects."""
+
+from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, Protocol
 
-import numpy as np
-
-from flowrt.graph import Graph
-from flowrt.graph.model import Model
-from flowrt_kernels.dtypes import STRING, Array
+from flowrt.datasets.tables.sources import MapFiles, Source
+from flowrt.datasets.tables.storage import File, locate
+from flowrt.datasets.tasks import local_stamp
+from flowrt.errors import InvalidArgument
+from flowrt_kernels.interrupts import import_whole
 
 Listing = Callable[[], Iterable[Path]]
 """Gives the files that are read for an input. Some may not exist."""
 
 
-def files_digest(root: Path, files: Iterable[Path]) -> str:
+def _content_digest(file: File) -> bytes:
+    stream: Any
+    with file.open() as stream:
+        return hashlib.file_digest(stream, "blake2b").digest()
+
+
+def files_digest(root: Path, files: Iterable[Path], map_files: MapFiles = map) -> str:
     """A hash of the files' contents and their paths below `root`, which may be the only file."""
-    digest = hashlib.blake2b(digest_size=16)
-    for file in sorted(filter(Path.is_file, files)):
-        digest.update(repr(file.relative_to(root).parts).encode())
-        with file.open("rb") as stream:
-            digest.update(hashlib.file_digest(stream, "blake2b").digest())
+    digest, found = hashlib.blake2b(digest_size=16), sorted(filter(Path.is_file, files))
+    contents = map_files(_content_digest, [*map(locate, found)])
+    for file, content in zip(found, contents, strict=True):
+        digest.update(repr(file.relative_to(root).parts).encode() + content)
     return digest.hexdigest()
 
 
-def file_digest(path: str | None) -> str | None:
-    return path and files_digest(Path(path), [Path(path)])
+class Contents(Protocol):
+    """What a job reads from one location."""
+
+    @property
+    def name(self) -> str: ...
+
+    def stamps(self) -> object:
+        """Quick to take, and different whenever the digest may be. None if the input is gone."""
+
+    def digest(self, map_files: MapFiles) -> str: ...
+
+
+@dataclass(frozen=True, eq=False)
+class LocalFiles:
+    path: Path
+    files: Listing
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    def stamps(self) -> object:
+        if not self.path.exists():
+            return None
+        return [local_stamp(file) for file in self.files() if file.is_file()]
+
+    def digest(self, map_files: MapFiles) -> str:
+        return files_digest(self.path, self.files(), map_files)
+
+
+@dataclass(frozen=True, eq=False)
+class Objects:
+    """Files in a remote store. Only those that have no version are read."""
+
+    root: File
+    files: Callable[[], Iterable[File]]
+
+    @property
+    def name(self) -> str:
+        return self.root.name
+
+    def stamps(self) -> dict[str, tuple[int | None, str | None]] | None:
+        root = self.root
+        root.fs.invalidate_cache()
+        files = list(self.files())
+        found = root.fs.find(root.path, detail=True) if len(files) > 1 else {}
+        try:
+            current = [file.described(found.get(file.path)) for file in files]
+        except FileNotFoundError:
+            return None
+        return {file.path[len(root.path) :]: (file.size, file.version) for file in current}
+
+    def digest(self, map_files: MapFiles) -> str:
+        stamps, files = self.stamps() or {}, self.files()
+        plain = [
+            file for file in files if not stamps.get(file.path[len(self.root.path) :], "  ")[1]
+        ]
+        facts = sorted(stamps.items()), list(map_files(_content_digest, plain))
+        return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    source: Source
+    columns: tuple[str, ...]
+    name = "DataFrame"
+
+    def stamps(self) -> None:
+        return None
+
+    def digest(self, map_files: MapFiles) -> str:
+        pa, digest, source = import_whole("pyarrow"), hashlib.blake2b(digest_size=16), self.source
+        types = dict.fromkeys(self.columns)
+        for block in source.format.read(source.layouts[0], 0, source.rows, types):
+            # Taking the rows leaves out whatever else is in their buffers.
+            table, sink = (
+                pa.table(block.columns).take(pa.arange(0, block.rows)),
+                pa.BufferOutputStream(),
+            )
+            with pa.ipc.new_stream(sink, table.schema) as writer:
+                writer.write_table(table)
+            digest.update(sink.getvalue())
+        return digest.hexdigest()
+
+
+def contents_of(source: Source | File, columns: Iterable[str] = ()) -> Contents:
+    if isinstance(source, File):
+        path = Path(source.path)
+        return (
+            LocalFiles(path, lambda: [path])
+            if source.is_local
+            else Objects(source, lambda: [source])
+        )
+    if source.root.fs is None:
+        return Frame(source, tuple(columns))
+    if source.path is None:
+        return Objects(source.root, source.files)
+    return LocalFiles(source.path, source.local_files)
 
 
 class InputDigests:
     """The digests of a job's inputs, as they were when it began."""
 
-    def __init__(self, listings: Mapping[Path, Listing]) -> None:
-        self._listings = listings
-        self._stamps = {path: _stamps(files()) for path, files in listings.items()}
-        self.digests = {path: files_digest(path, files()) for path, files in listings.items()}
+    def __init__(self, inputs: Iterable[Contents], map_files: MapFiles) -> None:
+        self._map_files = map_files
+        self._stamps = {contents: contents.stamps() for contents in dict.fromkeys(inputs)}
+        self.digests = {contents: contents.digest(map_files) for contents in self._stamps}
 
-    def changed(self) -> Path | None:
+    def changed(self) -> str | None:
         """An input whose content has changed, if any. Touching or moving one does not count."""
-        for path, files in self._listings.items():
-            touched = path.exists() and _stamps(files()) != self._stamps[path]
-            if touched and files_digest(path, files()) != self.digests[path]:
-                return path
+        for contents, stamps in self._stamps.items():
+            touched = contents.stamps() not in (None, stamps)
+            if touched and contents.digest(self._map_files) != self.digests[contents]:
+                return contents.name
         return None
 
 
-def _stamps(files: Iterable[Path]) -> list[tuple[int, ...]]:
-    """Inode and ctime are included to catch a retargeted link, or a copy that keeps its mtime."""
-    found = map(Path.stat, filter(Path.is_file, files))
-    return [(s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in found]
-
-
-def model_digest(model: Model) -> str:
-    """A hash of the model's file and of its weights, which may be in other files."""
-    weights = [weight for graph in _graphs(model.graph) for weight in graph.constants.values()]
-    weights += model.defaults.values()
-    return _joined([file_digest(model.path) or "", *(_array_digest(w.read()) for w in weights)])
-
-
-def attributes_digest(model: Model) -> str:
-    """A hash of the tensors in node attributes, which may be in other files too."""
-    nodes = [node for graph in _graphs(model.graph) for node in graph]
-    values = [value for node in nodes for value in node.attributes.values()]
-    items = [item for value in values for item in (value if isinstance(value, tuple) else [value])]
-    return _joined(_array_digest(item) for item in items if isinstance(item, np.ndarray))
-
-
-def _graphs(graph: Graph) -> Iterator[Graph]:
-    yield graph
-    for node in graph:
-        for body in node.subgraphs.values():
-            yield from _graphs(body)
-
-
-def _array_digest(array: Array) -> str:
-    array = array.ravel()
-    content = repr(array.tolist()).encode() if array.dtype == STRING else array.view("u1").data
-    return hashlib.blake2b(content).hexdigest()
-
-
-def _joined(digests: Iterable[str]) -> str:
-    return hashlib.blake2b("".join(digests).encode(), digest_size=16).hexdigest()
+def another_job(
+    name: str, stored: Mapping[str, Any], current: Mapping[str, Any]
+) -> InvalidArgument | None:
+    """The error for resuming the job with the `stored` identity, unless it is the same job."""
+    differing = [key for key in {**current, **stored} if stored.get(key) != current.get(key)]
+    if not differing:
+        return None
+    return InvalidArgument(
+        f"an unfinished job for {name!r} had another {' and another '.join(differing)}. "
+        "Repeat its command to resume it, or pass --overwrite to discard it"
+    )

@@ -1,150 +1,169 @@
-"""One pass of a model over a data set: read, run, stage and publish."""
+"""One pass of a function over a data set: open it, size the work, and write the results."""
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from flowrt.api.batches import Batching, unequal
-from flowrt.api.session import InferenceSession
-from flowrt.datasets import identity, migration
+from flowrt.datasets import migration, sizing
+from flowrt.datasets.common import Progress, Summary, input_changed
+from flowrt.datasets.computation import Computation, Executor
 from flowrt.datasets.destinations import Destination
-from flowrt.datasets.sources import in_batches, open_source, read_whole, split_location
-from flowrt.datasets.staging import Staging
+from flowrt.datasets.identity import InputDigests, LocalFiles
+from flowrt.datasets.inputs import Inputs, is_location
+from flowrt.datasets.parts.folder import PartsFolder, parts_format
+from flowrt.datasets.parts.job import write_parts
+from flowrt.datasets.parts.writers import TableParts, ZarrParts
+from flowrt.datasets.staging import Staging, TableStaging
+from flowrt.datasets.tables.dataset import Dataset
+from flowrt.datasets.tables.results import Result
+from flowrt.datasets.tables.sources import TextOptions
+from flowrt.datasets.tables.storage import locate
+from flowrt.datasets.tables.transform import Function, Transform
+from flowrt.datasets.tasks import Tasks, same_files
 from flowrt.datasets.workspace import Workspace
-from flowrt.errors import Fail, InvalidArgument
-from flowrt_kernels.dtypes import Array, storable
-from flowrt_kernels.specs import Value, describe
 
-DEFAULT_BATCH_SIZE = 32
+
+@dataclass(frozen=True)
+class JobOptions:
+    keep: Sequence[str] = ()
+    on_error: str = "raise"
+    text: TextOptions = TextOptions()  # noqa: RUF009 (it is frozen)
+    batch_size: int | None = None
+    parts: bool | str = False
+    """True, or the parts' format."""
+    part_rows: int | None = None
+    overwrite: bool = False
 
 
 class Job:
     def __init__(
         self,
-        session: InferenceSession,
-        locations: Mapping[str, str],
-        destination: Path,
-        batch_size: int | None = None,
-        outputs: Sequence[str] | None = None,
+        computation: Computation,
+        executor: Executor,
+        locations: Mapping[str, Any],
+        options: JobOptions,
     ) -> None:
-        """`locations` has a file, or `file:part`, for each input."""
-        engine = session._engine
-        engine.feeds.check_names(locations)
-        self._session = session
-        self._batching = batching = Batching(engine, session._checked_names(outputs))
-        self.names = batching.names
-        self.destination = Destination(destination, self.names)
-        self._sources = {
-            name: open_source(locations[name], name, engine.model.inputs[name], axis)
-            for name, axis in batching.input_axes.items()
-            if name in locations
-        }
-        self._whole = {
-            name: read_whole(location, name)
-            for name, location in locations.items()
-            if name not in self._sources
-        }
-        self._inputs = {name: _one_file(locations[name]) for name in self._whole}
-        self._inputs |= {name: (s.path, s.files) for name, s in self._sources.items()}
-        self._protect_inputs()
-        self.rows = self._count_rows()
-        fixed = batching.fixed or 1
-        self.batch_size = batch_size or -(-DEFAULT_BATCH_SIZE // fixed) * fixed
-        self.resumed_rows = 0
-
-    def _count_rows(self) -> int:
-        lengths = {name: source.rows for name, source in self._sources.items()}
-        if not lengths:
-            raise InvalidArgument("none of the model's inputs has rows to divide into batches")
-        if len(set(lengths.values())) > 1:
-            raise unequal(lengths)
-        return next(iter(lengths.values()))
-
-    def _protect_inputs(self) -> None:
-        targets = [target.resolve() for target in self.destination.targets]
-        for name, (path, files) in self._inputs.items():
-            inside = any(target.is_relative_to(path.resolve()) for target in targets)
-            read = map(Path.resolve, [path, *filter(Path.exists, files())])
-            if inside or any(file.is_relative_to(target) for file in read for target in targets):
-                raise InvalidArgument(f"the results would be written over the input {name!r}")
-
-    def _identity(self, digests: Mapping[Path, str]) -> dict[str, object]:
-        """What must match for a job to resume. The keys appear in the error when it does not."""
-        model, settings = self._session._engine.model, self._session._engine.settings
-        parts = {name: source.selection for name, source in self._sources.items()}
-        fabric = identity.file_digest(settings.fabric)
-        placement = [*map(list, settings.placement)]
-        # Defaults are left out, so that state saved without these keys still matches.
-        kernels = {} if settings.kernels == "vector" else {"choice of kernels": settings.kernels}
-        precision = {} if settings.precision == "float32" else {"precision": settings.precision}
-        return {
-            "model": [identity.model_digest(model), identity.attributes_digest(model)],
-            "input": {n: [digests[p], parts.get(n, "")] for n, (p, _) in self._inputs.items()},
-            "choice of outputs": self.names,
-            "batch size": self.batch_size,
-            "device": [settings.device, placement, fabric, settings.wafer_dtype],
-            **kernels,
-            **precision,
-        }
-
-    def run(self, on_progress: Callable[[int], None], *, overwrite: bool = False) -> None:
-        """`on_progress` gets counts of saved rows, starting with those of earlier runs."""
-        workspace = Workspace(self.destination, overwrite=overwrite)
-        inputs = identity.InputDigests(dict(self._inputs.values()))
-        current = self._identity(inputs.digests)
-        upgrade = partial(migration.upgraded, current=current, inputs=self._inputs)
-        with workspace.claimed(current, upgrade):
-            self.resumed_rows = self.rows
-            if not workspace.is_assembled:
-                staging = Staging(workspace.folder, self.names, self.rows)
-                self.resumed_rows = staging.rows
-                on_progress(staging.rows)
-                self._compute(staging, on_progress)
-                if changed := inputs.changed():
-                    workspace.discard()
-                    raise Fail(f"{str(changed)!r} changed while the job read it; run the job again")
-                axes = self._batching.output_axes
-                workspace.keep(self.destination.assemble(staging.columns, axes, workspace.folder))
-            workspace.publish()
-
-    def _compute(self, staging: Staging, on_progress: Callable[[int], None]) -> None:
-        if staging.is_complete:
-            return
-        start, axes = staging.rows, self._batching.output_axes
-        for results in self._session.map(self._batches(start), self.names, first_row=start):
-            length = min(self.batch_size, self.rows - staging.rows)
-            outputs = zip(self.names, results, axes, strict=True)
-            staging.append([_as_rows(name, value, axis, length) for name, value, axis in outputs])
-            on_progress(staging.rows)
-
-    def _batches(self, start: int) -> Iterator[dict[str, Any]]:
-        axes = self._batching.input_axes
-        readers = [
-            in_batches(name, source.blocks(start), self.batch_size)
-            for name, source in self._sources.items()
-        ]
-        for parts in zip(*readers, strict=True):
-            named = zip(self._sources, parts, strict=True)
-            yield self._whole | {name: np.moveaxis(part, 0, axes[name]) for name, part in named}
-
-
-def _one_file(location: str) -> tuple[Path, identity.Listing]:
-    path, _ = split_location(location)
-    return path, lambda: [path]
-
-
-def _as_rows(name: str, value: Value, axis: int, length: int) -> Array:
-    if isinstance(value, list) and all(isinstance(row, dict) for row in value):
-        # A classifier's probabilities by label, in the model's order of labels.
-        value = np.array([[*row.values()] for row in value], np.float32)
-    if not isinstance(value, np.ndarray) or value.shape[axis : axis + 1] != (length,):
-        raise InvalidArgument(
-            f"output {name!r} is {describe(value)} for a batch of {length} rows, so it has no row "
-            "for each; choose the other outputs with --only"
+        self._computation, self._executor, self._options = computation, executor, options
+        in_files = all(map(is_location, locations.values()))
+        self._tasks = tasks = Tasks(executor, use_workers=bool(options.parts) and in_files)
+        self._inputs = Inputs(computation, locations, options.keep, options.text, tasks.map_files)
+        self._dataset = data = self._inputs.dataset
+        tasks.constants = self._inputs.whole
+        prepare = partial(_prepare, computation.outputs, options.on_error, computation.labels)
+        self._transform: Transform
+        self._transform, self._row = self._on_first_rows(prepare, data)
+        self._batch_size = options.batch_size or sizing.batch_size(
+            computation, data.rows, self._row
         )
-    return storable(np.moveaxis(value, axis, 0))
+
+    def _on_first_rows(self, task: Any, item: Any) -> Any:
+        first = self._dataset.split(0, min(self._dataset.rows, sizing.USUAL_BATCH_SIZE))
+        [(_, result)] = self._tasks.map(task, [item], lambda _: same_files(first.files))
+        return result
+
+    def results(self, start: int = 0) -> Iterator[Result]:
+        """Each batch's results from this row on, in order. This process reads the rows."""
+        batches = self._dataset.split(start, self._dataset.rows).batches(self._batch_size)
+        apply = self._transform.apply
+        finished = self._tasks.map_here(lambda function, _, batch: apply(function, batch), batches)
+        with closing(finished):
+            yield from (result for _, result in finished)
+
+    def write(self, output: str | os.PathLike[str], on_progress: Progress) -> Summary:
+        write = self._write_parts if self._options.parts else self._write_whole
+        return write(output, on_progress)
+
+    def _identify(self) -> tuple[dict[str, Any], InputDigests]:
+        """What must match for a job to resume. Defaults are left out, as earlier releases did."""
+        options = self._options
+        inputs, digests = self._inputs.identify(self._tasks.map_files)
+        usual_text = asdict(TextOptions())
+        return {
+            **self._computation.identity(),
+            **inputs,
+            "choice of outputs": list(self._computation.outputs),
+            # A batch only grows by itself where its size cannot change the results.
+            "batch size": options.batch_size or sizing.usual_batch_size(self._computation),
+            **({"choice for bad rows": options.on_error} if self._transform.skips else {}),
+            **{
+                key: value
+                for key, value in asdict(options.text).items()
+                if value != usual_text[key]
+            },
+        }, digests
+
+    def _write_whole(self, output: str | os.PathLike[str], on_progress: Progress) -> Summary:
+        data, transform = self._dataset, self._transform
+        names = [*data.kept, *transform.names, *["error"] * transform.skips]
+        destination = Destination(locate(output), names, transform.labels, self._options.text)
+        self._inputs.protect(destination.targets)
+        workspace = Workspace(destination, overwrite=self._options.overwrite)
+        identity, digests = self._identify()
+        local = {n: c for n, c in self._inputs.contents.items() if isinstance(c, LocalFiles)}
+        resumed = data.rows
+        with workspace.claimed(
+            identity, partial(migration.upgraded, current=identity, inputs=local)
+        ):
+            if not workspace.is_assembled:
+                # Arrays hold neither nulls nor every type that a kept column may have.
+                as_tables = destination.table_format and len(names) > len(transform.names)
+                staging = (TableStaging if as_tables else Staging)(
+                    workspace.folder, names, data.rows
+                )
+                resumed = staging.rows
+                on_progress(staging.rows, data.rows)
+                for result in () if staging.is_complete else self.results(staging.rows):
+                    staging.append([result.table()] if as_tables else [*result.arrays().values()])
+                    on_progress(staging.rows, data.rows)
+                if changed := digests.changed():
+                    workspace.discard()
+                    raise input_changed(changed)
+                bad_rows = staging.count_errors() if transform.skips else 0
+                axes = self._computation.output_axes
+                workspace.keep(destination.assemble(staging, axes, workspace.folder), bad_rows)
+            bad_rows, written = workspace.bad_rows, workspace.publish()
+        return Summary(data.rows, resumed, bad_rows, written)
+
+    def _write_parts(self, output: str | os.PathLike[str], on_progress: Progress) -> Summary:
+        computation, data, options = self._computation, self._dataset, self._options
+        root, batch = locate(output), self._batch_size
+        kind = parts_format(root, options.parts)
+        self._inputs.protect([root])
+        folder = PartsFolder(root, kind, overwrite=options.overwrite)
+        identity, digests = self._identify()
+        rows = options.part_rows or sizing.part_rows(
+            computation, data.rows, self._row, batch, self._executor.slots()
+        )
+        batch = (
+            batch if options.batch_size or not computation.rows_are_separate else min(batch, rows)
+        )
+        writer: TableParts | ZarrParts
+        if kind == "zarr":
+            first = data.split(0, min(data.rows, batch))
+            forms = self._on_first_rows(partial(ZarrParts.forms_of, self._transform), first)
+            writer = ZarrParts(self._transform, forms, computation.output_axes, data.rows)
+            plan = writer.plan(rows, batch)
+        else:
+            writer = TableParts(self._transform, kind, options.text.separator)
+            separate = computation.rows_are_separate
+            edges = sizing.part_edges(data, rows, batch, rows_are_separate=separate)
+            plan = {"edges": edges, "batch": batch}
+        with folder.claimed(identity | {"format of parts": kind}, plan):
+            return write_parts(data, folder, writer, self._tasks, digests, on_progress)
+
+
+def _prepare(
+    outputs: Sequence[str],
+    on_error: str,
+    labels: Mapping[str, Sequence[Any]],
+    function: Function,
+    _: Callable[[], None],
+    dataset: Dataset,
+) -> tuple[Transform, sizing.RowSize]:
+    found = Transform.prepare(dataset, function, outputs=outputs, on_error=on_error, labels=labels)
+    return found, sizing.RowSize.of(dataset)

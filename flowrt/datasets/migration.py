@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from flowrt.datasets.identity import Listing, files_digest
+from flowrt.datasets.identity import LocalFiles, files_digest
 
 
 def upgraded(
@@ -15,14 +15,13 @@ def upgraded(
     began_ns: int,
     *,
     current: Mapping[str, Any],
-    inputs: Mapping[str, tuple[Path, Listing]],
+    inputs: Mapping[str, LocalFiles],
 ) -> dict[str, Any]:
     """The `stored` identity, with current digests for the inputs that have not changed since."""
     parts = dict(stored["input"])
     for name in parts.keys() & inputs.keys():
-        path, files = inputs[name]
         digest, selection = parts[name]
-        same = _is_unchanged(path, files(), digest, began_ns)
+        same = _is_unchanged(inputs[name].path, inputs[name].files(), digest, began_ns)
         parts[name] = [current["input"][name][0] if same else None, selection]
     return stored | {"model": [stored["model"], current["model"][1]], "input": parts}
 

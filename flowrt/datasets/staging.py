@@ -20,10 +20,13 @@ from typing import Any
 
 import numpy as np
 
-from flowrt.errors import InvalidArgument
+from flowrt.datasets.common import changed_form
+from flowrt.datasets.tables.results import ERROR_COLUMN
 from flowrt_kernels.dtypes import STRING, Array, DType
+from flowrt_kernels.interrupts import import_whole
 
 JOURNAL = "journal"
+_COUNTED_ROWS = 2**16
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,8 @@ class Column:
         return math.prod(self.shape[1:]) * self.dtype.itemsize
 
     def encode(self, rows: Array, *, is_first: bool) -> bytes:
-        if (rows.dtype, rows.shape[1:]) != (self.dtype, self.shape[1:]):
-            raise InvalidArgument(
-                f"the rows of output {self.name!r} were {self.dtype}{list(self.shape[1:])} and are "
-                f"now {rows.dtype}{list(rows.shape[1:])}; one array cannot hold both"
-            )
+        if error := changed_form(self.name, self.dtype, self.shape[1:], rows):
+            raise error
         if self.dtype == STRING:
             return "".join(f"{json.dumps(row)}\n" for row in rows.tolist()).encode()
         header = io.BytesIO()
@@ -82,28 +82,34 @@ class Staging:
         self._journal = folder / JOURNAL
         self._paths = [folder / f"{index}.rows" for index in range(len(names))]
         self.columns: list[Column] = []
-        self.rows = 0
+        self.rows = self._batches = 0
         self._recover()
 
     @property
     def is_complete(self) -> bool:
-        return bool(self.columns) and self.rows == self._total_rows
+        return bool(self._batches) and self.rows == self._total_rows
 
-    def append(self, results: Sequence[Array]) -> None:
-        """One batch of each output, with the rows first."""
+    def append(self, results: Sequence[Any]) -> None:
+        """One batch of each column, with the rows first."""
         entry: dict[str, Any] = {"rows": len(results[0])}
-        is_first = not self.columns
-        if is_first:
-            entry["forms"] = [[rows.dtype.str, *rows.shape[1:]] for rows in results]
-            self._define(entry["forms"])
-        pairs = zip(self.columns, results, strict=True)
-        pieces = [column.encode(rows, is_first=is_first) for column, rows in pairs]
+        pieces = self._encode(results, entry)
         entry["pieces"] = [[len(piece), zlib.crc32(piece)] for piece in pieces]
         line = f"{json.dumps(entry)}\n".encode()
         for path, piece in zip([*self._paths, self._journal], [*pieces, line], strict=True):
             with path.open("ab") as file:
                 file.write(piece)
         self.rows += entry["rows"]
+        self._batches += 1
+
+    def count_errors(self) -> int:
+        return sum(int((block != "").sum()) for block in self.columns[-1].blocks(_COUNTED_ROWS))
+
+    def _encode(self, results: Sequence[Any], entry: dict[str, Any]) -> list[bytes]:
+        if is_first := not self.columns:
+            entry["forms"] = [[rows.dtype.str, *rows.shape[1:]] for rows in results]
+            self._define(entry["forms"])
+        pairs = zip(self.columns, results, strict=True)
+        return [column.encode(rows, is_first=is_first) for column, rows in pairs]
 
     def _define(self, forms: Sequence[Sequence[Any]]) -> None:
         self.columns = [
@@ -124,9 +130,35 @@ class Staging:
                         self.columns = []
                         break
                 self.rows += entry["rows"]
+                self._batches += 1
                 ends = [file.tell() for file in files]
             for file, end in zip(files, ends, strict=True):
                 file.truncate(end)
+
+
+class TableStaging(Staging):
+    """One file, with an Arrow IPC stream for each batch. `append` takes a list of one table."""
+
+    def __init__(self, folder: Path, names: Sequence[str], total_rows: int) -> None:
+        super().__init__(folder, names[:1], total_rows)
+        self._pa, self._arrow = map(import_whole, ["pyarrow", "flowrt.datasets.tables.arrow"])
+        self._schema = next(self.tables()).schema if self._batches else None
+
+    def tables(self) -> Iterator[Any]:
+        with self._pa.OSFile(str(self._paths[0])) as file:
+            for _ in range(self._batches):
+                yield self._pa.ipc.open_stream(file).read_all()
+
+    def count_errors(self) -> int:
+        return self.rows - sum(int(table[ERROR_COLUMN].null_count) for table in self.tables())
+
+    def _encode(self, results: Sequence[Any], entry: dict[str, Any]) -> list[bytes]:
+        [table], stream = results, io.BytesIO()
+        self._schema = self._schema or table.schema
+        self._arrow.check_alike(self._schema, table.schema)
+        with self._pa.ipc.new_stream(stream, table.schema) as writer:
+            writer.write_table(table)
+        return [stream.getvalue()]
 
 
 def _whole_entry(line: bytes, files: Sequence[io.BufferedRandom]) -> dict[str, Any] | None:

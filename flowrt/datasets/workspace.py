@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import shutil
@@ -10,13 +11,15 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
+from flowrt.datasets.common import exists_error, locked
 from flowrt.datasets.destinations import Destination
+from flowrt.datasets.identity import another_job
 from flowrt.datasets.staging import JOURNAL
-from flowrt.errors import Fail, InvalidArgument
+from flowrt.datasets.tables.storage import File
+from flowrt.errors import Fail
+from flowrt_kernels.interrupts import import_whole
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SUFFIX = ".flowrt-partial"
 _LOCK = "lock"
 _EXACT = "digests_cover_what_is_read"
@@ -27,12 +30,8 @@ Upgrade = Callable[[dict[str, Any], int], dict[str, Any]]
 
 class Workspace:
     def __init__(self, destination: Destination, *, overwrite: bool) -> None:
-        path = destination.path.resolve()
         self._destination, self._overwrite = destination, overwrite
-        self.folder = path.parent / f".{path.name}{_SUFFIX}"
-        # A folder that exists may be a mount point, and files cannot be renamed across those.
-        if destination.is_folder and path.is_dir() and not self.folder.exists():
-            self.folder = path / _SUFFIX
+        self.folder = _folder_for(destination)
         self._state: dict[str, Any] = {}
 
     @contextmanager
@@ -40,12 +39,8 @@ class Workspace:
         """Lock the folder for the job with this identity. A different job is never resumed."""
         if not self.folder.exists():
             self._refuse_overwrite(self._destination.targets)
-        self.folder.mkdir(exist_ok=True)
-        try:
-            lock = FileLock(self.folder / _LOCK).acquire(blocking=False)
-        except Timeout:
-            raise Fail(f"another job is writing {str(self._destination.path)!r}") from None
-        with lock:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with locked(self.folder / _LOCK, self._destination.root.name):
             self._adopt(identity, upgrade)
             yield
 
@@ -53,15 +48,10 @@ class Workspace:
         state = self._read_state(upgrade)
         if not self._has_saved_rows():
             state = {}
-        stored = state["job"] if state else identity
-        differing = [key for key in {**identity, **stored} if stored.get(key) != identity.get(key)]
-        if differing and not self._overwrite:
-            raise InvalidArgument(
-                f"an unfinished job for {str(self._destination.path)!r} had another "
-                f"{' and another '.join(differing)}. Repeat its command to resume it, or pass "
-                "--overwrite to discard it"
-            )
-        self._state = {} if differing else state
+        error = another_job(self._destination.root.name, state["job"], identity) if state else None
+        if error and not self._overwrite:
+            raise error
+        self._state = {} if error else state
         if not self.is_assembled:
             self._refuse_overwrite(self._destination.targets)
         if not self._state:
@@ -91,10 +81,11 @@ class Workspace:
             return {}
         raise Fail(f"{str(path)!r} {problem}; pass --overwrite to discard the unfinished job")
 
-    def _refuse_overwrite(self, targets: Iterable[Path]) -> None:
+    def _refuse_overwrite(self, targets: Iterable[File]) -> None:
         for target in targets:
-            if target.exists() and not self._overwrite:
-                raise InvalidArgument(f"{str(target)!r} exists; pass --overwrite to replace it")
+            target.fs.invalidate_cache()
+            if not self._overwrite and target.fs.exists(target.path):
+                raise exists_error(target.name)
 
     def _clear(self) -> None:
         """Delete the state first, so that files left by a crash are never trusted."""
@@ -117,30 +108,72 @@ class Workspace:
         """Whether the results are complete, and only have to be moved into place."""
         return "results" in self._state
 
-    def keep(self, results: Sequence[Path]) -> None:
-        for result in results:
+    @property
+    def bad_rows(self) -> int:
+        return int(self._state.get("bad_rows", 0))
+
+    def keep(self, results: Sequence[Path], bad_rows: int) -> None:
+        for result in filter(Path.exists, results):
             for path in [result] if result.is_file() else filter(Path.is_file, result.rglob("*")):
                 _sync(path)
-        self._save(self._state | {"results": [result.name for result in results]})
+        names = [result.name for result in results]
+        self._save(self._state | {"results": names, "bad_rows": bad_rows})
 
-    def publish(self) -> None:
-        """Rename each result into place. Old results are removed first, so the two never mix."""
+    def publish(self) -> list[str]:
+        """Put each result in its place. Old results are removed first, so the two never mix."""
         results = [self.folder / name for name in self._state["results"]]
-        pairs = zip(results, self._destination.targets, strict=True)
-        moves = [(result, target.resolve()) for result, target in pairs if result.exists()]
-        # Something else may have written there since the job began.
-        self._refuse_overwrite(target for _, target in moves)
-        for result, target in moves:
-            if target.is_dir() or (target.exists() and len(results) > 1):
-                target.replace(result.with_suffix(".old"))
-        for result, target in moves:
-            target.parent.mkdir(exist_ok=True)
-            result.replace(target)
+        # A job that version 1 assembled has no files of labels.
+        pairs = list(zip(results, self._destination.targets, strict=False))
+        moves = [(result, target) for result, target in pairs if result.exists()]
+        if not self._state.get("uploading"):
+            # Something else may have written there since the job began.
+            self._refuse_overwrite(target for _, target in moves)
+        if self._destination.root.is_local:
+            _rename([(result, Path(to.path).resolve()) for result, to in moves], len(results) > 1)
+        else:
+            self._save(self._state | {"uploading": True})
+            _upload(moves)
         self.discard()
+        return [target.name for _, target in pairs if target.fs.exists(target.path)]
 
     def discard(self) -> None:
         self._clear()
         shutil.rmtree(self.folder, ignore_errors=True)
+
+
+def _folder_for(destination: Destination) -> Path:
+    root = destination.root
+    if not root.is_local:
+        cache = Path(import_whole("platformdirs").user_cache_dir("flowrt", appauthor=False))
+        return cache / "jobs" / hashlib.blake2b(root.name.encode(), digest_size=16).hexdigest()
+    path = Path(root.path).resolve()
+    beside = path.parent / f".{path.name}{_SUFFIX}"
+    # A folder that exists may be a mount point, and files cannot be renamed across those.
+    is_inside = destination.is_folder and path.is_dir() and not beside.exists()
+    return path / _SUFFIX if is_inside else beside
+
+
+def _rename(moves: Sequence[tuple[Path, Path]], are_several: bool) -> None:
+    for result, target in moves:
+        if target.is_dir() or (target.exists() and are_several):
+            target.replace(result.with_name(f"{result.name}.old"))
+    for result, target in moves:
+        target.parent.mkdir(exist_ok=True)
+        result.replace(target)
+
+
+def _upload(moves: Sequence[tuple[Path, File]]) -> None:
+    """A Zarr store's metadata goes last, so that it cannot be opened with chunks missing."""
+    for result, target in moves:
+        if (result.is_dir() or len(moves) > 1) and target.fs.exists(target.path):
+            target.fs.rm(target.path, recursive=True)
+    for result, target in moves:
+        files = [result] if result.is_file() else filter(Path.is_file, result.rglob("*"))
+        for file in sorted(files, key=lambda file: (file.name == "zarr.json", -len(file.parts))):
+            below = file.relative_to(result).as_posix()
+            target.fs.put_file(
+                str(file), target.path if file == result else target.child(below).path
+            )
 
 
 def _sync(path: Path) -> None:

@@ -24,7 +24,7 @@ TWO = """g (float[N,2,3] x) => (float[N,2,3] y, int64[N,2] z) {
 @pytest.fixture
 def mapped(flowrt_command, monkeypatch):
     # Small blocks, which batches straddle.
-    for module in ("sources", "parquet", "destinations"):
+    for module in ("tables.arrays", "tables.parquet", "destinations"):
         monkeypatch.setattr(f"flowrt.datasets.{module}.BLOCK_BYTES", 260)
 
     def run(text, *arguments, code=0, **weights):
@@ -210,12 +210,12 @@ def test_an_output_name_cannot_leave_the_folder(mapped):
         ("-i a=five.npy -i b=text.parquet", "as Parquet"),
         ("-i a=five.npy -i b=t.parquet", "no column 'b'"),
         ("-i a=five.npy -i b=t.parquet:ragged", "pad them"),
-        ("-i a=five.npy -i b=t.parquet:holes", "'holes' in rows 0 to"),
+        ("-i a=five.npy -i b=t.parquet:holes", "'t.parquet', row 1, column 'holes'"),
         ("-i a=five.npy -i b=t.parquet:halves", "int64 cannot hold 0.5"),
-        ("-i a=five.npy -i b=big.npy --only y", "(rows 0 to 4): node 'Gather_0'"),
+        ("-i a=five.npy -i b=big.npy --only y", "row 0: node 'Gather_0'"),
         ("-i a=five.npy -i b=five.npy", "'total' is int64[] for a batch of 5"),
         ("-i a=five.npy -i b=five.npy -o y.npy", "there are 2 outputs"),
-        ("-i a=five.npy -i b=five.npy -o y.csv", "ends in .npy"),
+        ("-i a=five.npy -i b=five.npy -o y.h5", "ends in .npy"),
         ("-i a=five.npy -i b=five.npy --only y -o five.npy --overwrite", "over the input 'a'"),
     ],
 )

@@ -157,7 +157,7 @@ def test_another_job_is_not_resumed(flowrt_command, unfinished, what):
 
 
 def test_other_external_weights_are_another_model(flowrt_command):
-    from flowrt.datasets.identity import model_digest
+    from flowrt.api.identity import model_digest
     from flowrt.formats import load_model
 
     stored = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
@@ -219,7 +219,7 @@ def test_two_jobs_do_not_share_a_destination(flowrt_command, unfinished):
     assert journalled() == 3
 
 
-@pytest.mark.parametrize(("state", "cause"), [('{"version": 2}', "newer"), ("{", "damaged")])
+@pytest.mark.parametrize(("state", "cause"), [('{"version": 3}', "newer"), ("{", "damaged")])
 def test_state_that_cannot_be_read_is_left_alone(flowrt_command, unfinished, state, cause):
     (WORK / "state.json").write_text(state)
     assert cause in flowrt_command(*JOB).err
