@@ -1,131 +1,225 @@
-"""A data-set job on a cluster, against local threads and against hand-written Dask code.
+"""Data-set jobs that a cluster's workers read and write.
 
-    python examples/benchmarks/cluster.py models/
+    python examples/benchmarks/cluster.py models/ minilm     # against local threads
+    python examples/benchmarks/cluster.py models/ tasks      # how many workers one job can feed
+    python examples/benchmarks/cluster.py models/ sleep      # 16 workers that only wait
+    python examples/benchmarks/cluster.py models/ lightgbm   # against Dask DataFrame by hand
 
-The scheduler and each one-thread worker are processes of their own, on this machine.
+The scheduler and each one-thread worker are processes of their own, on this machine. Each time is
+that of a whole job, from opening the input to the last file, on workers that have run it before.
 """
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import dask.dataframe as dd
 import numpy as np
-import onnxruntime
+import onnx
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 from distributed import Client, get_worker
 from models import get_model
 from scaling import one_thread_onnxruntime, require_match, speed, text_feeds
 
 import flowrt
+from flowrt.api.datasets import estimated_seconds
+from flowrt.datasets import sizing
+from flowrt.datasets.computation import Computation
 from flowrt.observe.benchmark.timing import Timing
 
-Feeds = dict[str, np.ndarray]
-Way = Callable[[list[Feeds]], Iterable[list[np.ndarray]]]
+BATCH = 32
+SLEEP_SECONDS = 0.2
+HEADER = '<ir_version: 9, opset_import: ["": 17, "example": 1]>'
 
 
 @contextmanager
-def start_cluster(workers: int, direct: bool) -> Iterator[Client]:
-    with TemporaryDirectory() as folder:
-        file = str(Path(folder) / "scheduler.json")
-        common = ["--scheduler-file", file, "--host", "127.0.0.1", "--no-dashboard"]
-        common += ["--dashboard-address", "127.0.0.1:0"]
-        roles = [["scheduler", "--port", "0"]]
-        roles += [["worker", "--nthreads", "1", "--no-nanny", "--memory-limit", "0"]] * workers
-        environment = {**os.environ, "OMP_NUM_THREADS": "1", "DASK_LOGGING__DISTRIBUTED": "error"}
-        commands = [[sys.executable, "-m", "dask", *role, *common] for role in roles]
-        processes = [subprocess.Popen(command, env=environment) for command in commands]
-        try:
-            with Client(scheduler_file=file, direct_to_workers=direct) as client:
-                client.wait_for_workers(workers, timeout=120)
-                yield client
-        finally:
-            for process in reversed(processes):
-                process.kill()
-                process.wait()
+def start_cluster(workers: int, folder: Path) -> Iterator[Client]:
+    file = str(folder / "scheduler.json")
+    common = ["--scheduler-file", file, "--host", "127.0.0.1", "--no-dashboard"]
+    common += ["--dashboard-address", "127.0.0.1:0"]
+    roles = [["scheduler", "--port", "0"]]
+    roles += [["worker", "--nthreads", "1", "--no-nanny", "--memory-limit", "0"]] * workers
+    environment = {**os.environ, "OMP_NUM_THREADS": "1", "DASK_LOGGING__DISTRIBUTED": "error"}
+    commands = [[sys.executable, "-m", "dask", *role, *common] for role in roles]
+    processes = [subprocess.Popen(command, env=environment) for command in commands]
+    try:
+        with Client(scheduler_file=file) as client:
+            client.wait_for_workers(workers, timeout=120)
+            yield client
+    finally:
+        for process in reversed(processes):
+            process.kill()
+            process.wait()
 
 
-def hand_written(client: Client, path: Path) -> Way:
-    """One cached ONNX Runtime session on each worker, and a task for each batch."""
+def session_on(client: Client, model: Path | onnx.ModelProto) -> flowrt.InferenceSession:
+    return flowrt.InferenceSession(model, flowrt.SessionOptions(scheduler=client))
 
-    def score(model: str, feeds: Feeds) -> list[np.ndarray]:
+
+def write_tokens(path: Path, rows: int) -> Path:
+    feeds = text_feeds(rows).items()
+    columns = {name: pa.FixedSizeListArray.from_arrays(ids.ravel(), 128) for name, ids in feeds}
+    pq.write_table(pa.table({"id": np.arange(rows), **columns}), path)
+    return path
+
+
+def compare(
+    ways: dict[str, Callable[[Path], object]], folder: Path, rows: int, rounds: int
+) -> None:
+    """Each way writes a folder. The first is the one that the others are compared with."""
+    timings, order = {name: Timing() for name in ways}, deque(ways)
+    for _ in range(rounds):
+        for name in order:
+            start = time.perf_counter()
+            ways[name](folder / "timed")
+            timings[name].rounds.append(time.perf_counter() - start)
+            shutil.rmtree(folder / "timed")
+        order.rotate()
+    first = next(iter(ways))
+    print(f"{'':34}{'seconds':>8}{'rows/s':>10}  speed of '{first}' against it")
+    for name, timing in timings.items():
+        ratio = speed(timings[first], timing)
+        print(f"{name:34}{timing.seconds:8.2f}{rows / timing.seconds:10,.0f}  {ratio}")
+
+
+def minilm(client: Client, models: Path, folder: Path, rows: int, rounds: int) -> None:
+    path, workers = get_model(models, "minilm"), len(client.nthreads())
+    few, tokens = write_tokens(folder / "few.parquet", 128), folder / "tokens.parquet"
+    reference = one_thread_onnxruntime(str(path)).run(None, text_feeds(2))[0]
+    local = flowrt.InferenceSession(path, flowrt.SessionOptions(num_threads=workers))
+    with session_on(client, path) as remote:
+        sessions = {"cluster": remote, f"{workers} local threads": local}
+        for name, session in sessions.items():
+            session.map_dataset(few, folder / name, parts=True)
+            column = pq.read_table(folder / name).column(0)[:2]
+            require_match(name, np.array(column.to_pylist()), reference)
+        write_tokens(tokens, rows)
+        job = {"keep": ["id"], "parts": True}
+        ways = {name: partial(s.map_dataset, tokens, **job) for name, s in sessions.items()}
+        compare(ways, folder, rows, rounds)
+
+
+def tasks(client: Client, models: Path, folder: Path, rows: int, rounds: int) -> None:
+    """Many short tasks over MiniLM's columns, so that idle time does not count as their cost."""
+    inputs = ", ".join(f"int64[N,128] {name}" for name in text_feeds(1))
+    model = onnx.parser.parse_model(f"{HEADER} g ({inputs}) => (y) {{ y = Identity(input_ids) }}")
+    tokens, costs = folder / "tokens.parquet", []
+    pq.write_table(pq.read_table(write_tokens(tokens, rows)), tokens, row_group_size=BATCH * 8)
+    with session_on(client, model) as session:
+        for number in range(rounds + 1):
+            before = client.run_on_scheduler(time.process_time), time.process_time()
+            session.map_dataset(tokens, folder / str(number), keep=["id"], part_rows=BATCH)
+            after = client.run_on_scheduler(time.process_time), time.process_time()
+            costs.append(np.subtract(after, before) / len([*folder.glob(f"{number}/part-*")]))
+    one = flowrt.InferenceSession(get_model(models, "minilm"), flowrt.SessionOptions(num_threads=1))
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        one.run(None, text_feeds(BATCH))
+        times.append(time.perf_counter() - start)
+    computation = Computation({}, [], dict, partial(estimated_seconds, one._engine))
+    size = sizing.RowSize(3 * 128, 3 * 128 * 8)
+    batches = sizing.part_rows(computation, 10**7, size, BATCH, 1000) // BATCH
+    print(f"A batch of MiniLM takes one thread {min(times) * 1e3:.0f} ms.")
+    print(f"With ten million rows and 1,000 workers, a task holds {batches} batches.")
+    for name, cost in zip(("scheduler", "client"), np.median(costs[1:], axis=0), strict=True):
+        fed = batches * min(times) / cost
+        print(f"A task costs the {name} {cost * 1e3:.1f} ms of CPU: enough for {fed:,.0f} workers.")
+
+
+def sleep(client: Client, _: Path, folder: Path, rows: int, rounds: int) -> None:
+    @flowrt.register_op("Sleep", domain="example")
+    def wait(x: np.ndarray, /) -> np.ndarray:
+        time.sleep(SLEEP_SECONDS)
+        return x
+
+    text = f"{HEADER} g (float[N] x) => (float[N] y) {{ y = example.Sleep(x) }}"
+    workers = len(client.nthreads())
+    for name, count in {"few": 4 * BATCH * workers, "all": rows}.items():
+        pq.write_table(pa.table({"x": np.arange(count, dtype="f4")}), folder / f"{name}.parquet")
+    with session_on(client, onnx.parser.parse_model(text)) as session:
+        session.map_dataset(folder / "few.parquet", folder / "few", parts=True)
+        for number in range(rounds):
+            start = time.perf_counter()
+            session.map_dataset(folder / "all.parquet", folder / str(number), parts=True)
+            seconds, ideal = time.perf_counter() - start, rows / BATCH * SLEEP_SECONDS / workers
+            require_match("the job", pq.read_table(folder / str(number))["y"], np.arange(rows))
+            print(f"{workers} workers took {seconds:.2f} s: {ideal / seconds:.1%} of ideal speed.")
+
+
+def by_hand(model: Path, source: Path, output: Path) -> None:
+    """One cached ONNX Runtime session on each worker, and one call for each partition."""
+
+    def score(frame: pd.DataFrame) -> pd.DataFrame:
+        import onnxruntime
+
         worker = get_worker()
         if not hasattr(worker, "session"):
             options = onnxruntime.SessionOptions()
-            options.intra_op_num_threads = 1
-            worker.session = onnxruntime.InferenceSession(model, options)
-        return worker.session.run(None, feeds)
+            options.intra_op_num_threads, options.log_severity_level = 1, 3
+            worker.session = onnxruntime.InferenceSession(str(model), options)
+        features = frame.drop(columns="id").to_numpy(np.float32)
+        label, chances = worker.session.run(None, {"features": features})
+        return frame[["id"]].assign(label=label, p0=chances[:, 0], p1=chances[:, 1])
 
-    def job(batches: list[Feeds]) -> Iterator[list[np.ndarray]]:
-        futures = deque(client.submit(score, str(path), feeds, pure=False) for feeds in batches)
-        while futures:
-            yield futures.popleft().result()
-
-    return job
+    types = {"id": "i8", "label": "i8", "p0": "f4", "p1": "f4"}
+    dd.read_parquet(source).map_partitions(score, meta=types).to_parquet(output, write_index=False)
 
 
-def cpu_seconds(client: Client) -> np.ndarray:
-    """Used so far by the scheduler, and by this process."""
-    return np.array([client.run_on_scheduler(time.process_time), time.process_time()])
+def lightgbm(client: Client, models: Path, folder: Path, rows: int, rounds: int) -> None:
+    path, chance = get_model(models, "lightgbm").resolve(), np.random.default_rng(0)
+    for name, count in {"few": 2**15, "all": rows}.items():
+        (folder / name).mkdir()
+        for number, ids in enumerate(np.array_split(np.arange(count), 8)):
+            columns = {f"f{i}": chance.standard_normal(len(ids), np.float32) for i in range(50)}
+            pq.write_table(pa.table({"id": ids, **columns}), folder / name / f"{number}.parquet")
+    with session_on(client, path) as session:
+        ours = partial(session.map_dataset, keep=["id"], parts=True)
+        ours(folder / "few", folder / "ours")
+        by_hand(path, folder / "few", folder / "theirs")
+        chances = np.stack(pd.read_parquet(folder / "ours")["probabilities"])
+        require_match("flowrt", chances, pd.read_parquet(folder / "theirs")[["p0", "p1"]].values)
+        ways = {
+            "flowrt": partial(ours, folder / "all"),
+            "Dask DataFrame and onnxruntime": partial(by_hand, path, folder / "all"),
+        }
+        compare(ways, folder, rows, rounds)
 
 
-def measure(client: Client, ways: dict[str, Way], batches: list[Feeds], rounds: int) -> None:
-    timings = {name: Timing() for name in ways}
-    costs: dict[str, list[np.ndarray]] = {name: [] for name in ways}
-    order = deque(ways)
-    for _ in range(rounds):
-        for name in order:
-            before, start = cpu_seconds(client), time.perf_counter()
-            deque(ways[name](batches), maxlen=0)
-            timings[name].rounds.append(time.perf_counter() - start)
-            costs[name].append((cpu_seconds(client) - before) / len(batches))
-        order.rotate()
-    rows = sum(len(feeds["input_ids"]) for feeds in batches)
-    ours = timings["flowrt, cluster"]
-    print(f"{'':24}{'rows/s':>8}  speed of flowrt's cluster against it")
-    for name, timing in timings.items():
-        print(f"{name:24}{rows / timing.seconds:8.1f}  {speed(ours, timing)}")
-    batch_seconds = ours.seconds * len(client.nthreads()) / len(batches)
-    print(f"A batch takes a worker {batch_seconds * 1e3:.0f} ms.")
-    own_costs = np.median(costs["flowrt, cluster"], axis=0)
-    for part, cost in zip(("scheduler", "client"), own_costs, strict=True):
-        fed = batch_seconds / cost
-        print(f"It costs the {part} {cost * 1e3:.1f} ms of CPU: enough to feed {fed:.0f} workers.")
+# Each with its usual number of workers and of rows.
+BENCHMARKS = {
+    "minilm": (minilm, 2, 1024),
+    "tasks": (tasks, 2, 16_384),
+    "sleep": (sleep, 16, 40_960),
+    "lightgbm": (lightgbm, 2, 1_000_000),
+}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Time MiniLM over a data set, on a cluster.")
+    parser = argparse.ArgumentParser(description="Time data-set jobs on a cluster.")
     parser.add_argument("folder", type=Path, help="where models are kept, or put")
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--rows", type=int, default=2000)
-    parser.add_argument("--batch-size", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=6)
-    parser.add_argument("--direct", action="store_true", help="fetch results from the workers")
-    arguments = parser.parse_args()
-    path, size = get_model(arguments.folder, "minilm").resolve(), arguments.batch_size
-    data = text_feeds(arguments.rows)
-    starts = range(0, arguments.rows, size)
-    batches = [{name: rows[i : i + size] for name, rows in data.items()} for i in starts]
-    reference = one_thread_onnxruntime(str(path)).run(None, batches[0])[0]
-    local = flowrt.InferenceSession(path, flowrt.SessionOptions(num_threads=arguments.workers))
+    parser.add_argument("benchmark", choices=BENCHMARKS, nargs="?", default="minilm")
+    parser.add_argument("--workers", type=int)
+    parser.add_argument("--rows", type=int)
+    parser.add_argument("--rounds", type=int, default=2)
+    given = parser.parse_args()
+    benchmark, workers, rows = BENCHMARKS[given.benchmark]
     with (
-        start_cluster(arguments.workers, arguments.direct) as client,
-        flowrt.InferenceSession(path, flowrt.SessionOptions(scheduler=client)) as remote,
+        TemporaryDirectory() as name,
+        start_cluster(given.workers or workers, Path(name)) as client,
     ):
-        ways: dict[str, Way] = {
-            "flowrt, cluster": remote.map,
-            "flowrt, local threads": local.map,
-            "onnxruntime, cluster": hand_written(client, path),
-        }
-        for name, way in ways.items():  # This also warms every worker up.
-            for outputs in way([batches[0]] * 2 * arguments.workers):
-                require_match(name, outputs[0], reference)
-        measure(client, ways, batches, arguments.rounds)
+        benchmark(client, given.folder, Path(name), given.rows or rows, given.rounds)
 
 
 if __name__ == "__main__":
