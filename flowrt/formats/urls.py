@@ -80,3 +80,29 @@ class RemoteModel:
         except Exception as error:  # Each driver has its own classes.
             raise Fail(f"cannot fetch {label}: {error}") from error
         return copy
+
+
+class RemoteFolder:
+    """The files below a URL, by their relative names."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._fs, self._path = file_system(url)
+
+    def has(self, name: str) -> bool:
+        return bool(self._fs.isfile(posixpath.join(self._path, name)))
+
+    def listing(self, folder: str) -> list[str]:
+        try:
+            paths = self._fs.ls(posixpath.join(self._path, folder), detail=False)
+        except FileNotFoundError:
+            return []
+        except Exception as error:  # Each driver has its own classes.
+            raise Fail(f"cannot list {shown(self._url)!r}: {error}") from error
+        return [posixpath.basename(path) for path in paths]
+
+    def source(self, name: str) -> str:
+        return f"{self._url}/{name}"
+
+    def download(self, name: str) -> Path:
+        return RemoteModel(self.source(name)).download()

@@ -1,0 +1,138 @@
+"""Group prepared rows into the batches that a session runs, with little padding."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from flowrt.api.batches import Batching
+from flowrt.api.session import InferenceSession
+from flowrt.errors import InvalidArgument
+from flowrt.partition.batching.proof import Interaction
+from flowrt.pipelines.columns import Columns
+from flowrt_kernels.dtypes import Array
+
+# Another run of the model costs about as much as this many more tokens in one.
+_TOKENS_PER_RUN = 16
+_MOST_PADDING = 0.09
+
+
+@dataclass(frozen=True, eq=False)
+class Request:
+    """One caller's rows, checked and ready for the model."""
+
+    rows: int
+    inputs: Columns
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    tokens: int = 0
+    truncated: int = 0
+    """How many of the rows were cut short."""
+
+
+Row = tuple[Request, int]
+
+
+class RowRunner:
+    """Runs a session on rows, whatever batch size and batch axes its model has."""
+
+    def __init__(self, session: InferenceSession, outputs: Sequence[str] | None) -> None:
+        self._session = session
+        self._batching = Batching(session._engine, outputs)
+        self.specs = session._engine.model.inputs
+        self.batched = self._batching.input_axes
+        """The inputs that have rows, and on which axis."""
+        self.merge_refusal: str | None = None
+        if not self._batching.rows_are_separate:
+            proof = session._engine.usual.rows
+            reason = f": {proof.reason}" if isinstance(proof, Interaction) else ""
+            self.merge_refusal = f"the model's rows may interact{reason}"
+
+    def batches(
+        self, requests: Sequence[Request], padding: Mapping[str, Any], budget: int
+    ) -> Iterator[list[Row]]:
+        """Rows share a batch if they differ only in the length of inputs that may be padded."""
+        groups: defaultdict[Any, list[tuple[int, Row]]] = defaultdict(list)
+        for request in requests:
+            fed = [name for name in request.inputs if name in self.specs]
+            names = [name for name in fed if name in self.batched]
+            owner = request if self.merge_refusal or fed != names else None
+            padded = [request.inputs[name] for name in names if name in padding]
+            forms = [_forms(request.inputs[name], name in padding) for name in names]
+            for row, *form in zip(range(request.rows), *forms, strict=True):
+                length = len(padded[0][row]) if padded else 0
+                groups[owner, *names, *form].append((length, (request, row)))
+        for group in groups.values():
+            group.sort(key=lambda item: -item[0])
+            for start, stop in cut_by_length([length for length, _ in group], budget):
+                yield [row for _, row in group[start:stop]]
+
+    def feeds(self, batch: Sequence[Row], padding: Mapping[str, Any]) -> dict[str, Any]:
+        """The model's inputs for a batch, with their rows first."""
+        feeds = {}
+        for name, value in batch[0][0].inputs.items():
+            if name in self.batched:
+                rows = [request.inputs[name][row] for request, row in batch]
+                feeds[name] = self._stack(name, rows, padding.get(name))
+            elif name in self.specs:
+                feeds[name] = value
+        return feeds
+
+    def _stack(self, name: str, rows: Sequence[Any], fill: Any) -> Array:
+        spec = self.specs[name]
+        # An array of the wrong type is the session's to refuse. Lists have no type of their own.
+        dtype = getattr(rows[0], "dtype", spec.dtype)
+        try:
+            if fill is None:
+                return np.array(rows, dtype)
+            stated = spec.shape[1] if spec.shape and len(spec.shape) > 1 else None
+            length = max(*map(len, rows), stated if isinstance(stated, int) else 1)
+            stacked = np.full((len(rows), length, *np.shape(rows[0][:1])[1:]), fill, dtype)
+            for target, row in zip(stacked, rows, strict=True):
+                target[: len(row)] = row
+        except (ValueError, TypeError, OverflowError) as error:
+            raise InvalidArgument(f"input {name!r} is not a tensor: {error}") from error
+        return stacked
+
+    def run(self, feeds: Mapping[str, Any], rows: int) -> Columns:
+        """The model's outputs, with their rows first."""
+        batching, feeds = self._batching, dict(feeds)
+        for name, axis in self.batched.items():
+            if axis and name in feeds:
+                feeds[name] = np.moveaxis(feeds[name], 0, axis)
+        if batching.fixed in (None, rows):
+            values = self._session.run(batching.names, feeds)
+        else:
+            [values] = self._session.map([feeds], batching.names)
+        found = zip(batching.names, values, batching.output_axes, strict=True)
+        return {name: np.moveaxis(value, axis, 0) if axis else value for name, value, axis in found}
+
+
+def _forms(column: Any, padded: bool) -> list[Any]:
+    """For each row, what must be equal among the rows of a batch."""
+    if isinstance(column, np.ndarray):
+        return [(column.dtype, column.shape[1 + padded :])] * len(column)
+    if padded:
+        return [getattr(row, "shape", ())[1:] for row in column]
+    return [np.shape(row) for row in column]
+
+
+def cut_by_length(lengths: Sequence[int], budget: int) -> Iterator[tuple[int, int]]:
+    """Cut rows, longest first, into batches of at most `budget` tokens, padding included.
+
+    A batch also ends before a tenth of it is padding, unless that is less than a run costs.
+    """
+    start = padding = 0
+    for index, length in enumerate(lengths):
+        size = (index + 1 - start) * lengths[start]
+        padding += lengths[start] - length
+        if index > start and (
+            size > budget or padding > max(_MOST_PADDING * size, _TOKENS_PER_RUN)
+        ):
+            yield start, index
+            start, padding = index, 0
+    if lengths:
+        yield start, len(lengths)
