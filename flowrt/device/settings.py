@@ -10,8 +10,6 @@ from typing import Any
 class Settings:
     device: str = "cpu"
     stages: int = 1
-    stage_bytes: float = math.inf
-    """The weights that one stage should not exceed."""
     placement: tuple[tuple[str, str], ...] = ()
     """Node-name patterns with their devices. Of several that match, the last wins."""
     optimize: bool = True
@@ -29,3 +27,5 @@ class Settings:
     """The options that were given for each back end, by its name."""
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """In the settings that a back end's factory gets: its own entry of `backend_options`."""
+    stage_bytes: float = math.inf
+    """The weights that one stage should not exceed."""
