@@ -59,12 +59,15 @@ class SessionFlags:
         str, Option(help="float32, or int8 or bfloat16 for faster, less accurate products.")
     ] = "float32"
 
-    def open(self, model: str) -> InferenceSession:
+    def options(self) -> SessionOptions:
         options = asdict(self)
         options.update(
             num_threads=options.pop("threads"), placement=placement(options.pop("place"))
         )
-        return InferenceSession(model, SessionOptions(**options))
+        return SessionOptions(**options)
+
+    def open(self, model: str) -> InferenceSession:
+        return InferenceSession(model, self.options())
 
 
 def with_session_flags(command: Callable[..., None]) -> Callable[..., None]:
