@@ -43,6 +43,7 @@ with _signals_deferred():
     from flowrt.api.session import InferenceSession
     from flowrt.device.backend import register_backend
     from flowrt.graph.model import ModelMetadata
+    from flowrt.pipelines import Pipeline, pipeline
     from flowrt.version import __version__
 
 # PyFlameRT's names.
@@ -69,6 +70,7 @@ __all__ = [
     "OrtMemoryInfoDeviceType",
     "OrtValue",
     "OrtValueVector",
+    "Pipeline",
     "PyFlameRTError",
     "RunOptions",
     "SessionOptions",
@@ -81,6 +83,7 @@ __all__ = [
     "get_available_providers",
     "get_device",
     "install_as_onnxruntime",
+    "pipeline",
     "register_backend",
     "register_op",
     "set_default_logger_severity",
