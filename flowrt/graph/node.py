@@ -29,6 +29,20 @@ class Node:
     """The names of the original model's nodes that were rewritten into this one."""
     position: int = 0
     """Breaks ties in topological order, so that the model's own order survives rewrites."""
+    scope: str = ""
+    """The module that it came from, as in ``/encoder/layer.0``, if its name does not say."""
+
+    @property
+    def path(self) -> str:
+        """What people see it as: its name, within its scope. PyTorch starts names with `node_`."""
+        return f"{self.scope}/{self.name.removeprefix('node_')}" if self.scope else self.name
+
+    @property
+    def aliases(self) -> tuple[str, ...]:
+        """What a pattern may match: its name, its path, and that path as PyTorch would write it."""
+        if not self.scope:
+            return (self.name,)
+        return self.name, self.path, self.path[1:].replace("/", ".")
 
     @property
     def op(self) -> str:

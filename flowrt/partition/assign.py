@@ -4,6 +4,7 @@ import fnmatch
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from flowrt.device.backend import Backend, Backends, RemoteBackend, device_kind
 from flowrt.device.settings import Settings
@@ -30,14 +31,15 @@ class Patterns:
     def __init__(self, placement: Sequence[tuple[str, str]], model: Graph) -> None:
         self._rules = list(placement)
         self._last_match: dict[str, int] = {}
-        names = [node.name for node in model]
+        names = {alias: node.name for node in model for alias in node.aliases}
         for index, (pattern, _) in enumerate(placement):
             matches = re.compile(fnmatch.translate(pattern)).match
-            matched = [name for name in names if name == pattern or matches(name)]
+            matched = [name for alias, name in names.items() if alias == pattern or matches(alias)]
             if not matched:
+                examples = [repr(node.path) for node in islice(model, 3)]
                 raise InvalidArgument(
                     f"the placement pattern {pattern!r} matches no node; "
-                    f"the model's nodes have names such as {', '.join(map(repr, names[:3]))}"
+                    f"the model's nodes have names such as {', '.join(examples)}"
                 )
             self._last_match.update(dict.fromkeys(matched, index))
 

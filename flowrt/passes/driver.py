@@ -7,7 +7,8 @@ import heapq
 import itertools
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 from flowrt.errors import Fail
 from flowrt.graph import Graph, Node
@@ -22,6 +23,8 @@ _log = logging.getLogger("flowrt.passes")
 _EDITS_PER_NODE = 20
 _SPARE_EDITS = 200
 
+_Outcome = Literal["nodes", "constant", "alias"]
+
 
 @dataclass(frozen=True)
 class Rewrite:
@@ -29,6 +32,8 @@ class Rewrite:
 
     rule: str
     origins: tuple[str, ...]
+    outcome: _Outcome = field(default="nodes", compare=False)
+    """What took their place: other nodes, a constant, or a value that was there already."""
 
 
 def rewrite(
@@ -128,7 +133,10 @@ class _Driver:
             )
         place = max(self._place(node.writes[0]) for node in proposal.old)
         origins = self._editor.origins(proposal.old)
-        self.record.append(Rewrite(rule.name, origins))
+        outcome: _Outcome = (
+            "nodes" if proposal.new else "constant" if proposal.constants else "alias"
+        )
+        self.record.append(Rewrite(rule.name, origins, outcome))
         change = self._editor.apply(proposal, origins)
         self._places.update((node.writes[0], place) for node in change.added)
         self._follow(change)

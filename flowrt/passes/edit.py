@@ -71,14 +71,17 @@ class Editor:
         old = list(dict.fromkeys(proposal.old))
         before = {value: graph.spec(value) for node in old for value in node.writes}
         position = max(node.position for node in old)
+        scopes = {node.name: node.scope for node in old}
         for node in old:
             self._remove(node)
         graph.constants.update(proposal.constants)
         for node in proposal.new:
-            added = node if proposal.inlined else replace(node, origins=origins, position=position)
-            graph.add(added)
-            refine_node(graph, added)
-            change.added.append(added)
+            if not proposal.inlined:
+                scope = scopes.get(node.name, node.scope)
+                node = replace(node, origins=origins, position=position, scope=scope)
+            graph.add(node)
+            refine_node(graph, node)
+            change.added.append(node)
         for value, spec in before.items():
             source = proposal.aliases.get(value, value)
             readers = graph.consumers(value) if source == value else self._alias(value, source)

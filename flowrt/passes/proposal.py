@@ -99,7 +99,7 @@ class Builder:
         op.check([bool(value) for value in inputs], list(attributes))
         outputs = tuple(self.fresh_name() for _ in range(count))
         name = self._graph.fresh_name(self._root.name)
-        self.nodes.append(Node(name, op, inputs, outputs, attributes))
+        self.nodes.append(Node(name, op, inputs, outputs, attributes, scope=self._root.scope))
         return outputs
 
     def replace(self, old: Sequence[Node], *results: str, main: str | None = "") -> Replace:

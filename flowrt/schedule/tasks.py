@@ -94,6 +94,7 @@ class CompiledTask:
         if run.timeline is None:
             return copy_context().run(program.run, inputs, run.context)
         event = TaskEvent(self.name, self.device, perf_counter_ns(), shard=run.shard)
+        event.threads = run.context.threads
         results = copy_context().run(program.run, inputs, replace(run.context, recorder=event))
         Device(self._backends, self.device).synchronize()
         event.end_ns = perf_counter_ns()

@@ -13,6 +13,7 @@ from flowrt.formats.onnx.attributes import AttributeReader
 from flowrt.formats.onnx.constraints import check_form
 from flowrt.formats.onnx.declarations import blame, domain_name, printable, read_type, text
 from flowrt.formats.onnx.loops import reshape_loop_scalars
+from flowrt.formats.onnx.modules import module_scope
 from flowrt.formats.onnx.operators import (
     OperatorResolver,
     opset_of,
@@ -165,9 +166,9 @@ class _Builder:
             if found.qualified_name == "Loop" and "body" in subgraphs:
                 reshape_loop_scalars(subgraphs["body"], written["body"].g, self._value_names.claim)
             plain = {k: self._attributes.plain(v) for k, v in written.items() if k not in subgraphs}
-            place = next(self._positions)
+            provenance = (name,), next(self._positions), "" if "/" in name else module_scope(node)
             scope.graph.add(
-                Node(name, found, inputs, outputs, plain, subgraphs, captures, (name,), place)
+                Node(name, found, inputs, outputs, plain, subgraphs, captures, *provenance)
             )
         return found
 
