@@ -5,18 +5,18 @@ from __future__ import annotations
 import inspect
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
+from collections.abc import Mapping, Sequence
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 
-from flowrt.api.options import SessionOptions
+from flowrt.api.options import RunOptions, SessionOptions
 from flowrt.api.session import InferenceSession
 from flowrt.display.names import counted
 from flowrt.errors import InvalidArgument
 from flowrt.formats import ModelSource
-from flowrt.pipelines.batching import Request, Row, RowRunner
+from flowrt.pipelines.batching import TOKENS, TRUNCATED, Request, Row, RowRunner
 from flowrt.pipelines.columns import BadRow, Columns, as_columns, concatenate, row_count, take
 from flowrt.pipelines.folder import ModelFolder
 from flowrt_kernels.interrupts import import_whole
@@ -27,16 +27,13 @@ if TYPE_CHECKING:
 
 PipelineModel: TypeAlias = ModelSource | ModelFolder | InferenceSession
 
-TRUNCATED = "truncated"
-"""`preprocess` may give this beside the model's inputs: for each row, whether it was cut short."""
-
 log = logging.getLogger("flowrt")
 
 
 class Pipeline:
     """Subclass it, name the columns in `reads` and `gives`, and write the two steps.
 
-    The steps' keyword-only parameters are settings. A call may pass them, and the constructor
+    The steps' further parameters are settings. A call may pass them, and the constructor
     takes their defaults. Any number of threads may use one pipeline at once.
     """
 
@@ -54,14 +51,6 @@ class Pipeline:
     """The most tokens, padding included, in one run of the model."""
     allow_paths = True
     """Whether `load_image` opens paths and URLs. A server turns this off."""
-
-    _arguments: tuple[Any, ...]
-
-    def __new__(cls, model: Any = None, options: Any = None, *more: Any, **named: Any) -> Self:
-        """Keeps the arguments of any subclass's constructor, which are part of a job's identity."""
-        self = super().__new__(cls)
-        self._arguments = (more, named)
-        return self
 
     def __init__(
         self,
@@ -107,6 +96,10 @@ class Pipeline:
 
     def __call__(self, data: Any, **settings: Any) -> Columns:
         """The result's columns for a list of rows, a mapping of columns, or a DataFrame."""
+        if list(self.reads) == ["image"] and self.allow_paths:
+            images = import_whole("flowrt.pipelines.images")
+            if (paths := images.folder_paths(data)) is not None:
+                return {"path": paths, **self(paths, **settings)}
         settings, columns, size = self.call_settings(settings), self._read(data), self.rows_at_once
         rows, parts = row_count(columns), []
         for start in range(0, max(rows, 1), size):
@@ -118,6 +111,15 @@ class Pipeline:
         if truncated := sum(part.pop(TRUNCATED, 0) for part in parts):
             self.warn("%s", truncation_notice(truncated, rows))
         return concatenate(parts)
+
+    def map_dataset(
+        self, source: Any, output: str | os.PathLike[str] | None = None, **options: Any
+    ) -> Any:
+        """As `InferenceSession.map_dataset`, with its keywords and this pipeline's settings.
+
+        On a cluster both steps run on the workers. The same call resumes after a crash.
+        """
+        return import_whole("flowrt.pipelines.datasets").map_dataset(self, source, output, options)
 
     def compute(self, columns: Columns, **settings: Any) -> Mapping[str, Any]:
         """Both steps and the model. A pipeline that has a loop of its own overrides this."""
@@ -142,19 +144,22 @@ class Pipeline:
     def _prepare(self, columns: Columns, settings: Mapping[str, Any]) -> Request:
         if not (rows := row_count(columns)):
             return Request(0, {}, settings)
-        inputs = _as_mapping(self.preprocess(columns, **_taken(self.preprocess, settings)), "pre")
+        inputs = _as_mapping(self.preprocess(columns, **self._taken("preprocess", settings)), "pre")
         for name in filter(inputs.__contains__, self._runner.batched):
             _check_rows(inputs[name], rows, f"preprocess gave {name!r}")
-        padded = [inputs[name] for name in self.padding if name in inputs]
-        tokens = sum(map(len, padded[0])) if padded else 0
-        return Request(rows, inputs, settings, tokens, int(sum(inputs.get(TRUNCATED, ()))))
+        tokens, truncated = (int(sum(inputs.get(name, ()))) for name in (TOKENS, TRUNCATED))
+        return Request(rows, inputs, settings, tokens, truncated)
 
-    def run(self, requests: Sequence[Request]) -> list[Columns]:
+    def run(
+        self, requests: Sequence[Request], run_options: RunOptions | None = None
+    ) -> list[Columns]:
         """The second half, for many calls at once. They share batches unless `merge_refusal`."""
         done: dict[Request, list[tuple[list[int], Columns]]] = {each: [] for each in requests}
-        for batch in self._runner.batches(list(done), self.padding, self.batch_tokens):
+        for batch in self._runner.batches(
+            list(done), self.padding, self.batch_tokens, self.rows_at_once
+        ):
             feeds = self._runner.feeds(batch, self.padding)
-            outputs = self._runner.run(feeds, len(batch))
+            outputs = self._runner.run(feeds, len(batch), run_options)
             places: dict[Request, list[int]] = {}
             for place, (request, _) in enumerate(batch):
                 places.setdefault(request, []).append(place)
@@ -175,7 +180,7 @@ class Pipeline:
             for name, value in request.inputs.items()
             if name not in feeds
         }
-        settings = _taken(self.postprocess, request.settings)
+        settings = self._taken("postprocess", request.settings)
         result = _as_mapping(self.postprocess(outputs, inputs | feeds, **settings), "post")
         for name, column in result.items():
             _check_rows(column, len(rows), f"postprocess gave {name!r}")
@@ -206,17 +211,21 @@ class Pipeline:
     @property
     def setting_names(self) -> frozenset[str]:
         """The settings that a call may pass."""
-        return _keywords(type(self).preprocess) | _keywords(type(self).postprocess)
+        return _keywords(type(self), "preprocess") | _keywords(type(self), "postprocess")
 
     def call_settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """A call's settings over the constructor's. None asks for the default."""
         if unknown := given.keys() - self.setting_names:
-            fixed = _keywords(type(self).__init__)
+            fixed = _keywords(type(self), "__init__") - {"options"}
             known = f"its settings are {', '.join(sorted(self.setting_names | fixed)) or 'none'}"
             name = min(unknown)
             reason = "give it when you make the pipeline" if name in fixed else known
             raise InvalidArgument(f"{type(self).__name__} takes no setting {name!r} here; {reason}")
         return self.settings | {name: value for name, value in given.items() if value is not None}
+
+    def _taken(self, step: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+        names = _keywords(type(self), step)
+        return {name: value for name, value in settings.items() if name in names}
 
     def warn(self, message: str, *values: object) -> None:
         """Log a warning, unless the session's `log_severity_level` asks for errors only."""
@@ -245,15 +254,18 @@ def _names(columns: Sequence[str]) -> list[str]:
     return [columns] if isinstance(columns, str) else list(columns)
 
 
-@cache
-def _keywords(function: Callable[..., Any]) -> frozenset[str]:
-    parameters = inspect.signature(function).parameters.values()
-    return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
-
-
-def _taken(step: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
-    names = _keywords(step.__func__) if settings else ()
-    return {name: value for name, value in settings.items() if name in names}
+@lru_cache
+def _keywords(kind: type, method: str) -> frozenset[str]:
+    """A method's optional parameters, and with `**settings` those of the one that it overrides."""
+    names: set[str] = set()
+    for function in (vars(each)[method] for each in kind.__mro__[:-1] if method in vars(each)):
+        parameters = inspect.signature(function).parameters.values()
+        names |= {
+            p.name for p in parameters if p.kind is p.KEYWORD_ONLY or p.default is not p.empty
+        }
+        if all(p.kind is not p.VAR_KEYWORD for p in parameters):
+            break
+    return frozenset(names)
 
 
 def _as_mapping(result: Any, step: str) -> Columns:

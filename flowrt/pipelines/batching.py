@@ -10,11 +10,15 @@ from typing import Any
 import numpy as np
 
 from flowrt.api.batches import Batching
+from flowrt.api.options import RunOptions
 from flowrt.api.session import InferenceSession
 from flowrt.errors import InvalidArgument
 from flowrt.partition.batching.proof import Interaction
 from flowrt.pipelines.columns import Columns
 from flowrt_kernels.dtypes import Array
+
+TOKENS, TRUNCATED = "flowrt.tokens", "flowrt.truncated"
+"""`preprocess` may give these: each row's number of tokens, and whether it was cut short."""
 
 # Another run of the model costs about as much as this many more tokens in one.
 _TOKENS_PER_RUN = 16
@@ -52,7 +56,7 @@ class RowRunner:
             self.merge_refusal = f"the model's rows may interact{reason}"
 
     def batches(
-        self, requests: Sequence[Request], padding: Mapping[str, Any], budget: int
+        self, requests: Sequence[Request], padding: Mapping[str, Any], budget: int, most_rows: int
     ) -> Iterator[list[Row]]:
         """Rows share a batch if they differ only in the length of inputs that may be padded."""
         groups: defaultdict[Any, list[tuple[int, Row]]] = defaultdict(list)
@@ -68,7 +72,8 @@ class RowRunner:
         for group in groups.values():
             group.sort(key=lambda item: -item[0])
             for start, stop in cut_by_length([length for length, _ in group], budget):
-                yield [row for _, row in group[start:stop]]
+                rows = [row for _, row in group[start:stop]]
+                yield from (rows[at : at + most_rows] for at in range(0, len(rows), most_rows))
 
     def feeds(self, batch: Sequence[Row], padding: Mapping[str, Any]) -> dict[str, Any]:
         """The model's inputs for a batch, with their rows first."""
@@ -88,7 +93,8 @@ class RowRunner:
         try:
             if fill is None:
                 return np.array(rows, dtype)
-            stated = spec.shape[1] if spec.shape and len(spec.shape) > 1 else None
+            sizes = [n for axis, n in enumerate(spec.shape or ()) if axis != self.batched[name]]
+            stated = sizes[0] if sizes else None
             length = max(*map(len, rows), stated if isinstance(stated, int) else 1)
             stacked = np.full((len(rows), length, *np.shape(rows[0][:1])[1:]), fill, dtype)
             for target, row in zip(stacked, rows, strict=True):
@@ -97,14 +103,14 @@ class RowRunner:
             raise InvalidArgument(f"input {name!r} is not a tensor: {error}") from error
         return stacked
 
-    def run(self, feeds: Mapping[str, Any], rows: int) -> Columns:
+    def run(self, feeds: Mapping[str, Any], rows: int, options: RunOptions | None) -> Columns:
         """The model's outputs, with their rows first."""
         batching, feeds = self._batching, dict(feeds)
         for name, axis in self.batched.items():
             if axis and name in feeds:
                 feeds[name] = np.moveaxis(feeds[name], 0, axis)
         if batching.fixed in (None, rows):
-            values = self._session.run(batching.names, feeds)
+            values = self._session.run(batching.names, feeds, options)
         else:
             [values] = self._session.map([feeds], batching.names)
         found = zip(batching.names, values, batching.output_axes, strict=True)
@@ -117,7 +123,7 @@ def _forms(column: Any, padded: bool) -> list[Any]:
         return [(column.dtype, column.shape[1 + padded :])] * len(column)
     if padded:
         return [getattr(row, "shape", ())[1:] for row in column]
-    return [np.shape(row) for row in column]
+    return [(getattr(row, "dtype", None), np.shape(row)) for row in column]
 
 
 def cut_by_length(lengths: Sequence[int], budget: int) -> Iterator[tuple[int, int]]:

@@ -67,7 +67,7 @@ class ModelFolder:
 
     def __init__(self, files: Files | None, label: str, file: str | None = None) -> None:
         self._files, self._label = files, label
-        self.file = file and posixpath.basename(file)
+        self.file = posixpath.basename(file or "") or None
         """The model file that the user named, if any."""
         self._places = ["onnx", ""] if file and posixpath.dirname(file) else ["", "onnx"]
         self.contents: dict[str, bytes | None] = {}
@@ -81,12 +81,12 @@ class ModelFolder:
         name = os.fspath(location)
         if urls.scheme(name):
             root, file = name.rstrip("/"), None
-            if root.endswith(_MODEL_SUFFIXES):
+            if root.endswith((*_MODEL_SUFFIXES, "/onnx")):
                 root, file = _split(root)
             kind = hub.HubFolder if name.startswith(hub.SCHEME) else urls.RemoteFolder
             return ModelFolder(kind(root), urls.shown(root), file)
         path = Path(os.path.abspath(os.path.expanduser(name)))  # noqa: PTH100, PTH111 (keeps links)
-        if path.is_dir():
+        if path.is_dir() and path.name != "onnx":
             return ModelFolder(_LocalFiles(path), name)
         if not path.exists():
             remedy = f"; a repository is named hf://{name}" if name.count("/") == 1 else ""
@@ -181,8 +181,10 @@ class ModelFolder:
 
 
 def _split(location: str) -> tuple[str, str]:
-    """A model file's location, as its folder and its name there."""
+    """The location of a model file, or of `onnx/`, as the model's folder and a name in that."""
     root, _, file = location.rpartition("/")
+    if file == "onnx":
+        return root, "onnx/"
     return (root.removesuffix("/onnx"), f"onnx/{file}") if root.endswith("/onnx") else (root, file)
 
 

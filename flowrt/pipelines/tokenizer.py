@@ -34,7 +34,7 @@ class Tokenizer:
                 f"{str(folder)!r} has no {_FILE}; copy it from the original model, or write it "
                 "with transformers: AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER)"
             )
-        self._folder = folder
+        self.folder = folder
         self.config: dict[str, Any] = folder.json("tokenizer_config.json")
         self._special = folder.json("special_tokens_map.json")
         self.vocabulary_size: int = self._backend.get_vocab_size()
@@ -46,7 +46,7 @@ class Tokenizer:
     @cached_property
     def _backend(self) -> Any:
         library = require("tokenizers", "tokenizers", "text")
-        text = self._folder.text(_FILE)
+        text = self.folder.text(_FILE)
         try:
             tokenizer = library.Tokenizer.from_str(text)
             if hasattr(tokenizer, "compile"):
@@ -55,7 +55,7 @@ class Tokenizer:
             tokenizer.no_padding()
             tokenizer.no_truncation()
         except Exception as error:  # tokenizers 0.x raises Exception itself.
-            raise InvalidArgument(f"cannot load {self._folder.where(_FILE)}: {error}") from error
+            raise InvalidArgument(f"cannot load {self.folder.where(_FILE)}: {error}") from error
         return tokenizer
 
     def encode(self, text: str, *, special: bool = True) -> list[int]:
@@ -129,7 +129,7 @@ class Tokenizer:
         for part in range(count):
             places = [i for i in range(start, len(ids)) if ids[i : i + len(sample)] == sample]
             if not sample or not places:
-                raise InvalidArgument(f"{self._folder.where(_FILE)} cannot encode the text 'a'")
+                raise InvalidArgument(f"{self.folder.where(_FILE)} cannot encode the text 'a'")
             start, stop = places[0], places[0] + len(sample)
             ids[start:stop], type_ids[start:stop] = [~part], [type_ids[start]]
         return list(zip(ids, type_ids, strict=True))

@@ -54,7 +54,9 @@ def dumps(value: object, set_aside: Callable[[object], object] = lambda _: None)
         try:
             pickler.dump(value)
         except (pickle.PicklingError, TypeError) as error:
-            raise Fail(f"a custom operator or back end cannot be pickled: {error}") from error
+            raise Fail(
+                f"a custom operator, back end or pipeline cannot be pickled: {error}"
+            ) from error
         finally:
             for module in pickler.registered:
                 cloudpickle.unregister_pickle_by_value(module)
@@ -71,7 +73,9 @@ def loads(payload: bytes, take_back: Callable[[Any], object] = lambda _: None) -
     try:
         return Unpickler(io.BytesIO(payload)).load()
     except ImportError as error:
-        raise Fail(f"a custom operator or back end needs a package here: {error}") from error
+        raise Fail(
+            f"a custom operator, back end or pipeline needs a package here: {error}"
+        ) from error
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -93,12 +97,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
     def _send_by_value(self, name: str) -> None:
-        if _is_users(name) and name not in cloudpickle.list_registry_pickle_by_value():
+        if is_users(name) and name not in cloudpickle.list_registry_pickle_by_value():
             cloudpickle.register_pickle_by_value(sys.modules[name])
             self.registered.append(sys.modules[name])
 
 
-def _is_users(module: str) -> bool:
+def is_users(module: str) -> bool:
     """Whether it is Python source that no installer put there."""
     file = getattr(sys.modules.get(module), "__file__", None) or ""
     if not file.endswith(".py") or module.partition(".")[0] in _REQUIRED:

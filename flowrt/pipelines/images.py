@@ -1,0 +1,114 @@
+"""Read an image from a path, a URL, bytes or an array, upright and in RGB."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from flowrt.datasets.tables.storage import list_files, locate, reaching
+from flowrt.display.names import shorten
+from flowrt.errors import InvalidArgument
+from flowrt.formats import urls
+from flowrt.pipelines.extras import require
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 2**27
+MAX_IMAGE_BYTES = 256 * 2**20
+SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
+# Pillow knows many more, and hands some of them to other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+
+
+def pillow(module: str = "Image") -> Any:
+    return require(f"PIL.{module}", "Pillow", "images")
+
+
+def folder_paths(location: Any) -> list[str] | None:
+    """The images in a folder and its subfolders, or None if this is not the name of a folder."""
+    if not isinstance(location, str | os.PathLike):
+        return None
+    root = locate(location)
+    with reaching(root.name):
+        if not root.fs.isdir(root.path):
+            return None
+        names = [file.name for file in list_files(root)[1] if file.name.lower().endswith(SUFFIXES)]
+    if not names:
+        raise InvalidArgument(f"the folder {root.name!r} has no images")
+    return names
+
+
+def load_image(source: Any, *, allow_paths: bool) -> Image:
+    if isinstance(source, Mapping):  # as Hugging Face's data sets store an image
+        source = source.get("bytes") or source.get("path")
+    label = "the image"
+    if isinstance(source, str | os.PathLike):
+        if not allow_paths:
+            raise InvalidArgument("an image must be given as its bytes here, not by a name")
+        label, source = _read(source)
+    if not isinstance(source, bytes | bytearray | memoryview | np.ndarray | pillow().Image):
+        got = "null" if source is None else f"{type(source).__name__}, not a path or bytes"
+        raise InvalidArgument(f"the image is {got}")
+    try:
+        return _upright_rgb(_open(source, label))
+    except (InvalidArgument, MemoryError):
+        raise
+    except pillow().UnidentifiedImageError:
+        formats = ", ".join(_FORMATS)
+        raise InvalidArgument(f"{label} is damaged, or is none of {formats}") from None
+    except pillow().DecompressionBombError:
+        raise InvalidArgument(f"{label} is over the limit of {MAX_PIXELS:,} pixels") from None
+    except Exception as error:  # Each of Pillow's decoders has its own classes.
+        raise InvalidArgument(f"{label} is damaged: {error}") from error
+
+
+def _read(location: str | os.PathLike[str]) -> tuple[str, bytes]:
+    try:
+        file = locate(location)
+        with file.open() as stream:
+            return repr(file.name), stream.read(MAX_IMAGE_BYTES + 1)
+    except (OSError, ValueError) as error:
+        if isinstance(error, ConnectionError | TimeoutError):
+            raise  # The storage is at fault, so the row must not be skipped.
+        reason = "no such file" if isinstance(error, FileNotFoundError) else error
+        name = urls.shown(os.fspath(location))
+        raise InvalidArgument(f"cannot read {shorten(name, 200)!r}: {reason}") from error
+
+
+def _open(source: Any, label: str) -> Image:
+    """Reads only the header, so that an enormous image is refused before it takes memory."""
+    library = pillow()
+    image: Image
+    if isinstance(source, library.Image):
+        image = source
+    elif isinstance(source, np.ndarray):
+        if source.dtype != np.uint8 or source.ndim < 2 or source.shape[2:] not in ((), (3,), (4,)):
+            got = f"{source.dtype}{list(source.shape)}"
+            raise InvalidArgument(f"an image array must be uint8[height, width, 3], got {got}")
+        image = library.fromarray(source)
+    elif len(source) > MAX_IMAGE_BYTES:
+        raise InvalidArgument(f"{label} is over the limit of {MAX_IMAGE_BYTES:,} bytes")
+    else:
+        library.init()
+        image = library.open(io.BytesIO(source), formats=[f for f in _FORMATS if f in library.OPEN])
+    check_size(image.size, label)
+    return image
+
+
+def check_size(size: tuple[int, int], label: str) -> None:
+    if not 0 < size[0] * size[1] <= MAX_PIXELS:
+        limit = f"the limit is {MAX_PIXELS:,}" if all(size) else "it is empty"
+        raise InvalidArgument(f"{label} has {size[0]:,} by {size[1]:,} pixels; {limit}")
+
+
+def _upright_rgb(image: Image) -> Image:
+    upright: Image = pillow("ImageOps").exif_transpose(image)
+    if upright.mode.startswith("I"):
+        # Pillow would clip 16-bit grey to 255, which leaves nearly all of it white.
+        upright = pillow().fromarray((np.asarray(upright).clip(0, 65535) >> 8).astype(np.uint8))
+    return upright if upright.mode == "RGB" else upright.convert("RGB")
