@@ -5,20 +5,16 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from flowrt.api.batches import Batching
 from flowrt.api.engine import Engine
 from flowrt.api.identity import engine_identity
-from flowrt.api.serialized_model import Handle, SerializedModel
-from flowrt.datasets.common import Progress, require
-from flowrt.datasets.computation import Computation, Finished, Task
-from flowrt.datasets.job import Job, JobOptions
-from flowrt.datasets.sizing import RowSize, batch_size, usual_batch_size
-from flowrt.datasets.tables.dataset import open_dataset
-from flowrt.datasets.tables.frames import is_dask_frame, is_frame, map_frame, to_pandas
+from flowrt.api.serialized_model import Handle
+from flowrt.datasets import mapping
+from flowrt.datasets.computation import USUAL_BATCH_SIZE, Computation, Finished, Function, Task
 from flowrt.datasets.tables.labels import class_labels
 from flowrt.device.backend import RunContext
 from flowrt.errors import InvalidArgument
@@ -28,63 +24,26 @@ from flowrt.schedule.tasks import Run
 from flowrt.schedule.threads import current_worker, default_thread_count
 from flowrt_kernels.dtypes import Array
 
+if TYPE_CHECKING:
+    from flowrt.api.session import InferenceSession
+
+Bind = Callable[[Engine, Runner, Run], Function]
+"""Makes a job's function in the process that runs a task. It pickles without the model."""
+
 
 def map_dataset(
-    executor: SessionExecutor,
-    handle: Handle,
+    session: InferenceSession,
+    names: Sequence[str],
     source: Any,
     output: str | os.PathLike[str] | None,
-    options: JobOptions,
-    on_progress: Progress | None,
+    **options: Any,
 ) -> Any:
-    locations = dict(source) if isinstance(source, Mapping) else {"": source}
-    computation = _computation(executor.engine, executor.batching, locations)
-    if output is None and options.parts:
-        raise InvalidArgument("parts need an output folder")
-    if output is None and is_frame(source) and not computation.whole_inputs:
-        return _map_frame(source, _HandleFunction(handle, executor.names), computation, options)
-    if any(map(is_dask_frame, locations.values())):
-        raise InvalidArgument(
-            "a Dask DataFrame must be the only source, and takes no output; "
-            "write the DataFrame that comes back, as with its to_parquet"
-        )
-    job = Job(computation, executor, locations, options)
-    if output is not None:
-        return job.write(output, on_progress or (lambda *_: None))
-    tables = [result.table() for result in job.results()]
-    return to_pandas(require("flowrt.datasets.tables.arrow", "A table").concatenated(tables))
+    executor = SessionExecutor(session, partial(_bind_model, names))
+    computation = _computation(executor.engine, names, mapping.locations_of(source))
+    return mapping.map_dataset(computation, executor, source, output, **options)
 
 
-def _map_frame(
-    frame: Any, function: _HandleFunction, computation: Computation, options: JobOptions
-) -> Any:
-    size = options.batch_size
-    if not size and not is_dask_frame(frame):
-        dataset = open_dataset({"": frame}, computation.inputs, keep=[*map(str, options.keep)])
-        size = batch_size(computation, dataset.rows, RowSize.of(dataset))
-    elif not size:
-        specs = computation.inputs.values()
-        sizes = [int(np.prod(s.shape[1:])) for s in specs if _has_fixed_rows(s.shape)]
-        row = RowSize(sum(sizes), 8 * sum(sizes))
-        known = len(sizes) == len(specs)
-        size = batch_size(computation, 2**62, row) if known else usual_batch_size(computation)
-    return map_frame(
-        frame,
-        function,
-        computation.inputs,
-        outputs=computation.outputs,
-        keep=options.keep,
-        on_error=options.on_error,
-        labels=computation.labels,
-        batch_size=size,
-    )
-
-
-def _has_fixed_rows(shape: Sequence[Any] | None) -> bool:
-    return shape is not None and all(isinstance(size, int) for size in shape[1:])
-
-
-def _computation(engine: Engine, batching: Batching, locations: Mapping[str, Any]) -> Computation:
+def _computation(engine: Engine, names: Sequence[str], locations: Mapping[str, Any]) -> Computation:
     model, named = engine.model, [name for name in locations if name]
     others = [name for name in model.inputs if name not in model.defaults and name not in named]
     if "" in locations and not others:
@@ -95,18 +54,19 @@ def _computation(engine: Engine, batching: Batching, locations: Mapping[str, Any
         )
     fed = dict.fromkeys([*named, *(others if "" in locations else ())], True)
     engine.feeds.check_names(fed)
-    axes = batching.input_axes
+    batching = Batching(engine, names)
+    axes, fixed = batching.input_axes, batching.fixed or 1
     return Computation(
-        {name: model.inputs[name] for name in axes if name in fed},
-        batching.names,
-        partial(engine_identity, engine),
-        partial(estimated_seconds, engine),
-        batching.rows_are_separate and not batching.fixed,
-        batching.fixed or 1,
-        {name: model.inputs[name] for name in fed if name not in axes},
-        axes,
-        dict(zip(batching.names, batching.output_axes, strict=True)),
-        {name: found for name, found in class_labels(model).items() if name in batching.names},
+        inputs={name: model.inputs[name] for name in axes if name in fed},
+        outputs=batching.names,
+        identity=partial(engine_identity, engine),
+        seconds=partial(estimated_seconds, engine),
+        rows_are_separate=batching.rows_are_separate and not batching.fixed,
+        batch_size=-(-USUAL_BATCH_SIZE // fixed) * fixed,
+        whole_inputs={name: model.inputs[name] for name in fed if name not in axes},
+        input_axes=axes,
+        output_axes=dict(zip(batching.names, batching.output_axes, strict=True)),
+        labels={n: found for n, found in class_labels(model).items() if n in batching.names},
     )
 
 
@@ -115,6 +75,10 @@ def estimated_seconds(engine: Engine, values: int) -> float | None:
     if any(node.operator.custom or node.subgraphs for node in engine.usual.plan.graph):
         return None
     return engine.usual.nominal_costs.whole.at(values).total
+
+
+def _bind_model(names: Sequence[str], engine: Engine, runner: Runner, run: Run) -> Function:
+    return partial(_run_rows, Batching(engine, names), runner, run)
 
 
 def _run_rows(
@@ -133,13 +97,9 @@ def _run_rows(
 class SessionExecutor:
     """Runs a job's tasks through a session's runner."""
 
-    def __init__(
-        self, model: Callable[[], SerializedModel], runner: Runner, run: Run, names: Sequence[str]
-    ) -> None:
-        """`model` raises once the session is closed."""
-        self._model, self._runner, self._run = model, runner, run
-        self.engine, self.names = model().open(), names
-        self.batching = Batching(self.engine, names)
+    def __init__(self, session: InferenceSession, bind: Bind) -> None:
+        self._session, self._bind = session, bind
+        self.engine, self._runner, self._run = session._engine, session._runner, session._plain_run
 
     def slots(self) -> int:
         if not self.has_workers():
@@ -151,23 +111,31 @@ class SessionExecutor:
         return self._runner.runs_tasks_remotely(self.engine.usual)
 
     def map_here(self, task: Task, items: Iterable[Any]) -> Finished:
-        def call(item: Any, run: Run) -> tuple[Any, Any]:
+        def bound(run: Run) -> Callable[[Any], tuple[Any, Any]]:
+            function = self._bind(self.engine, self._runner, run)
+
             def check() -> None:
-                self._model()
+                self._session._require_open()
                 run.context.check_stopped()
 
-            check()
-            return item, task(partial(_run_rows, self.batching, self._runner, run), check, item)
+            def call(item: Any) -> tuple[Any, Any]:
+                check()
+                return item, task(function, check, item)
+
+            return call
 
         if self._runner.width() > 1:
-            calls = (partial(call, item) for item in items)
+            calls = (partial(lambda item, run: bound(run)(item), item) for item in items)
             yield from overlapped(calls, self._run, self._runner.width)
         else:
-            yield from (call(item, self._run) for item in items)
+            yield from map(bound(self._run), items)
 
     def map_on_workers(self, task: Task, items: Iterable[Any]) -> Finished:
-        function = partial(_on_worker, self.names, task)
-        return self._runner.map_tasks(self._model(), function, items, self._run)
+        function = partial(_on_worker, self._bind, task)
+        return self._runner.map_tasks(self._session._require_open(), function, items, self._run)
+
+    def portable_function(self) -> Function:
+        return _PortableFunction(self._session._handle(), self._bind)
 
 
 def _worker_threads() -> int:
@@ -175,26 +143,21 @@ def _worker_threads() -> int:
     return int(worker.state.nthreads) if worker else 1
 
 
-def _on_worker(
-    names: Sequence[str], task: Task, engine: Engine, runner: Runner, run: Run, item: Any
-) -> Any:
-    function = partial(_run_rows, Batching(engine, names), runner, run)
-    return task(function, run.context.check_stopped, item)
+def _on_worker(bind: Bind, task: Task, engine: Engine, runner: Runner, run: Run, item: Any) -> Any:
+    return task(bind(engine, runner, run), run.context.check_stopped, item)
 
 
-class _HandleFunction:
-    """The function in a form that the tasks of a Dask DataFrame can carry."""
-
-    def __init__(self, handle: Handle, names: Sequence[str]) -> None:
-        self._handle, self._names = handle, names
+class _PortableFunction:
+    def __init__(self, handle: Handle, bind: Bind) -> None:
+        self._handle, self._bind = handle, bind
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _HandleFunction, (self._handle, self._names)
+        return _PortableFunction, (self._handle, self._bind)
 
     @cached_property
-    def _batching(self) -> Batching:
-        return Batching(self._handle.engine, self._names)
-
-    def __call__(self, columns: Mapping[str, Array]) -> dict[str, Any]:
+    def _function(self) -> Function:
         run = Run(RunContext(self._handle.threads or default_thread_count()))
-        return _run_rows(self._batching, self._handle.runner, run, columns)
+        return self._bind(self._handle.engine, self._handle.runner, run)
+
+    def __call__(self, columns: dict[str, Array]) -> Any:
+        return self._function(columns)

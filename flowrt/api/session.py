@@ -283,22 +283,23 @@ class InferenceSession:
         is a DataFrame.
         """
         import_whole("flowrt.api.datasets")
-        from flowrt.api.datasets import SessionExecutor, map_dataset
-        from flowrt.datasets.job import JobOptions
-        from flowrt.datasets.tables.text import TextOptions
+        from flowrt.api.datasets import map_dataset
 
-        options = JobOptions(
-            list(dict.fromkeys([keep] if isinstance(keep, str) else keep)),
-            on_error,
-            TextOptions(separator, encoding),
-            None if batch_size is None else whole_number("batch_size", batch_size, least=1),
-            parts or part_rows is not None,
-            None if part_rows is None else whole_number("part_rows", part_rows, least=1),
-            overwrite,
+        return map_dataset(
+            self,
+            list(dict.fromkeys(self._checked_names(output_names))),
+            source,
+            output,
+            keep=keep,
+            on_error=on_error,
+            parts=parts,
+            batch_size=batch_size,
+            part_rows=part_rows,
+            separator=separator,
+            encoding=encoding,
+            overwrite=overwrite,
+            on_progress=on_progress,
         )
-        names = list(dict.fromkeys(self._checked_names(output_names)))
-        executor = SessionExecutor(self._require_open, self._runner, self._plain_run, names)
-        return map_dataset(executor, self._handle(), source, output, options, on_progress)
 
     def _checked_names(self, output_names: Sequence[str] | None) -> list[str]:
         names = [] if output_names is None else name_list(output_names)

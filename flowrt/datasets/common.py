@@ -1,7 +1,7 @@
 """What the readers and the writers of data sets share."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,13 +15,22 @@ from flowrt_kernels.interrupts import import_whole
 
 BLOCK_BYTES = 4 * 2**20
 """About how much of an array is read or written at once."""
+BAD_ROWS = "bad_rows"
+"""Their name among a job's counts."""
 
 
 def require(module: str, data_format: str) -> ModuleType:
     try:
         return import_whole(module)
     except ModuleNotFoundError as error:
-        raise Fail(f"{data_format} needs {module}: install it, or flowrt's `data` extra") from error
+        remedy = "run `pip install 'flowrt[data]'`" if module != "pandas" else "install it"
+        raise Fail(f"{data_format} needs {module}: {remedy}") from error
+
+
+def require_arrow(data_format: str = "A table") -> ModuleType:
+    """`tables.arrow`, which cannot be imported without pyarrow."""
+    require("pyarrow", data_format)
+    return import_whole("flowrt.datasets.tables.arrow")
 
 
 def along(axis: int, start: int, stop: int) -> tuple[slice, ...]:
@@ -39,6 +48,13 @@ class Summary:
     """Those that earlier runs had finished."""
     bad_rows: int
     written: list[str]
+    counts: dict[str, int]
+    """The sums of what the function counted, such as texts that it cut short."""
+
+    @staticmethod
+    def of(rows: int, resumed: int, counts: Mapping[str, int], written: list[str]) -> "Summary":
+        own = {name: count for name, count in counts.items() if name != BAD_ROWS}
+        return Summary(rows, resumed, counts.get(BAD_ROWS, 0), written, own)
 
 
 def file_name(output: str) -> str:

@@ -12,7 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from flowrt.datasets.common import BLOCK_BYTES, along, file_name, require, stored_shape
+from flowrt.datasets.common import (
+    BLOCK_BYTES,
+    along,
+    file_name,
+    require,
+    require_arrow,
+    stored_shape,
+)
 from flowrt.datasets.staging import Column, Staging, TableStaging
 from flowrt.datasets.tables.arrays import is_zarr
 from flowrt.datasets.tables.sources import TextOptions
@@ -109,7 +116,7 @@ def _labels_file(array: File) -> File:
 
 
 def _tables(columns: Sequence[Column], labels: Labels) -> Iterator[Any]:
-    to_table = import_whole("flowrt.datasets.tables.arrow").to_table
+    to_table = require_arrow().to_table
     names, size = [column.name for column in columns], 4 * _block_rows(*columns)
     for blocks in zip(*(column.blocks(size) for column in columns), strict=True):
         yield to_table(dict(zip(names, blocks, strict=True)), labels)

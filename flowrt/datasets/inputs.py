@@ -1,4 +1,4 @@
-"""Open all that a job reads, identify it, and keep the results from being written over it."""
+"""Identify all that a job reads, and keep the results from being written over it."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath, PurePosixPath
 from typing import Any
 
-from flowrt.datasets.computation import Computation
 from flowrt.datasets.identity import Contents, InputDigests, contents_of
-from flowrt.datasets.tables.dataset import open_dataset
-from flowrt.datasets.tables.sources import MapFiles, TextOptions, read_whole
+from flowrt.datasets.tables.dataset import Dataset
+from flowrt.datasets.tables.sources import MapFiles, read_whole
 from flowrt.datasets.tables.storage import File, split_location
 from flowrt.errors import InvalidArgument
+from flowrt_kernels.specs import Spec
 
 _log = logging.getLogger("flowrt")
 
@@ -22,22 +22,10 @@ _MOST_NAMES = 3
 
 class Inputs:
     def __init__(
-        self,
-        computation: Computation,
-        locations: Mapping[str, Any],
-        keep: Sequence[str],
-        options: TextOptions,
-        map_files: MapFiles,
+        self, data: Dataset, locations: Mapping[str, Any], whole_inputs: Mapping[str, Spec]
     ) -> None:
         """`locations` has a source for each input, and under "" one for all others."""
-        self.dataset = data = open_dataset(
-            locations,
-            computation.inputs,
-            axes=computation.input_axes,
-            keep=keep,
-            options=options,
-            map_files=map_files,
-        )
+        self._dataset = data
         self._locations = [each for each in locations.values() if is_location(each)]
         read = [contents_of(each, data.columns(n)) for n, each in enumerate(data.sources)]
         self.contents: dict[str, Contents] = {n: read[i.source] for n, i in data.inputs.items()}
@@ -45,7 +33,7 @@ class Inputs:
         self._selections = {name: data.selection(name) for name in data.inputs}
         self.whole = {}
         self._whole_files = {}
-        for name, spec in computation.whole_inputs.items():
+        for name, spec in whole_inputs.items():
             if not is_location(location := locations.get(name, locations.get(""))):
                 raise InvalidArgument(f"input {name!r} has no rows, so give it as an .npy file")
             self.whole[name] = read_whole(os.fspath(location), name, spec)
@@ -63,7 +51,7 @@ class Inputs:
 
     def protect(self, targets: Sequence[File]) -> None:
         """Refuse targets that hold an input's files, or lie in a folder that is read whole."""
-        written, data = [*map(_resolved, targets)], self.dataset
+        written, data = [*map(_resolved, targets)], self._dataset
         given = [_resolved(split_location(os.fspath(each))[0]) for each in self._locations]
         numbers = {name: each.source for name, each in data.inputs.items()} | dict(data.kept)
         roots = {name: (file, [file]) for name, file in self._whole_files.items()}

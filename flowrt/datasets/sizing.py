@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass
 
 from flowrt.datasets.common import BLOCK_BYTES
-from flowrt.datasets.computation import Computation
+from flowrt.datasets.computation import USUAL_BATCH_SIZE, Computation
 from flowrt.datasets.tables.dataset import Dataset
-
-USUAL_BATCH_SIZE = 32
+from flowrt_kernels.dtypes import Array
 
 # A batch costs a few tenths of a millisecond in Python, which this makes a small share.
 _BATCH_SECONDS = 0.02
@@ -31,20 +31,19 @@ class RowSize:
 
     @staticmethod
     def of(dataset: Dataset) -> RowSize:
-        batch = next(
-            dataset.split(0, min(dataset.rows, USUAL_BATCH_SIZE)).batches(dataset.rows + 1)
-        )
+        first = dataset.split(0, min(dataset.rows, USUAL_BATCH_SIZE))
+        batch = next(first.batches(USUAL_BATCH_SIZE))
         feeds, rows = batch.feeds()[0].values(), max(len(batch), 1)
-        return RowSize(sum(a.size for a in feeds) // rows, sum(a.nbytes for a in feeds) // rows)
+        return RowSize(sum(a.size for a in feeds) // rows, sum(map(_bytes, feeds)) // rows)
 
 
-def usual_batch_size(computation: Computation) -> int:
-    return _rounded_up(USUAL_BATCH_SIZE, computation.batch_multiple)
+def _bytes(values: Array) -> int:
+    return sum(map(sys.getsizeof, values.flat)) if values.dtype == object else values.nbytes
 
 
 def batch_size(computation: Computation, rows: int, row: RowSize) -> int:
     """Larger than usual for a light model over many rows, where that cannot change the results."""
-    size = usual_batch_size(computation)
+    size = computation.batch_size
     most = min(rows // _LEAST_BATCHES, BLOCK_BYTES // max(row.bytes, 1))
     while computation.rows_are_separate and 2 * size <= most:
         seconds = computation.seconds(2 * size * row.values)
@@ -75,7 +74,3 @@ def part_edges(dataset: Dataset, rows: int, batch: int, *, rows_are_separate: bo
         is_natural = rows_are_separate and dataset.sources[0].around(start)[0] == start
         edges.add(start if is_natural else round(start / batch) * batch)
     return [*sorted(edge for edge in edges if edge < max(dataset.rows, 1)), dataset.rows]
-
-
-def _rounded_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

@@ -12,7 +12,8 @@ import itertools
 import json
 import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,13 +21,10 @@ from typing import Any
 
 import numpy as np
 
-from flowrt.datasets.common import changed_form
-from flowrt.datasets.tables.results import ERROR_COLUMN
+from flowrt.datasets.common import changed_form, require_arrow
 from flowrt_kernels.dtypes import STRING, Array, DType
-from flowrt_kernels.interrupts import import_whole
 
 JOURNAL = "journal"
-_COUNTED_ROWS = 2**16
 
 
 @dataclass(frozen=True)
@@ -83,26 +81,28 @@ class Staging:
         self._paths = [folder / f"{index}.rows" for index in range(len(names))]
         self.columns: list[Column] = []
         self.rows = self._batches = 0
+        self.counts = Counter[str]()
         self._recover()
 
     @property
     def is_complete(self) -> bool:
         return bool(self._batches) and self.rows == self._total_rows
 
-    def append(self, results: Sequence[Any]) -> None:
+    def append(self, results: Sequence[Any], counts: Mapping[str, int]) -> None:
         """One batch of each column, with the rows first."""
-        entry: dict[str, Any] = {"rows": len(results[0])}
+        entry: dict[str, Any] = {"rows": len(results[0]), "counts": counts}
         pieces = self._encode(results, entry)
         entry["pieces"] = [[len(piece), zlib.crc32(piece)] for piece in pieces]
         line = f"{json.dumps(entry)}\n".encode()
         for path, piece in zip([*self._paths, self._journal], [*pieces, line], strict=True):
             with path.open("ab") as file:
                 file.write(piece)
-        self.rows += entry["rows"]
-        self._batches += 1
+        self._count(entry)
 
-    def count_errors(self) -> int:
-        return sum(int((block != "").sum()) for block in self.columns[-1].blocks(_COUNTED_ROWS))
+    def _count(self, entry: Mapping[str, Any]) -> None:
+        self.rows += entry["rows"]
+        self.counts.update(entry.get("counts", {}))
+        self._batches += 1
 
     def _encode(self, results: Sequence[Any], entry: dict[str, Any]) -> list[bytes]:
         if is_first := not self.columns:
@@ -129,8 +129,7 @@ class Staging:
                     if not all(column.fits_header() for column in self.columns):
                         self.columns = []
                         break
-                self.rows += entry["rows"]
-                self._batches += 1
+                self._count(entry)
                 ends = [file.tell() for file in files]
             for file, end in zip(files, ends, strict=True):
                 file.truncate(end)
@@ -141,16 +140,14 @@ class TableStaging(Staging):
 
     def __init__(self, folder: Path, names: Sequence[str], total_rows: int) -> None:
         super().__init__(folder, names[:1], total_rows)
-        self._pa, self._arrow = map(import_whole, ["pyarrow", "flowrt.datasets.tables.arrow"])
+        self._arrow = require_arrow()
+        self._pa = self._arrow.pa
         self._schema = next(self.tables()).schema if self._batches else None
 
     def tables(self) -> Iterator[Any]:
         with self._pa.OSFile(str(self._paths[0])) as file:
             for _ in range(self._batches):
                 yield self._pa.ipc.open_stream(file).read_all()
-
-    def count_errors(self) -> int:
-        return self.rows - sum(int(table[ERROR_COLUMN].null_count) for table in self.tables())
 
     def _encode(self, results: Sequence[Any], entry: dict[str, Any]) -> list[bytes]:
         [table], stream = results, io.BytesIO()

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from flowrt.datasets.computation import Executor, Finished, Task
+from flowrt.datasets.computation import Check, Executor, Finished, Task
 from flowrt.datasets.tables.storage import File
 from flowrt.datasets.tables.transform import Function
 from flowrt_kernels.dtypes import Array
@@ -69,6 +69,18 @@ class Tasks:
 
     def map_here(self, task: Task, items: Iterable[Any]) -> Finished:
         return self._executor.map_here(partial(_with_constants, self.constants, task), items)
+
+    def map_in_order(self, task: Task, items: Iterable[Any]) -> Finished:
+        """On the workers, for items that hold all that they need."""
+        numbered = partial(_numbered, partial(_with_constants, self.constants, task))
+        early: dict[int, tuple[Any, Any]] = {}
+        due = 0
+        with closing(self._executor.map_on_workers(numbered, enumerate(items))) as finished:
+            for (number, item), result in finished:
+                early[number] = item, result
+                while due in early:
+                    yield early.pop(due)
+                    due += 1
 
     def map(
         self,
@@ -132,23 +144,23 @@ def _first_unseen(proofs: Sequence[Proof]) -> _Unseen | None:
     return None
 
 
-def _proving(task: Task, function: Function, check: Callable[[], None], call: Any) -> Any:
+def _numbered(task: Task, function: Function, check: Check, call: tuple[int, Any]) -> Any:
+    return task(function, check, call[1])
+
+
+def _proving(task: Task, function: Function, check: Check, call: Any) -> Any:
     _, item, proofs = call
     return _first_unseen(proofs) or task(function, check, item)
 
 
 def _with_constants(
-    constants: Mapping[str, Array],
-    task: Task,
-    function: Function,
-    check: Callable[[], None],
-    item: Any,
+    constants: Mapping[str, Array], task: Task, function: Function, check: Check, item: Any
 ) -> Any:
     return task(lambda feeds: function({**constants, **feeds}), check, item)
 
 
 def _each(
-    function: Callable[[File], Any], _: Function, check: Callable[[], None], files: Sequence[File]
+    function: Callable[[File], Any], _: Function, check: Check, files: Sequence[File]
 ) -> list[Any]:
     results = []
     for file in files:

@@ -22,7 +22,6 @@ from flowrt_kernels.interrupts import import_whole
 FORMAT_VERSION = 2
 _SUFFIX = ".flowrt-partial"
 _LOCK = "lock"
-_EXACT = "digests_cover_what_is_read"
 
 Upgrade = Callable[[dict[str, Any], int], dict[str, Any]]
 """Converts an identity that flowrt 0.1.0 stored, given when it did in nanoseconds."""
@@ -56,8 +55,8 @@ class Workspace:
             self._refuse_overwrite(self._destination.targets)
         if not self._state:
             self._clear()
-        if _EXACT not in self._state:
-            self._save(self._state | {"version": FORMAT_VERSION, "job": identity, _EXACT: True})
+        if self._state.get("version") != FORMAT_VERSION:
+            self._save(self._state | {"version": FORMAT_VERSION, "job": identity})
 
     def _has_saved_rows(self) -> bool:
         """Whether any batch was saved. If not, another job may take the folder."""
@@ -69,7 +68,7 @@ class Workspace:
         try:
             state: dict[str, Any] = json.loads(path.read_bytes())
             if state["version"] <= FORMAT_VERSION and isinstance(state["job"], dict):
-                if _EXACT not in state:
+                if state["version"] == 1:
                     state["job"] = upgrade(state["job"], path.stat().st_mtime_ns)
                 return state
             problem = "was written by a newer flowrt"
@@ -109,15 +108,15 @@ class Workspace:
         return "results" in self._state
 
     @property
-    def bad_rows(self) -> int:
-        return int(self._state.get("bad_rows", 0))
+    def counts(self) -> dict[str, int]:
+        return dict(self._state.get("counts", {}))
 
-    def keep(self, results: Sequence[Path], bad_rows: int) -> None:
+    def keep(self, results: Sequence[Path], counts: Mapping[str, int]) -> None:
         for result in filter(Path.exists, results):
             for path in [result] if result.is_file() else filter(Path.is_file, result.rglob("*")):
                 _sync(path)
         names = [result.name for result in results]
-        self._save(self._state | {"results": names, "bad_rows": bad_rows})
+        self._save(self._state | {"results": names, "counts": counts})
 
     def publish(self) -> list[str]:
         """Put each result in its place. Old results are removed first, so the two never mix."""

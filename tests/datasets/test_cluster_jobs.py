@@ -1,5 +1,6 @@
 """Jobs that real worker processes read and write."""
 
+import os
 import random
 import subprocess
 import sys
@@ -13,6 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 
 import flowrt
+from flowrt.api.datasets import SessionExecutor
+from flowrt.datasets.computation import Computation, Outputs, PythonValues
+from flowrt.datasets.mapping import map_dataset
 from flowrt.errors import InvalidArgument
 from tests.clusters import Cluster, eventually
 from tests.datasets.scoring import DOUBLE, assert_scored, files, read, session, table, write_table
@@ -82,6 +86,24 @@ def test_frames_and_whole_files_on_a_cluster(cluster):
     with session(scheduler=cluster.client) as remote, cluster.client.as_current():
         lazy = remote.map_dataset(dd.from_pandas(table(200).to_pandas(), 4), keep=["id"])
         assert_scored(cluster.client.compute(lazy).result(), 200)
+
+
+@pytest.mark.parametrize("parts", [False, True])
+def test_a_function_that_prepares_rows_runs_whole_on_the_workers(cluster, parts):
+    def bind(engine, runner, run):
+        def function(columns):
+            [y] = engine.run(None, {"x": columns["id"].astype(np.float32)}, run, runner)
+            return Outputs({"y": y, "pid": np.full(len(y), os.getpid())}, counts={"seen": len(y)})
+
+        return function
+
+    write_table("t.parquet", 500)
+    computation = Computation({"id": PythonValues()}, ["y", "pid"], dict, prepares_rows=True)
+    with session(scheduler=cluster.client) as remote:
+        job = computation, SessionExecutor(remote, bind), "t.parquet", "out.csv"
+        assert map_dataset(*job, keep=["id"], parts=parts).counts == {"seen": 500}
+    assert_scored(read("out.csv"), 500)
+    assert set(read("out.csv").pid) <= {worker.pid for worker in cluster.workers.values()}
 
 
 def count_received():

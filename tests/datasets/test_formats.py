@@ -89,10 +89,10 @@ def test_each_source_resumes_in_the_middle(mapped, monkeypatch, source):
     write_source(source)
     append = Staging.append
 
-    def fill_up(staging, results):
+    def fill_up(staging, *batch):
         if staging.rows == 24:
             raise OSError("No space left on device")
-        append(staging, results)
+        append(staging, *batch)
 
     with monkeypatch.context() as patch:
         patch.setattr(Staging, "append", fill_up)

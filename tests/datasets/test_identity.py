@@ -30,10 +30,10 @@ def job(flowrt_command, monkeypatch):
     onnx.save(parse(NEG), "m.onnx")
     append = Staging.append
 
-    def crash_later(staging, results):
+    def crash_later(staging, *batch):
         if staging.rows == 4:
             raise Crash
-        append(staging, results)
+        append(staging, *batch)
 
     def run(source, *flags, stop=False):
         command = ["map", "m.onnx", "-i", f"x={source}", "-o", "y.npy", "--batch-size", 2, "--json"]

@@ -42,10 +42,10 @@ def files(flowrt_command):
 def unfinished(flowrt_command, monkeypatch):
     append = Staging.append
 
-    def crash_later(staging, results):
+    def crash_later(staging, *batch):
         if staging.rows == 96:
             raise Crash
-        append(staging, results)
+        append(staging, *batch)
 
     with monkeypatch.context() as patch, pytest.raises(Crash):
         patch.setattr(Staging, "append", crash_later)
@@ -181,8 +181,8 @@ def test_finished_results_are_replaced_only_on_request(flowrt_command):
 def on_the_last_batch(monkeypatch, action):
     append = Staging.append
 
-    def append_and_act(staging, results):
-        append(staging, results)
+    def append_and_act(staging, *batch):
+        append(staging, *batch)
         if staging.is_complete:
             action()
 

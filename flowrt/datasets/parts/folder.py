@@ -34,7 +34,7 @@ SUCCESS = "_SUCCESS"
 _WORK = "_flowrt"
 _STATE, _OWNER, _LOCK = (f"{_WORK}/{name}" for name in ("job", "owner", "lock"))
 _PART = re.compile(r"part-\d+-[0-9a-f]{8}\.(parquet|csv|jsonl)")
-_RECORD = re.compile(rf"{_WORK}/([0-9a-f]{{8}})-(\d+)-(\d+)-(\w+)\.done")
+_RECORD = re.compile(rf"{_WORK}/([0-9a-f]{{8}})-(\d+)-(\w+)((?:,\w+=\d+)*)\.done")
 
 
 def parts_format(root: File, asked: bool | str) -> str:
@@ -53,7 +53,7 @@ def parts_format(root: File, asked: bool | str) -> str:
 class Record(NamedTuple):
     """Of a finished part."""
 
-    bad_rows: int
+    counts: Mapping[str, int]
     schema: str
     """A digest of its columns' names and types."""
 
@@ -104,7 +104,8 @@ class Claim:
 
     def record(self, number: int, record: Record) -> None:
         """The name says all, so that one listing tells a later run what is finished."""
-        name = f"{_WORK}/{self.job}-{number}-{record.bad_rows}-{record.schema}.done"
+        counts = "".join(f",{name}={count}" for name, count in record.counts.items())
+        name = f"{_WORK}/{self.job}-{number}-{record.schema}{counts}.done"
         self.root.fs.pipe_file(self.root.child(name).path, b"")
 
 
@@ -215,8 +216,8 @@ class PartsFolder:
                 self.root.fs.rm(self.root.child(name).path, recursive=True)
 
     def make_folder(self, name: str) -> None:
-        # In an object store this would create the bucket.
-        if "s3" not in self.root.fs.protocol:
+        # Object stores have no folders, and their drivers would create the bucket.
+        if not self.root.fs.async_impl:
             self.root.fs.makedirs(self.root.child(name).path, exist_ok=True)
 
     def _remove(self, names: Iterable[str]) -> None:
@@ -230,7 +231,11 @@ class PartsFolder:
 
     def records(self, files: Iterable[str]) -> dict[int, Record]:
         found = filter(None, map(_RECORD.fullmatch, files))
-        return {int(m[2]): Record(int(m[3]), m[4]) for m in found if m[1] == self.claim.job}
+        return {
+            int(number): Record({k: int(v) for k, v in re.findall(r"(\w+)=(\d+)", counts)}, schema)
+            for job, number, schema, counts in (each.groups() for each in found)
+            if job == self.claim.job
+        }
 
     def finish(self, marker: str, content: bytes) -> None:
         # A store may complete a copy that it began before the source was deleted.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from contextlib import closing
 
-from flowrt.datasets.common import Progress, Summary, input_changed
+from flowrt.datasets.common import BAD_ROWS, Progress, Summary, input_changed
 from flowrt.datasets.identity import InputDigests
 from flowrt.datasets.parts.folder import FORMAT_VERSION, PartsFolder, Record
 from flowrt.datasets.parts.writers import Part, TableParts, ZarrParts
@@ -56,13 +57,13 @@ def write_parts(
     if len(finished_parts()) < count:
         claim.check()
         raise Fail(f"parts were removed from {claim.name!r} during the job; run the job again")
-    bad_rows = sum(record.bad_rows for record in records.values())
-    summary = {"version": FORMAT_VERSION, "rows": done, "bad_rows": bad_rows, "parts": count}
+    counts = sum((Counter(record.counts) for record in records.values()), Counter[str]())
+    summary = {"version": FORMAT_VERSION, "rows": done, BAD_ROWS: counts[BAD_ROWS], "parts": count}
     *others, marker = writer.closing_files(plan, summary).items()
     for name, content in others:
         claim.write(name, content)
     folder.finish(*marker)
-    return Summary(dataset.rows, resumed, bad_rows, [claim.name])
+    return Summary.of(dataset.rows, resumed, counts, [claim.name])
 
 
 def _check_alike(records: dict[int, Record], one: int, other: int, edges: list[int]) -> None:

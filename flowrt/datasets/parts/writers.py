@@ -6,13 +6,15 @@ import hashlib
 import itertools
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from flowrt.datasets.common import BLOCK_BYTES, along, changed_form, file_name, stored_shape
+from flowrt.datasets.computation import Check
 from flowrt.datasets.parts.folder import SUCCESS, Claim, Record
 from flowrt.datasets.tables.results import Result
 from flowrt.datasets.tables.splits import Split
@@ -20,7 +22,6 @@ from flowrt.datasets.tables.transform import Function, Transform
 from flowrt_kernels.dtypes import STRING, Array
 from flowrt_kernels.interrupts import import_whole
 
-Check = Callable[[], None]
 _LEAST_DIGITS = 5
 
 
@@ -40,13 +41,13 @@ class _Results:
 
     def __init__(self, transform: Transform, function: Function, check: Check, part: Part) -> None:
         self._transform, self._function, self._check, self._part = transform, function, check, part
-        self.bad_rows = 0
+        self.counts = Counter[str]()
 
     def __iter__(self) -> Iterator[Result]:
         for batch in self._part.split.batches(self._part.batch_size):
             result = self._transform.apply(self._function, batch)
             self._check()
-            self.bad_rows += result.bad_rows
+            self.counts += result.counts
             yield result
 
 
@@ -70,10 +71,10 @@ class TableParts:
         first = next(tables)
         [name] = self.names(part.number, part.count, part.claim.job)
         with part.claim.writing(name) as stream:
-            tables = (table for table in itertools.chain([first], tables))
-            writers.write_tables(stream, self.kind, tables, self.separator or ",")
+            every = itertools.chain([first], tables)
+            writers.write_tables(stream, self.kind, every, self.separator or ",")
         schema = repr([(field.name, str(field.type)) for field in first.schema]).encode()
-        record = Record(results.bad_rows, hashlib.blake2b(schema, digest_size=4).hexdigest())
+        record = Record(results.counts, hashlib.blake2b(schema, digest_size=4).hexdigest())
         part.claim.record(part.number, record)
         return record
 
@@ -144,7 +145,7 @@ class ZarrParts:
                 key, content = files.popitem()
                 part.claim.write(key, content.to_bytes())
             start += part.chunk_rows
-        record = Record(results.bad_rows, "zarr")
+        record = Record(results.counts, "zarr")
         part.claim.record(part.number, record)
         return record
 

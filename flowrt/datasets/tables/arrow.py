@@ -82,6 +82,16 @@ def integers_as_floats(column: Any) -> Any:
     return column.cast(pa.float64(), safe=False) if pa.types.is_integer(column.type) else column
 
 
+def to_python(column: Any) -> list[Any]:
+    values: list[Any] = column.to_pylist()
+    return [text and json.loads(text) for text in values] if column.type == JSON else values
+
+
+def copied(column: Any) -> Any:
+    """A slice that no longer holds its whole buffer, which pickling would take along."""
+    return pa.concat_arrays([column])
+
+
 def to_numpy(column: Any, dtype: DType | None) -> Array:
     """Text and decimals are parsed if `dtype` is a number. A fault raises ValueError.
 

@@ -17,6 +17,7 @@ from flowrt.datasets.tables.matching import find_column, match_columns, no_colum
 from flowrt.datasets.tables.sources import Arrays, MapFiles, Source, find_source
 from flowrt.datasets.tables.splits import Input, Reader, Split
 from flowrt.datasets.tables.storage import split_location
+from flowrt.datasets.tables.tensors import PythonValues
 from flowrt.datasets.tables.text import TextOptions
 from flowrt.errors import InvalidArgument
 from flowrt_kernels.interrupts import import_whole
@@ -98,6 +99,7 @@ def open_dataset(
     *,
     axes: Mapping[str, int] | None = None,
     keep: Sequence[str] = (),
+    keep_paths: bool = False,
     options: TextOptions | None = None,
     map_files: MapFiles = map,
 ) -> Dataset:
@@ -118,7 +120,9 @@ def open_dataset(
         if shape := spec.shape:
             spec = replace(spec, shape=(shape[axis], *shape[:axis], *shape[axis + 1 :]))
         inputs[name] = opener.input(location, name, spec, axis, keep, is_alone)
-    kept = dict(map(opener.kept, keep))
+    sources = enumerate(opener.sources.values())
+    kept = {"path": number for number, source in sources if keep_paths and source.has_file_rows}
+    kept |= map(opener.kept, keep)
     dataset = Dataset(list(opener.sources.values()), inputs, kept)
     _check(dataset)
     return dataset
@@ -132,7 +136,7 @@ class _Opener:
         self._found: dict[object, Source | Arrays] = {}
         self.sources: dict[object, Source] = {}
 
-    def _find(self, location: Any) -> tuple[Source | Arrays, str]:
+    def _find(self, location: Any, spec: Spec) -> tuple[Source | Arrays, str]:
         if not isinstance(location, str | os.PathLike):
             if id(location) not in self._found:
                 require("pyarrow", "A DataFrame")
@@ -141,7 +145,8 @@ class _Opener:
             return self._found[id(location)], ""
         root, selection = split_location(os.fspath(location))
         if (key := (root.name, root.path)) not in self._found:
-            self._found[key] = find_source(root, self._options, self._map_files)
+            suffixes = spec.suffixes if isinstance(spec, PythonValues) else ()
+            self._found[key] = find_source(root, self._options, self._map_files, suffixes)
         return self._found[key], selection
 
     def _number(self, found: Source | Arrays, member: str = "", axis: int = 0) -> int:
@@ -154,7 +159,7 @@ class _Opener:
     def input(
         self, location: Any, name: str, spec: Spec, axis: int, keep: Sequence[str], is_alone: bool
     ) -> Input:
-        found, selection = self._find(location)
+        found, selection = self._find(location, spec)
         if isinstance(found, Source):
             columns = match_columns(_first_layout(found), name, spec, selection, keep, is_alone)
             return Input(self._number(found), columns, spec)

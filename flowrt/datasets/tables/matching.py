@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from flowrt.datasets.tables.layout import Layout
+from flowrt.datasets.tables.tensors import PythonValues
 from flowrt.errors import InvalidArgument
 from flowrt_kernels.dtypes import STRING
 from flowrt_kernels.specs import Spec
@@ -33,11 +34,15 @@ def match_columns(
     """`selection` is the user's choice, if any. `is_alone` says that no other input is fed here."""
     every = [*layout.columns, *layout.partitions]
     wanted = [selection] if selection in every else selection.split(",")
+    if isinstance(spec, PythonValues):
+        if len(wanted) > 1:
+            raise InvalidArgument(f"input {name!r} takes one column, got {selection!r}")
+        name = next((each for each in (name, *spec.aliases) if find_column(each, every)), name)
     if not selection:
         wanted = _unasked(layout, name, spec, kept) if is_alone else [name]
     columns = tuple(_required(layout, column, every, name) for column in wanted)
     spaced = [column for column in columns if column.startswith(" ") and column != selection]
-    if spaced and _is_csv(layout) and spec.dtype == STRING:
+    if spaced and _is_csv(layout) and (spec.dtype == STRING or isinstance(spec, PythonValues)):
         raise InvalidArgument(
             f"{layout.file.name!r} has a space after the separator, as in column {spaced[0]!r}, "
             "and the model would get it as part of the text; remove these spaces"

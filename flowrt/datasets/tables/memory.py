@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
 from flowrt.datasets.common import BLOCK_BYTES
-from flowrt.datasets.tables.arrow import from_values
+from flowrt.datasets.tables.arrow import JSON, from_values
 from flowrt.datasets.tables.layout import Block, Layout
 from flowrt.datasets.tables.sources import Source
 from flowrt.datasets.tables.storage import File
@@ -25,6 +26,7 @@ def is_pandas(value: object) -> bool:
 @dataclass(frozen=True)
 class InMemory:
     frame: Any
+    _converted: dict[int, Any] = field(default_factory=dict)
 
     def scan(self, file: File) -> Layout:
         is_arrow, rows = isinstance(self.frame, pa.Table), len(self.frame)
@@ -35,7 +37,6 @@ class InMemory:
     def read(
         self, layout: Layout, start: int, stop: int, types: Mapping[str, Any]
     ) -> Iterator[Block]:
-        # A pandas column is converted whole, so that all its rows get one type.
         table = pa.table({name: self._column(layout.columns.index(name)) for name in types})
         step = max(1, BLOCK_BYTES * len(table) // max(table.nbytes, 1))
         for first in range(start, max(stop, 1), step):
@@ -45,8 +46,16 @@ class InMemory:
     def _column(self, number: int) -> Any:
         if isinstance(self.frame, pa.Table):
             return self.frame.column(number)
-        series = self.frame.iloc[:, number]
-        return from_values(series.where(series.notna(), None) if series.dtype == object else series)
+        # A pandas column is converted whole, so that all its rows get one type.
+        if number not in self._converted:
+            self._converted[number] = _from_pandas(self.frame.iloc[:, number])
+        return self._converted[number]
+
+
+def _from_pandas(series: Any) -> Any:
+    with suppress(pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError):
+        return pa.array(series)
+    return from_values(series.astype(object).where(series.notna(), None), JSON)
 
 
 def frame_source(frame: Any, name: str = "DataFrame") -> Source:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from flowrt.datasets.common import require
+from flowrt.datasets.common import BAD_ROWS, require_arrow
 from flowrt.datasets.tables.layout import Column
 from flowrt.errors import InvalidArgument
 from flowrt_kernels.dtypes import STRING, Array
-from flowrt_kernels.interrupts import import_whole
 
 ERROR_COLUMN = "error"
 
@@ -26,13 +26,13 @@ class Result:
     labels: Mapping[str, Sequence[Any]]
     errors: Mapping[int, str] | None
     """The reason for each bad row, or None where a bad row would have ended the job."""
-
-    def __len__(self) -> int:
-        return self.rows
+    counted: Mapping[str, int]
+    """By the function."""
 
     @property
-    def bad_rows(self) -> int:
-        return len(self.errors or ())
+    def counts(self) -> Counter[str]:
+        """Those that are not zero, with the bad rows among them."""
+        return +Counter({**self.counted, BAD_ROWS: len(self.errors or ())})
 
     def _reasons(self) -> Array:
         reasons = np.full(self.rows, "", STRING)
@@ -47,12 +47,12 @@ class Result:
         return {**kept, **self.outputs, **errors}
 
     def table(self) -> Any:
-        pa, arrow = require("pyarrow", "A table"), import_whole(f"{__package__}.arrow")
+        arrow = require_arrow()
         valid = None if self.errors is None else self._reasons() == ""
         table = arrow.to_table(self.outputs, self.labels, valid)
         for number, (name, column) in enumerate(self.kept.items()):
             column = arrow.to_arrow(column) if isinstance(column, np.ndarray) else column
-            field = pa.field(name, column.type, metadata={arrow.KEPT: ""})
+            field = arrow.pa.field(name, column.type, metadata={arrow.KEPT: ""})
             table = table.add_column(number, field, column)
         if valid is None:
             return table
@@ -64,7 +64,7 @@ def _kept_array(name: str, column: Column) -> Array:
     if isinstance(column, np.ndarray):
         return column.astype(STRING) if column.dtype.kind in "UT" else column
     try:
-        values: Array = import_whole(f"{__package__}.arrow").to_numpy(column, None)
+        values: Array = require_arrow().to_numpy(column, None)
     except ValueError as error:
         raise InvalidArgument(f"{error}, so {advice}") from error
     if values.dtype == STRING and not all(isinstance(value, str) for value in values.flat):

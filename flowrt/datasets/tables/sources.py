@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, cast
 
-from flowrt.datasets.common import require
+from flowrt.datasets.common import require, require_arrow
 from flowrt.datasets.tables import arrays
 from flowrt.datasets.tables.layout import Format, Layout
 from flowrt.datasets.tables.storage import File, list_files, partitions, reaching, split_location
@@ -44,6 +44,8 @@ class Source:
     layouts: Sequence[Layout]
     skipped: Sequence[File] = ()
     """Files in the folder that are not data."""
+    has_file_rows: bool = False
+    """Whether each row is a whole file."""
 
     @cached_property
     def edges(self) -> list[int]:
@@ -70,7 +72,7 @@ class Source:
         if isinstance(self.format, arrays.Zarr):
             below: Iterable[str] = arrays.zarr_keys(self.root)
         else:
-            below = [file.path[len(self.root.path) :].lstrip("/") for file in self.files()]
+            below = [file.below(self.root) for file in self.files()]
         return (Path(self.path or "", name) for name in below)
 
     def files(self) -> list[File]:
@@ -88,7 +90,7 @@ class Source:
     def type_of(self, column: str) -> Any:
         """The Arrow type that holds a column in all files, or None if they cannot differ."""
         kinds = [layout.types[column] for layout in self.layouts if column in layout.types]
-        return import_whole(f"{__package__}.arrow").common_type(kinds) if kinds else None
+        return require_arrow().common_type(kinds) if kinds else None
 
     def around(self, row: int) -> tuple[int, int]:
         """The nearest rows at which reading can begin: at or before `row`, and after it."""
@@ -118,13 +120,21 @@ class Arrays:
         return Source(root, zarr, [zarr.scan(root)])
 
 
-def find_source(root: File, options: TextOptions, map_files: MapFiles) -> Source | Arrays:
+def find_source(
+    root: File, options: TextOptions, map_files: MapFiles, whole_files: Collection[str] = ()
+) -> Source | Arrays:
+    """Files whose suffixes are in `whole_files` are a row each, unless there is Parquet."""
     with reaching(root.name):
         if arrays.is_zarr(root):
             return Arrays(root, arrays.zarr_members(root))
     base, files = list_files(root)
     is_file = [file.path for file in files] == [root.path]
     found = [_KINDS.get(_suffix(file)) for file in files]
+    wanted = [file for file in files if "".join(file.suffixes[-1:]) in whole_files]
+    if wanted and "Parquet" not in found:
+        require("pyarrow", "A folder of files")
+        whole = import_whole(f"{__package__}.files").WholeFiles(base)
+        return replace(_source(base, whole, map(whole.scan, wanted), files), has_file_rows=True)
     if not any(found) and (is_file or base is not root):
         found = [_NAMED_KINDS.get(_suffix(file)) for file in files]
     kind = _choose_kind(root, set(found), is_file)
@@ -136,12 +146,14 @@ def find_source(root: File, options: TextOptions, map_files: MapFiles) -> Source
     if kind == "Parquet":
         # Hive's files have no suffix, so each file of an unknown kind is looked at.
         chosen = [file for file, its in zip(files, found, strict=True) if its in (kind, None)]
-    scanned = filter(None, map_files(partial(_scan, reader, kind), chosen))
-    layouts = [replace(layout, partitions=partitions(base, layout.file)) for layout in scanned]
-    if not layouts:
-        raise InvalidArgument(
-            f"{root.name!r} is neither Zarr nor a folder of Parquet, CSV or JSON Lines files"
-        )
+    if layouts := [*filter(None, map_files(partial(_scan, reader, kind), chosen))]:
+        return _source(base, reader, layouts, files)
+    kinds = ", ".join([*whole_files, "Parquet, CSV or JSON Lines"])
+    raise InvalidArgument(f"{root.name!r} is neither Zarr nor a folder of {kinds} files")
+
+
+def _source(base: File, reader: Format, found: Iterable[Layout], files: Iterable[File]) -> Source:
+    layouts = [replace(layout, partitions=partitions(base, layout.file)) for layout in found]
     read = {layout.file.path for layout in layouts}
     return Source(base, reader, layouts, [file for file in files if file.path not in read])
 

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from flowrt.datasets.common import input_changed, require_arrow
 from flowrt.datasets.tables.layout import Block, Column, Format, Layout
 from flowrt.datasets.tables.storage import File, reaching
 from flowrt.datasets.tables.tensors import Fault, in_runs, joined, to_tensor
-from flowrt.errors import Fail
 from flowrt_kernels.dtypes import Array
-from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.specs import Spec
 
 
@@ -44,7 +43,7 @@ class Piece:
         dtype = wanted.spec.dtype
         if self.block.lines and dtype is not None and dtype.kind == "f":
             # In a text file 22 may be a float, so a null beside it is NaN.
-            as_floats = import_whole(f"{__package__}.arrow").integers_as_floats
+            as_floats = require_arrow().integers_as_floats
             columns = {column: as_floats(values) for column, values in columns.items()}
         if name not in self.tensors:
             self.tensors[name] = to_tensor(columns, wanted.spec)
@@ -52,6 +51,21 @@ class Piece:
             return [tensor[self.start : self.stop]]
         own = {c: columns[c][self.start : self.stop] for c in wanted.columns}
         return list(in_runs(own, self.stop - self.start, wanted.spec))
+
+    def detached(self) -> Piece:
+        """The same rows in a block of their own."""
+        block, rows = self.block, range(self.start, self.stop)
+        own = slice(self.start, self.stop)
+        columns = {
+            name: values[own]
+            if isinstance(values, np.ndarray)
+            else require_arrow().copied(values[own])
+            for name, values in block.columns.items()
+        }
+        faults = {row - self.start: why for row, why in block.faults.items() if row in rows}
+        lines = block.lines and block.lines[own]
+        alone = Block(block.first_row + self.start, len(rows), columns, lines, faults)
+        return Piece(replace(self.file, fs=None), alone, 0, len(rows))
 
 
 @dataclass(frozen=True)
@@ -79,7 +93,7 @@ class Reader:
                 if end >= stop:
                     break
             else:
-                raise Fail(f"{layout.file.name!r} changed while the job read it; run the job again")
+                raise input_changed(layout.file.name)
 
     def batches(self, size: int) -> Generator[list[Piece]]:
         held: list[Piece] = []
@@ -102,7 +116,7 @@ def _named(file: File, blocks: Iterator[Block]) -> Iterator[Block]:
 
 
 def _repeated(value: str | None, rows: int) -> Column:
-    pa = import_whole("pyarrow")
+    pa = require_arrow().pa
     return pa.repeat(pa.scalar(value, pa.string()), rows)
 
 
@@ -120,20 +134,28 @@ class Split:
 
     def batches(self, size: int) -> Iterator[Batch]:
         """`size` rows at a time, across files. A split without rows gives one empty batch."""
+        kept = {name: (n, self.readers[n].types[name]) for name, n in self.kept.items()}
         with ExitStack() as stack:
             each = [stack.enter_context(closing(reader.batches(size))) for reader in self.readers]
             for pieces in zip(*each, strict=True):
-                yield Batch(self, pieces)
+                yield Batch(self.inputs, kept, pieces)
 
 
 @dataclass(frozen=True)
 class Batch:
-    split: Split
+    inputs: Mapping[str, Input]
+    kept_types: Mapping[str, tuple[int, Any]]
+    """The source and the Arrow type of each kept column."""
     pieces: Sequence[Sequence[Piece]]
     """From each source."""
 
     def __len__(self) -> int:
         return sum(piece.stop - piece.start for piece in self.pieces[0])
+
+    def detached(self) -> Batch:
+        """A copy that holds its own rows and no more, to be sent to another process."""
+        pieces = [[piece.detached() for piece in each] for each in self.pieces]
+        return replace(self, pieces=pieces)
 
     def feeds(self) -> tuple[dict[str, Array], dict[int, tuple[int, Fault]]]:
         """Each input's tensor, and for each bad row, the number of the source and the fault."""
@@ -148,7 +170,7 @@ class Batch:
                             row + index - piece.start, (source, Fault(reasons[index]))
                         )
                 row += piece.stop - piece.start
-        for name, wanted in self.split.inputs.items():
+        for name, wanted in self.inputs.items():
             runs = [run for piece in self.pieces[wanted.source] for run in piece.runs(name, wanted)]
             feeds[name], found = joined(runs, wanted.columns)
             faults = {row: (wanted.source, fault) for row, fault in found.items()} | faults
@@ -156,15 +178,12 @@ class Batch:
 
     def kept(self) -> dict[str, Column]:
         columns = {}
-        for name, source in self.split.kept.items():
+        for name, (source, kind) in self.kept_types.items():
             parts = [p.block.columns[name][p.start : p.stop] for p in self.pieces[source]]
             if isinstance(parts[0], np.ndarray):
                 columns[name] = np.concatenate(parts)
             else:
-                arrow, kind = (
-                    import_whole(f"{__package__}.arrow"),
-                    self.split.readers[source].types[name],
-                )
+                arrow = require_arrow()
                 columns[name] = arrow.pa.concat_arrays([arrow.as_type(p, kind) for p in parts])
         return columns
 

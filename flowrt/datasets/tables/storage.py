@@ -49,6 +49,10 @@ class File:
         path, name = (f"{start.rstrip('/')}/{relative}" for start in (self.path, self.name))
         return File(self.fs, path, name)
 
+    def below(self, root: File) -> str:
+        """Its path from a folder above it."""
+        return self.path[len(root.path) :].lstrip("/")
+
     def described(self, info: Mapping[str, Any] | None = None) -> File:
         """The same file with its size and version."""
         info = info or self.fs.info(self.path)
@@ -170,6 +174,6 @@ def _natural(path: str) -> list[object]:
 
 def partitions(base: File, file: File) -> dict[str, str | None]:
     """The values of Hive's `key=value` folders between `base` and the file, as text."""
-    folders = file.path[len(base.path) :].split("/")[:-1]
+    folders = file.below(base).split("/")[:-1]
     pairs = [folder.split("=", 1) for folder in folders if "=" in folder]
     return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in pairs}

@@ -9,10 +9,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from flowrt.datasets.common import require_arrow
 from flowrt.datasets.tables.layout import Column
 from flowrt_kernels.dtypes import STRING, Array, DType, display_name
-from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.specs import Spec
+
+
+@dataclass(frozen=True, eq=False)
+class PythonValues(Spec):
+    """An input that takes a column's values as they are, such as text, bytes, lists or None."""
+
+    aliases: tuple[str, ...] = ()
+    """Other names that its column may have."""
+    suffixes: tuple[str, ...] = ()
+    """Of files that are each one value, such as ".jpg". A folder of those is then a table."""
 
 
 @dataclass(frozen=True)
@@ -51,11 +61,13 @@ def converted(values: Array, dtype: DType | None) -> Array:
 
 def to_tensor(columns: Mapping[str, Column], spec: Spec) -> Array | Fault:
     """One column's rows, or those of several side by side. `spec` has its rows first."""
+    if isinstance(spec, PythonValues):
+        return _python_values(columns)
     parts = []
     for name, column in columns.items():
         try:
             if not isinstance(column, np.ndarray):
-                column = import_whole(f"{__package__}.arrow").to_numpy(column, spec.dtype)
+                column = require_arrow().to_numpy(column, spec.dtype)
             parts.append(converted(column, spec.dtype))
         except ValueError as error:
             return Fault(str(error), [name])
@@ -79,6 +91,15 @@ def to_tensor(columns: Mapping[str, Column], spec: Spec) -> Array | Fault:
     shapes = f"its values have shape {list(values.shape[1:])}, and the model takes {list(wanted)}"
     advice = "; pad them or cut them to that" if is_flat and values.ndim > len(parts) else ""
     return Fault(shapes + advice, list(columns))
+
+
+def _python_values(columns: Mapping[str, Column]) -> Array:
+    [column] = columns.values()
+    if not isinstance(column, np.ndarray):
+        values = require_arrow().to_python(column)
+    else:
+        values = column.tolist() if column.ndim == 1 else column
+    return np.fromiter(values, object, len(column))
 
 
 def in_runs(columns: Mapping[str, Column], rows: int, spec: Spec) -> Iterator[Array | Fault]:

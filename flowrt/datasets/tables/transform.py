@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,8 +18,22 @@ from flowrt_kernels.dtypes import STRING, Array, storable
 from flowrt_kernels.specs import describe
 
 Arrays = dict[str, Array]
-Function = Callable[[Arrays], Mapping[str, Any]]
-"""Takes and gives any number of rows, on the first axis. An output may be a dict for each row."""
+
+
+@dataclass(frozen=True)
+class Outputs:
+    """What a function gives if it finds bad rows itself, or has something to count."""
+
+    columns: Mapping[str, Any]
+    """For the good rows only."""
+    errors: Mapping[int, str] = field(default_factory=dict)
+    """The reason for each bad row, by its index."""
+    counts: Mapping[str, int] = field(default_factory=dict)
+    """Their names are identifiers."""
+
+
+Function = Callable[[Arrays], Mapping[str, Any] | Outputs]
+"""Takes and gives any number of rows, on the first axis. An output may be a list of str or dict."""
 
 _FIRST_ROWS = 32
 _MOST_REASON_LENGTH = 1000
@@ -38,15 +53,12 @@ class Transform:
     def prepare(
         dataset: Dataset,
         function: Function,
-        *,
         outputs: Sequence[str],
-        on_error: str = "raise",
-        labels: Mapping[str, Sequence[Any]] | None = None,
+        on_error: str,
+        labels: Mapping[str, Sequence[Any]],
     ) -> Transform:
         """To skip bad rows, this runs the first rows, which tell the types of the null outputs."""
-        if on_error not in ("raise", "skip"):
-            raise InvalidArgument(f"on_error must be 'raise' or 'skip', got {on_error!r}")
-        transform = Transform(list(outputs), on_error == "skip", labels or {})
+        transform = Transform(list(outputs), on_error == "skip", labels)
         names = [*dataset.kept, *outputs, *[ERROR_COLUMN] * transform.skips]
         if twice := [name for name in names if names.count(name) > 1]:
             raise InvalidArgument(
@@ -72,19 +84,21 @@ class Transform:
         if faults and not self.skips:
             raise _located(batch, min(faults), *faults[min(faults)])
         rows = np.delete(np.arange(len(batch)), list(faults)) if faults else np.arange(len(batch))
-        labels, runs = dict(self.labels), []
-        if len(rows) or not faults:
-            for some, outcome in self._outcomes(
-                function, _take(feeds, rows) if faults else feeds, rows
-            ):
-                if isinstance(outcome, Exception):
-                    columns = [c for each in batch.split.inputs.values() for c in each.columns]
-                    fault = Fault(_reason(outcome), columns, outcome)
-                    if not self.skips:
-                        raise _located(batch, int(some[0]), 0, fault) from outcome
-                    faults[int(some[0])] = 0, fault
-                else:
-                    runs.append((some, _as_arrays(outcome, len(some), labels)))
+        labels, runs, counts = dict(self.labels), [], Counter[str]()
+        columns = [column for each in batch.inputs.values() for column in each.columns]
+        good = _take(feeds, rows) if faults else feeds
+        for some, outcome in _outcomes(function, good, rows) if len(rows) or not faults else ():
+            if isinstance(outcome, Exception):
+                found = {0: Fault(_reason(outcome), columns, outcome)}
+            else:
+                found = {i: Fault(why, columns) for i, why in outcome.errors.items()}
+                counts.update(outcome.counts)
+                if len(left := np.delete(some, list(found)) if found else some) or not found:
+                    runs.append((left, _as_arrays(outcome.columns, len(left), labels)))
+            if found and not self.skips:
+                first = min(found)
+                raise _located(batch, int(some[first]), 0, found[first]) from found[first].cause
+            faults |= {int(some[index]): (0, fault) for index, fault in found.items()}
         if any(fault.cause for _, fault in faults.values()) and self.example:
             function(self.example[0])  # If a good row fails too, no row is to blame.
         outputs = self._gather(runs, len(batch), faults)
@@ -94,29 +108,9 @@ class Transform:
             if name in outputs and outputs[name].shape[1:] == (len(found),)
         }
         errors = {row: str(_located(batch, row, *fault)) for row, fault in faults.items()}
-        return Result(len(batch), batch.kept(), outputs, labels, errors if self.skips else None)
-
-    def _outcomes(
-        self, function: Function, feeds: Arrays, rows: Array
-    ) -> Iterator[tuple[Array, Mapping[str, Any] | Exception]]:
-        """Halve the rows until each failure is down to one row."""
-        outcome: Mapping[str, Any] | Exception
-        try:
-            outcome = function(feeds)
-        except Exception as error:
-            if not len(rows) or not _may_be_a_rows_fault(error):
-                raise
-            outcome = error
-        if not isinstance(outcome, Exception) or len(rows) == 1:
-            yield rows, outcome
-            return
-        failed = False
-        for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
-            for some, found in self._outcomes(function, _take(feeds, half), rows[half]):
-                failed |= isinstance(found, Exception)
-                yield some, found
-        if not failed:
-            raise outcome  # It takes several rows to fail, so the results of fewer are in doubt.
+        return Result(
+            len(batch), batch.kept(), outputs, labels, errors if self.skips else None, counts
+        )
 
     def _gather(
         self,
@@ -145,6 +139,30 @@ class Transform:
             for rows, arrays in fitting:
                 outputs[name][rows] = arrays[name]
         return outputs
+
+
+def _outcomes(
+    function: Function, feeds: Arrays, rows: Array
+) -> Iterator[tuple[Array, Outputs | Exception]]:
+    """Halve the rows until each failure is down to one row."""
+    outcome: Outputs | Exception
+    try:
+        given = function(feeds)
+        outcome = given if isinstance(given, Outputs) else Outputs(given)
+    except Exception as error:
+        if not len(rows) or not _may_be_a_rows_fault(error):
+            raise
+        outcome = error
+    if not isinstance(outcome, Exception) or len(rows) == 1:
+        yield rows, outcome
+        return
+    failed = False
+    for half in (slice(len(rows) // 2), slice(len(rows) // 2, None)):
+        for some, found in _outcomes(function, _take(feeds, half), rows[half]):
+            failed |= isinstance(found, Exception)
+            yield some, found
+    if not failed:
+        raise outcome  # It takes several rows to fail, so the results of fewer are in doubt.
 
 
 def _take(arrays: Mapping[str, Array], rows: Any) -> Arrays:
@@ -176,7 +194,9 @@ def _as_arrays(outputs: Mapping[str, Any], length: int, labels: dict[str, Sequen
     """Adds to `labels` the keys of outputs that have a dict for each row."""
     arrays = {}
     for name, value in outputs.items():
-        if isinstance(value, list) and all(isinstance(row, dict) for row in value):
+        if isinstance(value, list) and value and all(isinstance(row, str) for row in value):
+            value = np.array(value, STRING)
+        elif isinstance(value, list) and all(isinstance(row, dict) for row in value):
             if value:
                 labels[name] = list(value[0])
             width = [len(labels[name])] if name in labels else []

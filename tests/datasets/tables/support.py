@@ -25,7 +25,7 @@ def results(location, x, function=echo, *, keep=(), on_error="raise", rows=7, ba
     locations = location if isinstance(location, dict) else {"": location}
     specs = x if isinstance(x, dict) else {"x": x}
     data = open_dataset(locations, specs, keep=keep, options=TextOptions(**options))
-    transform = Transform.prepare(data, function, outputs=["y"], on_error=on_error)
+    transform = Transform.prepare(data, function, ["y"], on_error, {})
     for start, stop in data.ranges(rows):
         split, copy = pickle.loads(pickle.dumps((data.split(start, stop), transform)))
         yield from (copy.apply(function, each) for each in split.batches(batch))

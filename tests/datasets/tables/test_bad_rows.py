@@ -91,7 +91,7 @@ def test_where_the_model_fixes_no_length_the_odd_row_is_bad():
 def test_arrays_mark_bad_rows_without_nulls():
     np.save("x.npy", [[1, 2], [99, 0]])
     (result,) = results("x.npy", spec("f4", 2), total, on_error="skip")
-    assert result.bad_rows == 1
+    assert result.counts == {"bad_rows": 1}
     np.testing.assert_array_equal(result.arrays()["y"], [3, np.nan])
     assert result.arrays()["error"].tolist() == ["", "'x.npy', row 1: index 99 is out of range"]
 

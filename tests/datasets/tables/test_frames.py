@@ -7,7 +7,8 @@ import pyarrow as pa
 import pytest
 from pandas.testing import assert_frame_equal
 
-from flowrt.datasets.tables.frames import map_frame
+from flowrt.datasets.computation import Computation, LocalExecutor
+from flowrt.datasets.mapping import map_dataset
 from flowrt.datasets.tables.labels import class_labels
 from flowrt.errors import InvalidArgument
 from flowrt.formats.load import load_model
@@ -30,10 +31,8 @@ def classify(feeds):
 
 
 def mapped(frame, **keywords):
-    outputs = ["label", "p", "sum"]
-    return map_frame(
-        frame, classify, {"x": spec("f4", 2)}, outputs=outputs, batch_size=3, **keywords
-    )
+    computation = Computation({"x": spec("f4", 2)}, ["label", "p", "sum"], dict, batch_size=3)
+    return map_dataset(computation, LocalExecutor(classify), frame, **keywords)
 
 
 def test_pandas_keeps_its_index_and_its_types():
