@@ -1,12 +1,17 @@
 """Data-set jobs that a cluster's workers read and write.
 
-    python examples/benchmarks/cluster.py models/ minilm     # against local threads
-    python examples/benchmarks/cluster.py models/ tasks      # how many workers one job can feed
-    python examples/benchmarks/cluster.py models/ sleep      # 16 workers that only wait
-    python examples/benchmarks/cluster.py models/ lightgbm   # against Dask DataFrame by hand
+    python examples/benchmarks/cluster.py models/ [NAME ...]
+
+    traffic    the bytes through the client and the scheduler, for narrow and for wide rows
+    tasks      what a task costs, and so how many workers one job can feed
+    sleep      16 workers whose model only waits
+    minilm     MiniLM on two workers, against two local threads
+    lightgbm   a million Parquet rows, against Dask DataFrame by hand and, with --ray, Ray Data
+    memory     peak memory when the data grows tenfold
 
 The scheduler and each one-thread worker are processes of their own, on this machine. Each time is
 that of a whole job, from opening the input to the last file, on workers that have run it before.
+`traffic` and `memory` need Linux.
 """
 
 import argparse
@@ -17,7 +22,8 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,6 +35,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 from distributed import Client, get_worker
+from distributed.comm import tcp
 from models import get_model
 from scaling import one_thread_onnxruntime, require_match, speed, text_feeds
 
@@ -41,6 +48,18 @@ from flowrt.observe.benchmark.timing import Timing
 BATCH = 32
 SLEEP_SECONDS = 0.2
 HEADER = '<ir_version: 9, opset_import: ["": 17, "example": 1]>'
+NEGATE = f"{HEADER} g (float[N,W] x) => (float[N,W] y) {{ y = Neg(x) }}"
+
+
+@dataclass(frozen=True)
+class Setup:
+    client: Client
+    folder: Path
+    """An empty one."""
+    models: Path
+    rows: int
+    rounds: int
+    ray_python: str | None
 
 
 @contextmanager
@@ -74,12 +93,11 @@ def write_tokens(path: Path, rows: int) -> Path:
     return path
 
 
-def compare(
-    ways: dict[str, Callable[[Path], object]], folder: Path, rows: int, rounds: int
-) -> None:
+def compare(ways: dict[str, Callable[[Path], object]], setup: Setup) -> None:
     """Each way writes a folder. The first is the one that the others are compared with."""
     timings, order = {name: Timing() for name in ways}, deque(ways)
-    for _ in range(rounds):
+    folder, rows = setup.folder, setup.rows
+    for _ in range(setup.rounds):
         for name in order:
             start = time.perf_counter()
             ways[name](folder / "timed")
@@ -93,8 +111,68 @@ def compare(
         print(f"{name:34}{timing.seconds:8.2f}{rows / timing.seconds:10,.0f}  {ratio}")
 
 
-def minilm(client: Client, models: Path, folder: Path, rows: int, rounds: int) -> None:
-    path, workers = get_model(models, "minilm"), len(client.nthreads())
+def write_wide(path: Path, rows: int, width: int) -> Path:
+    values = np.random.default_rng(0).random(1000 * width, np.float32)
+    group = pa.table({"x": pa.FixedSizeListArray.from_arrays(values, width)})
+    with pq.ParquetWriter(path, group.schema, use_dictionary=False) as writer:
+        for _ in range(rows // 1000):
+            writer.write_table(group)
+    return path
+
+
+def bytes_taken_in() -> int:
+    """From Dask's connections since the first call, and from files."""
+    if not hasattr(tcp.from_frames, "total"):
+        plain = tcp.from_frames
+
+        async def counting(frames: list[bytes], **keywords: object) -> object:
+            counting.total += sum(memoryview(frame).nbytes for frame in frames)
+            return await plain(frames, **keywords)
+
+        counting.total, tcp.from_frames = 0, counting
+    return tcp.from_frames.total + int(Path("/proc/self/io").read_text().split()[1])
+
+
+def traffic(setup: Setup) -> None:
+    client, folder = setup.client, setup.folder
+
+    def taken_in() -> np.ndarray:
+        return np.array([bytes_taken_in(), client.run_on_scheduler(bytes_taken_in)])
+
+    print(f"{'kB':18}{'input':>10}{'client':>10}{'scheduler':>10}")
+    with session_on(client, onnx.parser.parse_model(NEGATE)) as session:
+        for run, (width, parts) in enumerate([(1, True), (1, True), (4000, True), (4000, False)]):
+            source, before = write_wide(folder / "in.parquet", setup.rows, width), taken_in()
+            size = {"part_rows": 1000} if parts else {}
+            session.map_dataset(source, folder / f"{run}.parquet", batch_size=250, **size)
+            counts = [source.stat().st_size, *taken_in() - before]
+            if run:  # The first run imports modules.
+                way = "with parts" if parts else "without parts"
+                print(f"{way:18}", *(f"{count / 1e3:10,.0f}" for count in counts), sep="")
+
+
+def peak_bytes() -> int:
+    """Resident, since the last call."""
+    status = Path("/proc/self/status").read_text()
+    Path("/proc/self/clear_refs").write_text("5")
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def memory(setup: Setup) -> None:
+    client, folder = setup.client, setup.folder
+    print(f"{'MB':18}{'input':>10}{'client':>10}{'worker':>10}")
+    with session_on(client, onnx.parser.parse_model(NEGATE)) as session:
+        for rows in (setup.rows // 10, setup.rows):
+            source = write_wide(folder / "in.parquet", rows, 400)
+            peak_bytes(), client.run(peak_bytes)
+            session.map_dataset(source, folder / "out", parts=True, overwrite=True)
+            counts = [source.stat().st_size, peak_bytes(), max(client.run(peak_bytes).values())]
+            print(f"{rows:<18,}", *(f"{count / 1e6:10,.0f}" for count in counts), sep="")
+
+
+def minilm(setup: Setup) -> None:
+    client, folder = setup.client, setup.folder
+    path, workers = get_model(setup.models, "minilm"), len(client.nthreads())
     few, tokens = write_tokens(folder / "few.parquet", 128), folder / "tokens.parquet"
     reference = one_thread_onnxruntime(str(path)).run(None, text_feeds(2))[0]
     local = flowrt.InferenceSession(path, flowrt.SessionOptions(num_threads=workers))
@@ -104,25 +182,27 @@ def minilm(client: Client, models: Path, folder: Path, rows: int, rounds: int) -
             session.map_dataset(few, folder / name, parts=True)
             column = pq.read_table(folder / name).column(0)[:2]
             require_match(name, np.array(column.to_pylist()), reference)
-        write_tokens(tokens, rows)
+        write_tokens(tokens, setup.rows)
         job = {"keep": ["id"], "parts": True}
         ways = {name: partial(s.map_dataset, tokens, **job) for name, s in sessions.items()}
-        compare(ways, folder, rows, rounds)
+        compare(ways, setup)
 
 
-def tasks(client: Client, models: Path, folder: Path, rows: int, rounds: int) -> None:
+def tasks(setup: Setup) -> None:
     """Many short tasks over MiniLM's columns, so that idle time does not count as their cost."""
+    client, folder, rows = setup.client, setup.folder, setup.rows
     inputs = ", ".join(f"int64[N,128] {name}" for name in text_feeds(1))
     model = onnx.parser.parse_model(f"{HEADER} g ({inputs}) => (y) {{ y = Identity(input_ids) }}")
     tokens, costs = folder / "tokens.parquet", []
     pq.write_table(pq.read_table(write_tokens(tokens, rows)), tokens, row_group_size=BATCH * 8)
     with session_on(client, model) as session:
-        for number in range(rounds + 1):
+        for number in range(setup.rounds + 1):
             before = client.run_on_scheduler(time.process_time), time.process_time()
             session.map_dataset(tokens, folder / str(number), keep=["id"], part_rows=BATCH)
             after = client.run_on_scheduler(time.process_time), time.process_time()
             costs.append(np.subtract(after, before) / len([*folder.glob(f"{number}/part-*")]))
-    one = flowrt.InferenceSession(get_model(models, "minilm"), flowrt.SessionOptions(num_threads=1))
+    path = get_model(setup.models, "minilm")
+    one = flowrt.InferenceSession(path, flowrt.SessionOptions(num_threads=1))
     times = []
     for _ in range(4):
         start = time.perf_counter()
@@ -138,7 +218,9 @@ def tasks(client: Client, models: Path, folder: Path, rows: int, rounds: int) ->
         print(f"A task costs the {name} {cost * 1e3:.1f} ms of CPU: enough for {fed:,.0f} workers.")
 
 
-def sleep(client: Client, _: Path, folder: Path, rows: int, rounds: int) -> None:
+def sleep(setup: Setup) -> None:
+    client, folder, rows = setup.client, setup.folder, setup.rows
+
     @flowrt.register_op("Sleep", domain="example")
     def wait(x: np.ndarray, /) -> np.ndarray:
         time.sleep(SLEEP_SECONDS)
@@ -150,7 +232,7 @@ def sleep(client: Client, _: Path, folder: Path, rows: int, rounds: int) -> None
         pq.write_table(pa.table({"x": np.arange(count, dtype="f4")}), folder / f"{name}.parquet")
     with session_on(client, onnx.parser.parse_model(text)) as session:
         session.map_dataset(folder / "few.parquet", folder / "few", parts=True)
-        for number in range(rounds):
+        for number in range(setup.rounds):
             start = time.perf_counter()
             session.map_dataset(folder / "all.parquet", folder / str(number), parts=True)
             seconds, ideal = time.perf_counter() - start, rows / BATCH * SLEEP_SECONDS / workers
@@ -177,49 +259,75 @@ def by_hand(model: Path, source: Path, output: Path) -> None:
     dd.read_parquet(source).map_partitions(score, meta=types).to_parquet(output, write_index=False)
 
 
-def lightgbm(client: Client, models: Path, folder: Path, rows: int, rounds: int) -> None:
-    path, chance = get_model(models, "lightgbm").resolve(), np.random.default_rng(0)
+@contextmanager
+def ray_data(python: str, model: Path, workers: int) -> Iterator[Callable[[Path, Path], None]]:
+    """A function that runs one job in `ray_data.py`, which keeps Ray running meanwhile."""
+    command = [python, Path(__file__).with_name("ray_data.py"), model, str(workers)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as ray:
+
+        def run(source: Path, output: Path) -> None:
+            print(source, output, sep="\t", file=ray.stdin, flush=True)
+            if "finished\n" not in ray.stdout:
+                raise SystemExit("Ray Data failed")
+
+        yield run
+
+
+def lightgbm(setup: Setup) -> None:
+    client, folder, rows = setup.client, setup.folder, setup.rows
+    path, chance = get_model(setup.models, "lightgbm").resolve(), np.random.default_rng(0)
     for name, count in {"few": 2**15, "all": rows}.items():
         (folder / name).mkdir()
         for number, ids in enumerate(np.array_split(np.arange(count), 8)):
             columns = {f"f{i}": chance.standard_normal(len(ids), np.float32) for i in range(50)}
             pq.write_table(pa.table({"id": ids, **columns}), folder / name / f"{number}.parquet")
-    with session_on(client, path) as session:
-        ours = partial(session.map_dataset, keep=["id"], parts=True)
-        ours(folder / "few", folder / "ours")
-        by_hand(path, folder / "few", folder / "theirs")
-        chances = np.stack(pd.read_parquet(folder / "ours")["probabilities"])
-        require_match("flowrt", chances, pd.read_parquet(folder / "theirs")[["p0", "p1"]].values)
+    with session_on(client, path) as session, ExitStack() as stack:
         ways = {
-            "flowrt": partial(ours, folder / "all"),
-            "Dask DataFrame and onnxruntime": partial(by_hand, path, folder / "all"),
+            "flowrt": partial(session.map_dataset, keep=["id"], parts=True),
+            "Dask DataFrame and onnxruntime": partial(by_hand, path),
         }
-        compare(ways, folder, rows, rounds)
+        if setup.ray_python:
+            ray = ray_data(setup.ray_python, path, len(client.nthreads()))
+            ways["Ray Data and onnxruntime"] = stack.enter_context(ray)
+        for name, way in ways.items():
+            way(folder / "few", folder / name)
+        ours, *others = (pd.read_parquet(folder / name).sort_values("id") for name in ways)
+        for theirs in others:
+            require_match("flowrt", np.stack(ours["probabilities"]), theirs[["p0", "p1"]].values)
+        compare({name: partial(way, folder / "all") for name, way in ways.items()}, setup)
 
 
 # Each with its usual number of workers and of rows.
 BENCHMARKS = {
-    "minilm": (minilm, 2, 1024),
+    "traffic": (traffic, 2, 8000),
     "tasks": (tasks, 2, 16_384),
-    "sleep": (sleep, 16, 40_960),
+    "sleep": (sleep, 16, 25_600),
+    "minilm": (minilm, 2, 1024),
     "lightgbm": (lightgbm, 2, 1_000_000),
+    "memory": (memory, 2, 500_000),
 }
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Time data-set jobs on a cluster.")
+    parser = argparse.ArgumentParser(description="Measure data-set jobs on a cluster.")
     parser.add_argument("folder", type=Path, help="where models are kept, or put")
-    parser.add_argument("benchmark", choices=BENCHMARKS, nargs="?", default="minilm")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
     parser.add_argument("--workers", type=int)
     parser.add_argument("--rows", type=int)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--ray", metavar="PYTHON", help="one that has ray[data] and onnxruntime")
     given = parser.parse_args()
-    benchmark, workers, rows = BENCHMARKS[given.benchmark]
-    with (
-        TemporaryDirectory() as name,
-        start_cluster(given.workers or workers, Path(name)) as client,
-    ):
-        benchmark(client, given.folder, Path(name), given.rows or rows, given.rounds)
+    if unknown := [name for name in given.names if name not in BENCHMARKS]:
+        parser.error(f"there is no benchmark {unknown[0]!r}")
+    for name in given.names or BENCHMARKS:
+        benchmark, workers, rows = BENCHMARKS[name]
+        print(f"== {name}", flush=True)
+        with (
+            TemporaryDirectory() as folder,
+            start_cluster(given.workers or workers, Path(folder)) as client,
+        ):
+            sizes = given.rows or rows, given.rounds
+            benchmark(Setup(client, Path(folder), given.folder, *sizes, given.ray))
 
 
 if __name__ == "__main__":

@@ -121,8 +121,8 @@ def open_dataset(
             spec = replace(spec, shape=(shape[axis], *shape[:axis], *shape[axis + 1 :]))
         inputs[name] = opener.input(location, name, spec, axis, keep, is_alone)
     sources = enumerate(opener.sources.values())
-    kept = {"path": number for number, source in sources if keep_paths and source.has_file_rows}
-    kept |= map(opener.kept, keep)
+    paths = [("path", number) for number, source in sources if keep_paths and source.has_file_rows]
+    kept = dict([*paths[:1], *map(opener.kept, keep)])
     dataset = Dataset(list(opener.sources.values()), inputs, kept)
     _check(dataset)
     return dataset
