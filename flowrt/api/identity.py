@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,13 @@ from flowrt.graph import Graph
 from flowrt.graph.model import Model
 from flowrt_kernels.dtypes import STRING, Array
 
-_OPTIONAL_SETTINGS = {
-    "kernels": "choice of kernels",
+# Stages only decide where nodes run. Every other setting counts, so a new one cannot be forgotten.
+_IGNORED = ("stages", "stage_bytes")
+_OF_THE_DEVICE = ("device", "placement", "fabric", "wafer_dtype")
+_NAMES = {
     "precision": "precision",
-    "backend_options": "choice of backend_options",
     "optimize": "optimization level",
     "disabled_rewrites": "choice of rewrites",
-    "strict_math": "choice of strict_math",
 }
 
 
@@ -33,9 +34,10 @@ def engine_identity(engine: Engine) -> dict[str, Any]:
         "model": [model_digest(model), attributes_digest(model)],
         "device": [settings.device, settings.placement, fabric, settings.wafer_dtype],
     }
-    for name, key in _OPTIONAL_SETTINGS.items():
-        if getattr(settings, name) != getattr(usual, name):
-            identity[key] = getattr(settings, name)
+    for name in (field.name for field in fields(Settings)):
+        value = getattr(settings, name)
+        if name not in (*_IGNORED, *_OF_THE_DEVICE) and value != getattr(usual, name):
+            identity[_NAMES.get(name, f"choice of {name}")] = value
     return dict(json.loads(json.dumps(identity, default=_plain)))
 
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+import numpy as np
+
 from flowrt.datasets.tables.sources import MapFiles, Source
 from flowrt.datasets.tables.storage import File, locate
 from flowrt.datasets.tasks import local_stamp
@@ -83,13 +85,11 @@ class Objects:
             current = [file.described(found.get(file.path)) for file in files]
         except FileNotFoundError:
             return None
-        return {file.path[len(root.path) :]: (file.size, file.version) for file in current}
+        return {file.below(root): (file.size, file.version) for file in current}
 
     def digest(self, map_files: MapFiles) -> str:
-        stamps, files = self.stamps() or {}, self.files()
-        plain = [
-            file for file in files if not stamps.get(file.path[len(self.root.path) :], "  ")[1]
-        ]
+        stamps = self.stamps() or {}
+        plain = [file for file in self.files() if not file.version]
         facts = sorted(stamps.items()), list(map_files(_content_digest, plain))
         return hashlib.blake2b(repr(facts).encode(), digest_size=16).hexdigest()
 
@@ -108,10 +108,8 @@ class Frame:
         types = dict.fromkeys(self.columns)
         for block in source.format.read(source.layouts[0], 0, source.rows, types):
             # Taking the rows leaves out whatever else is in their buffers.
-            table, sink = (
-                pa.table(block.columns).take(pa.arange(0, block.rows)),
-                pa.BufferOutputStream(),
-            )
+            table = pa.table(block.columns).take(np.arange(block.rows))
+            sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, table.schema) as writer:
                 writer.write_table(table)
             digest.update(sink.getvalue())
@@ -121,11 +119,9 @@ class Frame:
 def contents_of(source: Source | File, columns: Iterable[str] = ()) -> Contents:
     if isinstance(source, File):
         path = Path(source.path)
-        return (
-            LocalFiles(path, lambda: [path])
-            if source.is_local
-            else Objects(source, lambda: [source])
-        )
+        if source.is_local:
+            return LocalFiles(path, lambda: [path])
+        return Objects(source, lambda: [source.described()])
     if source.root.fs is None:
         return Frame(source, tuple(columns))
     if source.path is None:

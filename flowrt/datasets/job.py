@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
@@ -109,20 +110,17 @@ class Job:
         """What must match for a job to resume. Defaults are left out, as earlier releases did."""
         options = self._options
         inputs, digests = self._inputs.identify(self._tasks.map_files)
-        usual_text = asdict(TextOptions())
-        return {
+        text, usual_text = asdict(options.text), asdict(TextOptions())
+        identity = {
             **self._computation.identity(),
             **inputs,
             "choice of outputs": list(self._computation.outputs),
             # A batch only grows by itself where its size cannot change the results.
             "batch size": options.batch_size or self._computation.batch_size,
             **({"choice for bad rows": options.on_error} if self._transform.skips else {}),
-            **{
-                key: value
-                for key, value in asdict(options.text).items()
-                if value != usual_text[key]
-            },
-        }, digests
+            **{key: value for key, value in text.items() if value != usual_text[key]},
+        }
+        return json.loads(json.dumps(identity)), digests
 
     def _write_whole(self, output: str | os.PathLike[str]) -> Summary:
         data, transform = self.dataset, self._transform

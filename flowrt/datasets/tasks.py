@@ -34,10 +34,11 @@ class Proof(Protocol):
 class SameFile:
     file: File
     stamp: object
+    """Of a local file. Any other has its size and version."""
 
     @staticmethod
     def of(file: File) -> SameFile:
-        return SameFile(file, local_stamp(file.path) if file.is_local else file.version)
+        return SameFile(file, local_stamp(file.path) if file.is_local else None)
 
     @property
     def name(self) -> str:
@@ -47,7 +48,8 @@ class SameFile:
         if self.file.is_local:
             return local_stamp(self.file.path) == self.stamp
         self.file.fs.invalidate_cache()
-        return self.stamp in (self.file.described().version, None)
+        seen = self.file.described()
+        return self.file.size in (seen.size, None) and self.file.version in (seen.version, None)
 
 
 def local_stamp(path: str | os.PathLike[str]) -> tuple[int, ...]:

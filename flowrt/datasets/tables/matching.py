@@ -76,13 +76,14 @@ def _is_csv(layout: Layout) -> bool:
 
 
 def _looks_misread(layout: Layout, columns: Sequence[str]) -> bool:
-    """Whether a CSV's names are a row of numbers, or a line with another separator.
+    """Whether a CSV's names are numbers, a line of plain text, or a line with another separator.
 
     Taking such columns without being asked would lose a row, or feed the wrong text.
     """
     if not _is_csv(layout):
         return False
-    if len(layout.columns) == 1 and re.search(r"[,;|\t]", columns[0]):
+    is_plain_text = ".txt" in layout.file.suffixes[-2:]
+    if len(layout.columns) == 1 and (is_plain_text or re.search(r"[,;|\t]", columns[0])):
         return True
     is_counting = list(columns) == [str(number) for number in range(len(columns))]
     return not is_counting and all(re.fullmatch(r" *[-+]?[\d.][\d.eE+-]* *", c) for c in columns)

@@ -174,7 +174,7 @@ def _may_be_a_rows_fault(error: Exception) -> bool:
     if isinstance(error, FlowrtError):
         is_memory = isinstance(error.__cause__, MemoryError)
         return isinstance(error, InvalidArgument | RuntimeException) and not is_memory
-    return not isinstance(error, MemoryError | ConnectionError | TimeoutError)
+    return not isinstance(error, MemoryError | ImportError | ConnectionError | TimeoutError)
 
 
 def _reason(error: Exception) -> str:

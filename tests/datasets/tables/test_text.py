@@ -75,6 +75,12 @@ def test_a_doubtful_csv_is_refused_with_the_cause(text, x, cause):
         scored("t.csv", x)
 
 
+def test_the_first_line_of_plain_text_is_not_lost_as_a_header():
+    Path("t.txt").write_text("first sentence\nsecond sentence\n")
+    with pytest.raises(InvalidArgument, match="first line must name the columns"):
+        scored("t.txt", TEXT)
+
+
 def test_a_separator_is_an_option():
     Path("t.csv").write_bytes(CSV.replace(",", ";").encode())
     assert scored("t.csv", PAIRS, keep=["id"], separator=";") == CLEAN

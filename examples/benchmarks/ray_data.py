@@ -1,0 +1,44 @@
+"""The LightGBM job of `cluster.py` in Ray Data, which starts this in an environment of its own.
+
+    python ray_data.py MODEL WORKERS
+
+Each line of standard input is a source and an output, with a tab between them.
+"""
+
+import os
+import sys
+
+import numpy as np
+import onnxruntime
+
+# Keep Ray on 127.0.0.1, and let it report nothing.
+os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+
+import ray
+
+
+def score(batch: dict[str, np.ndarray], model: str) -> dict[str, np.ndarray]:
+    """Each of Ray's worker processes keeps one session."""
+    if not hasattr(onnxruntime, "kept_session"):
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = 1, 3
+        onnxruntime.kept_session = onnxruntime.InferenceSession(model, options)
+    features = np.stack([column for name, column in batch.items() if name != "id"], 1)
+    label, chances = onnxruntime.kept_session.run(None, {"features": features})
+    return {"id": batch["id"], "label": label, "p0": chances[:, 0], "p1": chances[:, 1]}
+
+
+def main() -> None:
+    model, workers = sys.argv[1:]
+    local = {"address": "local", "_node_ip_address": "127.0.0.1", "include_dashboard": False}
+    ray.init(num_cpus=int(workers), logging_level="error", **local)
+    ray.data.DataContext.get_current().enable_progress_bars = False
+    for line in sys.stdin:
+        source, output = line.rstrip("\n").split("\t")
+        rows = ray.data.read_parquet(source)
+        rows.map_batches(score, batch_size=None, fn_args=[model]).write_parquet(output)
+        print("finished", flush=True)
+
+
+if __name__ == "__main__":
+    main()
