@@ -8,7 +8,7 @@ import pytest
 from onnx.helper import make_tensor_type_proto
 
 import flowrt
-from flowrt_kernels.registry import all_operators
+from flowrt_kernels.registry import Shapes, all_operators, require_operator
 from tests.conformance.expected_failures import EXPECTED_FAILURES
 from tests.kernels.ops.nodes import Node
 from tests.support import normal, options, parse
@@ -314,7 +314,14 @@ def test_every_product_has_a_rule_and_a_case():
     for op in BUILT_IN:
         assert op.qualified_name not in PRODUCTS or (op.kind == "product" and op.flops), op.name
     tried = {each.values[0].operator.qualified_name for each in ONE_NODE}
-    assert tried | {f"flowrt.{name}" for name in FUSED} == PRODUCTS
+    assert tried | {f"flowrt.{name}" for name in [*FUSED, "PagedAttention"]} == PRODUCTS
+
+
+def test_paged_attention_counts_every_page_of_a_table():
+    """No rewrite of a plain session makes it."""
+    inputs = [(2, 4, 3, 8), (2, 2, 3, 8), (2, 2, 3, 5), (9, 2, 13 * 64), (2, 7), (2,)]
+    flops = require_operator("PagedAttention", "flowrt").flops(Shapes(inputs, (2, 4, 3, 5), {}))
+    assert flops == 2 * (2 * 4 * 3) * (7 * 64) * (8 + 5)
 
 
 @pytest.mark.parametrize("optimize", [False, True])

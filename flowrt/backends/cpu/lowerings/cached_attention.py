@@ -14,9 +14,10 @@ from flowrt_kernels.simd.kernels.decoding.attention import cached_attention
 from flowrt_kernels.simd.kernels.decoding.cache import CACHE_TYPES, Cache, checked
 from flowrt_kernels.simd.kernels.decoding.extents import counted_extents, whole_extents
 from flowrt_kernels.simd.kernels.decoding.masks import Scoring
+from flowrt_kernels.simd.kernels.decoding.paged import paged_attention
 from flowrt_kernels.simd.kernels.decoding.rotary import rotate
 from flowrt_kernels.simd.kernels.decoding.scatter import tensor_scatter
-from flowrt_kernels.simd.kernels.movement.copy import reshape
+from flowrt_kernels.simd.kernels.movement.copy import copy, reshape
 from flowrt_kernels.simd.kernels.statistics.norm import layer_norm
 from flowrt_kernels.simd.runtime.growth import Recycler
 from flowrt_kernels.simd.runtime.tape import Tape
@@ -174,6 +175,23 @@ def attention_with_cache(site: Site) -> Lowered:
 
     growing = _growing(site, (4, 5), 3) if any_length else {}
     return Lowered(launch, site.inputs(*range(7)), growing=growing)
+
+
+@lowering("flowrt.PagedAttention")
+def attention_with_pages(site: Site) -> Lowered:
+    site.require_float32(0, 1, 2, 3, 6, 7)
+    site.require_type(INT64, 4, 5)
+    scoring = Scoring(*map(site.node.attribute, ("scale", "softcap", "left", "right")))
+    in_place = site.may_overwrite(3)
+
+    def launch(tape: Tape, q: View, k: View, v: View, given: View, *rest: Any) -> list[View]:
+        tables, starts, bias, sinks = rest
+        pages = given
+        if not in_place:
+            copy(tape, given, pages := tape.empty(given.shape))
+        return [paged_attention(tape, q, k, v, pages, tables, starts, scoring, bias, sinks), pages]
+
+    return Lowered(launch, site.inputs(*range(8)), growing=_growing(site, (), 6))
 
 
 @lowering("TensorScatter")

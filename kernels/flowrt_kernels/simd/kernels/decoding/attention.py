@@ -20,10 +20,6 @@ from flowrt_kernels.simd.compiler.language import (
     Floats,
     Ints,
     address_of,
-    lane,
-    load,
-    splat,
-    store,
 )
 from flowrt_kernels.simd.kernels.decoding.cache import (
     TYPICAL_LENGTH,
@@ -47,9 +43,15 @@ from flowrt_kernels.simd.kernels.decoding.masks import (
     unhidden_end,
     window,
 )
-from flowrt_kernels.simd.kernels.decoding.rows import multiply_rows
+from flowrt_kernels.simd.kernels.decoding.rows import (
+    add_scaled,
+    cap_scores,
+    clear,
+    multiply_rows,
+    row_at,
+    scalar_exp,
+)
 from flowrt_kernels.simd.kernels.movement.copy import with_dense_rows
-from flowrt_kernels.simd.kernels.pointwise.functions import exp_of_negative, tanh
 from flowrt_kernels.simd.kernels.products.attention import even_part, multiply_packed, pack_matrix
 from flowrt_kernels.simd.kernels.products.batched import Matrix
 from flowrt_kernels.simd.kernels.products.gemm import odd_lines, packed_size, product_work
@@ -191,12 +193,12 @@ def _attend(
         at = (head * plan.parts + part) * plan.rows + row
         sums = Matrix(all_sums + at * plan.sum_pitch, plan.sum_pitch, 1)
         for i in range(rows):
-            _row(sums, i)[plan.width] = _LOWEST if begin < end else -math.inf
+            row_at(sums, i)[plan.width] = _LOWEST if begin < end else -math.inf
             if begin < end:
-                _clear(_row(sums, i), plan.width)
-                _row(sums, i)[plan.width + 1] = 0.0
+                clear(row_at(sums, i), plan.width)
+                row_at(sums, i)[plan.width + 1] = 0.0
                 source = q + _offset(q_strides, plan, head, row + i)
-                _add_scaled(source, scoring.scale, _row(query, i), plan.depth, False)
+                add_scaled(source, scoring.scale, row_at(query, i), plan.depth, False)
         for first in range(begin, end, _SPAN):
             count = min(_SPAN, end - first)
             if plan.blocks == 1:
@@ -207,17 +209,18 @@ def _attend(
                 seen = window(scoring, start + (row + i) // plan.group, length)
                 terms = bias_row(bias, _offset(bias_strides, plan, head, row + i))
                 _weigh(
-                    _row(scores, i), (first, count), seen, terms, scoring, _row(sums, i), plan.width
+                    row_at(scores, i),
+                    (first, count),
+                    seen,
+                    terms,
+                    scoring,
+                    row_at(sums, i),
+                    plan.width,
                 )
             if plan.blocks == 1:
                 carry_rows(values, head, start, first, first + count)
             coming = stored_rows(keys, head, first + count)
             _multiply(scores, rows, values, head, (first, count), False, sums, plan, room, coming)
-
-
-@inline
-def _row(x: Matrix, row: int) -> Floats:
-    return x.start + row * x.row_stride
 
 
 @inline
@@ -289,9 +292,7 @@ def _weigh(
     end = max(begin, min(count, seen[1] - first))
     scores, size, terms = line + begin, end - begin, Floats(0)
     if scoring.softcap > 0:
-        for at in range(0, size, LANES):
-            capped = tanh(load(scores + at, size - at) / scoring.softcap) * scoring.softcap
-            store(scores + at, capped, size - at)
+        cap_scores(scores, size, scoring.softcap)
     if bias.start and bias.length[0] == 1:
         for at in range(size):
             scores[at] += bias.start[0]
@@ -303,10 +304,10 @@ def _weigh(
     if not weight >= 0:
         is_blank = scoring.guard == GUARD_MASKED and is_masked(bias, seen)
         peak, weight, end = before, 0.0 if is_blank else weight, begin
-    _clear(line, begin)
-    _clear(line + end, count - end)
+    clear(line, begin)
+    clear(line + end, count - end)
     if peak > before and sums[width + 1] > 0:
-        factor = _exp(before - peak)
+        factor = scalar_exp(before - peak)
         scale_row(sums, width, factor)
         sums[width + 1] *= factor
     sums[width] = peak
@@ -334,34 +335,18 @@ def _merge(
             sums = Matrix(all_sums + at * plan.sum_pitch, plan.rows * plan.sum_pitch, 1)
             sink = sinks[head * sink_stride] if sinks else -math.inf
             parts, peak = 0, max(_LOWEST, sink)
-            while parts < plan.parts and _row(sums, parts)[width] != -math.inf:
-                parts, peak = parts + 1, max(peak, _row(sums, parts)[width])
-            weight = _exp(sink - peak) if sinks else 0.0
+            while parts < plan.parts and row_at(sums, parts)[width] != -math.inf:
+                parts, peak = parts + 1, max(peak, row_at(sums, parts)[width])
+            weight = scalar_exp(sink - peak) if sinks else 0.0
             for part in range(parts):
-                weight += _row(sums, part)[width + 1] * _exp(_row(sums, part)[width] - peak)
+                weight += row_at(sums, part)[width + 1] * scalar_exp(
+                    row_at(sums, part)[width] - peak
+                )
             is_blank = guard == GUARD_ALL or (guard == GUARD_MASKED and weight == 0)
             factor = 1 / weight if weight > 0 else 0.0 if is_blank else math.nan
             target = result + (job * heads + head) * width
             for i in range(width if parts == 0 else 0):
                 target[i] = 0.0 if weight >= 0 else factor
             for part in range(parts):
-                share = factor * _exp(_row(sums, part)[width] - peak)
-                _add_scaled(_row(sums, part), share, target, width, part > 0)
-
-
-@inline
-def _exp(x: float) -> float:
-    return lane(exp_of_negative(splat(x)), 0)
-
-
-@inline
-def _clear(x: Floats, count: int) -> None:
-    for at in range(0, count, LANES):
-        store(x + at, splat(0.0), count - at)
-
-
-@inline
-def _add_scaled(x: Floats, factor: float, y: Floats, count: int, adds: bool) -> None:
-    for at in range(0, count, LANES):
-        value = load(x + at, count - at) * factor
-        store(y + at, value + load(y + at, count - at) if adds else value, count - at)
+                share = factor * scalar_exp(row_at(sums, part)[width] - peak)
+                add_scaled(row_at(sums, part), share, target, width, part > 0)

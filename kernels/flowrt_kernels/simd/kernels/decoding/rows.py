@@ -13,6 +13,7 @@ from flowrt_kernels.simd.compiler.language import (
     Vector,
     Vectors,
     fma,
+    lane,
     load,
     prefetch,
     select,
@@ -21,6 +22,7 @@ from flowrt_kernels.simd.compiler.language import (
     store,
     swap_lanes,
 )
+from flowrt_kernels.simd.kernels.pointwise.functions import exp_of_negative, tanh
 from flowrt_kernels.simd.kernels.products.batched import Matrix
 
 # A tile has four sums for each row: 16 of AVX-512's 32 registers, or 12 of AVX2's 16.
@@ -173,3 +175,32 @@ def _add_values(
         for i in range(vectors):
             at, left = y + row * y_stride + i * LANES, width - i * LANES
             store(at, load(at, left) + sums[vectors * row + i], left)
+
+
+@inline
+def row_at(x: Matrix, row: int) -> Floats:
+    return x.start + row * x.row_stride
+
+
+@inline
+def scalar_exp(x: float) -> float:
+    return lane(exp_of_negative(splat(x)), 0)
+
+
+@inline
+def clear(x: Floats, count: int) -> None:
+    for at in range(0, count, LANES):
+        store(x + at, splat(0.0), count - at)
+
+
+@inline
+def add_scaled(x: Floats, factor: float, y: Floats, count: int, adds: bool) -> None:
+    for at in range(0, count, LANES):
+        value = load(x + at, count - at) * factor
+        store(y + at, value + load(y + at, count - at) if adds else value, count - at)
+
+
+@inline
+def cap_scores(x: Floats, count: int, cap: float) -> None:
+    for at in range(0, count, LANES):
+        store(x + at, tanh(load(x + at, count - at) / cap) * cap, count - at)
