@@ -20,6 +20,7 @@ from flowrt.graph import Node
 from flowrt.graph.lazy_networkx import nx
 from flowrt.observe.pictures.group_tree import GroupTree
 from flowrt.observe.pictures.picture import Picture
+from flowrt.partition.derived_sizes import derive_sizes
 from flowrt.partition.transfer import Transfer
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.sharding import Sharding
@@ -108,8 +109,9 @@ class Plan:
     def floorplans(self) -> dict[str, Floorplan]:
         """Each simulated partition's placement and modelled times, by the partition's name."""
         shared = len(self._simulated) > 1
+        sizes = derive_sizes(self._tasks.graph, self.sizes).all if self._simulated else {}
         return {
-            task.name: backend.floorplan(task.program, self.sizes, self._names, shared)
+            task.name: backend.floorplan(task.program, sizes, self._names, shared)
             for task, backend in self._simulated
         }
 

@@ -8,14 +8,18 @@ from itertools import islice
 
 from flowrt.device.backend import Backend, Backends, RemoteBackend, device_kind
 from flowrt.device.settings import Settings
+from flowrt.device.work import assume_sizes
 from flowrt.errors import InvalidArgument
 from flowrt.graph import Graph, Node
 from flowrt.graph.regions import extract
-from flowrt.partition.islands import small_islands
+from flowrt.partition.cut import better_on_host
+from flowrt.partition.derived_sizes import derive_sizes
+from flowrt.partition.islands import Prices, islands
 from flowrt.partition.stages import cut_into_stages
 from flowrt.passes import expand
 
 HOST = "cpu:0"
+REFUSES = "refuses it"
 
 
 @dataclass(frozen=True)
@@ -66,9 +70,9 @@ def assign(
     for node in graph.ordered():
         placement = wanted(node)
         if refusal := backends[placement.device].refuses(graph, node):
-            placement = Placement(HOST, f"{placement.device} refuses it: {refusal}")
+            placement = Placement(HOST, f"{placement.device} {REFUSES}: {refusal}")
         placements[node] = placement
-    _recall_small_islands(graph, placements, backends)
+    _recall_to_host(graph, placements, backends)
     if settings.stages > 1:
         free = [node for node, p in placements.items() if p.device == HOST and not p.explicit]
         stages = cut_into_stages(graph, free, settings.stages, backends[HOST], settings.stage_bytes)
@@ -81,15 +85,25 @@ def assign(
     return placements
 
 
-def _recall_small_islands(
-    graph: Graph, placements: dict[Node, Placement], backends: Backends
-) -> None:
+def _recall_to_host(graph: Graph, placements: dict[Node, Placement], backends: Backends) -> None:
+    """Take back the nodes that do not repay their transfers: whole islands, or their edges."""
     for device in dict.fromkeys(placement.device for placement in placements.values()):
         if not isinstance(backend := backends[device], RemoteBackend):
             continue
         nodes = [node for node, placement in placements.items() if placement.device == device]
-        for island in small_islands(graph, nodes, backend, backends[HOST]):
-            if not any(placements[node].explicit for node in island.nodes):
+        sizes = derive_sizes(graph, assume_sizes(graph)).all
+        prices = Prices(graph, backend, backends[HOST], sizes)
+        for island in islands(nodes, prices):
+            named = {node for node in island.nodes if placements[node].explicit}
+            if not island.small:
+                for saving in better_on_host(island.nodes, named, prices):
+                    why = (
+                        f"cheaper before or after {device}: an estimated "
+                        f"{saving.host_seconds * 1e6:,.0f} µs of work here saves "
+                        f"{saving.transfer_seconds * 1e6:,.0f} µs of transfers"
+                    )
+                    placements.update(dict.fromkeys(saving.nodes, Placement(HOST, why)))
+            elif not named:
                 why = (
                     f"too small for {device}: an estimated {island.host_seconds * 1e6:,.0f} µs of "
                     f"work here would need {island.transfer_seconds * 1e6:,.0f} µs of transfers"

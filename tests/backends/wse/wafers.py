@@ -81,3 +81,50 @@ def encoder(batch=2, length=6):
     )
     mask = np.where(np.arange(length) > np.arange(batch)[:, None] + 2, -np.inf, 0)
     return model, {"x": normal(batch, length, 16), "mask": np.float32(mask)[:, None, None]}
+
+
+def embedder():
+    """BERT's beginning: three looked-up tables are added, and a product follows."""
+    return parse(
+        """g (int64[N,S] ids) => (float[N,S,512] y) {
+            a = Gather(words, ids) b = Gather(types, ids) c = Gather(places, ids)
+            [add] ab = Add(a, b) [add_1] abc = Add(ab, c) [dense] y = MatMul(abc, w) }""",
+        **{name: normal(9, 512, seed=n) for n, name in enumerate(("words", "types", "places"))},
+        w=normal(512, 512),
+    )
+
+
+def detector():
+    """YOLOv8's head on two scales. Its anchors count in floats up to each feature map's sizes."""
+    scale = """
+        f{n} = Conv<strides=[{stride},{stride}]>({source}, w{n})
+        flat{n} = Reshape(f{n}, by_channel)
+        shape{n} = Shape(f{n}) h{n} = Gather(shape{n}, two) v{n} = Gather(shape{n}, three)
+        hf{n} = Cast<to=1>(h{n}) vf{n} = Cast<to=1>(v{n})
+        ys{n} = Range(zero, hf{n}, one) xs{n} = Range(zero, vf{n}, one)
+        yc{n} = Add(ys{n}, half) xc{n} = Add(xs{n}, half)
+        rows{n} = Shape(yc{n}) columns{n} = Shape(xc{n})
+        grid{n} = Concat<axis=0>(rows{n}, columns{n})
+        column{n} = Reshape(yc{n}, as_column)
+        yg{n} = Expand(column{n}, grid{n}) xg{n} = Expand(xc{n}, grid{n})
+        yr{n} = Reshape(yg{n}, as_row) xr{n} = Reshape(xg{n}, as_row)
+        points{n} = Concat<axis=0>(xr{n}, yr{n})"""
+    scales = scale.format(n=0, stride=4, source="x") + scale.format(n=1, stride=2, source="f0")
+    return parse(
+        f"""g (float[N,3,H,W] x) => (float[N,7,A] y) {{ {scales}
+            joined = Concat<axis=2>(flat0, flat1) anchors = Concat<axis=1>(points0, points1)
+            near, far, classes = Split<axis=1>(joined, parts)
+            low = Sub(anchors, near) high = Add(anchors, far) scores = Sigmoid(classes)
+            y = Concat<axis=1>(low, high, scores) }}""",
+        w0=normal(7, 3, 4, 4),
+        w1=normal(7, 7, 2, 2),
+        by_channel=np.array([0, 7, -1]),
+        as_column=np.array([-1, 1]),
+        as_row=np.array([1, -1]),
+        parts=np.array([2, 2, 3]),
+        two=np.int64(2),
+        three=np.int64(3),
+        zero=np.float32(0),
+        half=np.float32(0.5),
+        one=np.float32(1),
+    )
