@@ -1,10 +1,8 @@
 """`flowrt place`: a model's floorplan on the wafer, or a solution to an ISPD 2020 contest graph."""
 
-from collections import Counter
-from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -12,19 +10,27 @@ from flowrt.api.options import SessionOptions
 from flowrt.api.session import InferenceSession
 from flowrt.backends import WAFERS
 from flowrt.cli import flags
-from flowrt.cli.inputs import input_shapes, read_inputs
-from flowrt.cli.output import notice, print_json, print_table, say
-from flowrt.device.simulated import Floorplan
+from flowrt.cli.inputs import input_shapes, parse_dims, read_inputs
+from flowrt.cli.output import notice, print_json, say
+from flowrt.cli.place_output import HostNode, Placed, draw_placed, print_placed
+from flowrt.device.settings import Settings
+from flowrt.device.work import node_work
 from flowrt.display import drawing
-from flowrt.display.units import format_bytes
 from flowrt.errors import InvalidArgument
+from flowrt.formats.load import load_model
 from flowrt.observe.plan import Plan
+from flowrt.partition.assign import REFUSES
 
-_KERNELS_SHOWN = 10
+_CONTEXT = 2048
 
 
 def place(
-    model: Annotated[str, Argument(help="A model, or a contest .kgraph.", show_default=False)],
+    model: Annotated[
+        str,
+        Argument(
+            help="A model, a decoder's config.json, or a contest .kgraph.", show_default=False
+        ),
+    ],
     inputs: flags.Inputs = None,
     output: Annotated[
         Path | None,
@@ -39,13 +45,28 @@ def place(
         Path | None, Option(help="For a .kgraph: only check and score this .paint file.")
     ] = None,
     json: flags.Json = False,
+    place: Annotated[
+        list[str] | None,
+        Option(metavar="PATTERN=DEVICE", help="Put the nodes of these names on a device."),
+    ] = None,
+    decode: Annotated[
+        bool, Option("--decode", help="Place one token's step, with its cache on the wafer.")
+    ] = False,
+    context: Annotated[
+        int | None,
+        Option(help=f"Decode with this many tokens in the cache. {_CONTEXT} by default."),
+    ] = None,
 ) -> None:
     """Place a model on the Cerebras wafer, and show its modelled speed. Runs nothing."""
+    decode = decode or context is not None or _is_config(model)
     if model.lower().endswith(".kgraph"):
-        if inputs or dims or fabric or (device, wafer_dtype) != ("wse", "float32"):
+        if any((inputs, dims, fabric, place, decode)) or (device, wafer_dtype) != (
+            "wse",
+            "float32",
+        ):
             raise InvalidArgument(
                 "a .kgraph sets its own sizes and fabric, so it takes no --input, --dim, --device, "
-                "--fabric or --wafer-dtype"
+                "--fabric, --wafer-dtype, --place or --decode"
             )
         _place_contest_graph(Path(model), output, effort, check, json)
         return
@@ -54,17 +75,32 @@ def place(
     if device not in WAFERS:
         raise InvalidArgument(f"--device must be one of {', '.join(WAFERS)}, got {device!r}")
     flags.check_destination(output, [f".{name}" for name in drawing.FORMATS])
-    options = SessionOptions(device=device, fabric=fabric, wafer_dtype=wafer_dtype)
-    planned = _plan(model, options, inputs, dims)
-    for floorplan in planned.floorplans.values():
-        floorplan.check()
-    summary = _summary(planned)
-    if json:
-        print_json(summary)
+    options = SessionOptions(
+        device=device, fabric=fabric, wafer_dtype=wafer_dtype, placement=flags.placement(place)
+    )
+    if decode and inputs:
+        raise InvalidArgument("--decode works from shapes alone, so it takes no --input")
+    if decode:
+        placed = _place_decoder(model, options, _CONTEXT if context is None else context, dims)
     else:
-        _print_floorplans(planned, summary)
+        placed = _place_model(model, options, inputs, dims)
+    for floorplan in placed.floorplans.values():
+        floorplan.check()
+    if json:
+        print_json(placed.summary())
+    else:
+        print_placed(placed)
     if output is not None:
-        _draw(planned.floorplans, output)
+        draw_placed(placed, output)
+
+
+def _is_config(model: str) -> bool:
+    """WebNN graphs are JSON too, so look for a size that every decoder's config has."""
+    path = Path(model)
+    if path.suffix.lower() != ".json" or not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return path.name == "config.json" or b'"hidden_size"' in file.read(2**14)
 
 
 def _place_contest_graph(
@@ -85,87 +121,77 @@ def _place_contest_graph(
         notice(f"Wrote {output}")
 
 
-def _plan(
+def _place_model(
     model: str, options: SessionOptions, inputs: list[str] | None, dims: list[str] | None
-) -> Plan:
+) -> Placed:
+    from flowrt.backends.wse.decoding import cache_inputs
+
     with InferenceSession(model, options) as session:
+        if cache_inputs(session._engine.model.inputs):
+            notice("This model's cache would cross to the host in every run. Try --decode.")
         given = read_inputs(session, inputs)
         feeds = {**given, **input_shapes(session, dims, given)}
-        planned = session.plan(feeds)
-    too_small = not _has_kernels(planned) and len(planned.graph) > 0
-    if too_small:
-        with InferenceSession(model, replace(options, placement={"*": options.device})) as session:
-            planned = session.plan(feeds)
-    if not planned.floorplans:
-        reasons = "".join(f"\n  {reason}" for reason in _host_reasons(planned))
+        placed = _placed(session.plan(feeds))
+    forced = not placed.has_kernels and bool(placed.on_host or placed.floorplans)
+    if forced:
+        everything = replace(options, placement={"*": options.device, **options.placement})
+        with InferenceSession(model, everything) as session:
+            placed = _placed(session.plan(feeds))
+    if not placed.floorplans:
+        reasons = "".join(dict.fromkeys(f"\n  {node.reason}" for node in placed.on_host))
         raise InvalidArgument(f"no node of this model can go on the wafer{reasons}")
-    if not _has_kernels(planned):
+    if not placed.has_kernels:
         raise InvalidArgument(
             "there is nothing to place: the nodes that the wafer takes only move data, or their "
             "tensors are empty"
         )
-    if too_small:
+    if forced:
+        cause = "This model is too small to pay for its transfers"
+        if placed.mostly_refused:
+            cause = "The wafer refuses most of this model's arithmetic"
+        elif len(placed.floorplans) > 1:
+            cause = "Nodes that the wafer refuses cut this model into pieces too small to send"
         notice(
-            "This model is too small to pay for its transfers, so a session keeps it on the "
-            f'CPU. It is placed here as with options.placement = {{"*": "{options.device}"}}.'
+            f"{cause}, so a session keeps it on the CPU. "
+            f'It is placed here as with options.placement = {{"*": "{options.device}"}}.'
         )
-    return planned
+    return placed
 
 
-def _has_kernels(planned: Plan) -> bool:
-    return any(floorplan.summary()["kernels"] for floorplan in planned.floorplans.values())
-
-
-def _host_reasons(planned: Plan) -> Counter[str]:
+def _placed(planned: Plan) -> Placed:
     nodes = planned.graph.nodes.values()
-    on_host = (
-        n for n in nodes if n["op"] != "Transfer" and n["partition"] not in planned.floorplans
+    on_host = [
+        _host_node(node["op"], node["reason"], node["flops"])
+        for node in nodes
+        if node["op"] != "Transfer" and node["partition"] not in planned.floorplans
+    ]
+    return Placed(planned.sizes, planned.floorplans, on_host, sum(n["flops"] for n in nodes))
+
+
+def _place_decoder(
+    source: str, options: SessionOptions, context: int, dims: list[str] | None
+) -> Placed:
+    from flowrt.backends.wse.decoding import model_from_config, place_decoder
+
+    settings = Settings(
+        device=options.device,
+        placement=tuple(options.placement.items()),
+        fabric=None if options.fabric is None else str(options.fabric),
+        wafer_dtype=options.wafer_dtype,
     )
-    return Counter(node["reason"] for node in on_host)
+    model = model_from_config(Path(source)) if _is_config(source) else load_model(source)
+    sizes = parse_dims(dims)
+    graph, placements, floorplan = place_decoder(model, settings, context, sizes)
+    flops = {node: node_work(graph, node, {}).flops for node in graph}
+    on_host = [
+        _host_node(node.op, placement.reason, flops[node])
+        for node, placement in placements.items()
+        if placement.device != options.device
+    ]
+    return Placed(sizes | {"context": context}, {"step": floorplan}, on_host, sum(flops.values()))
 
 
-def _summary(planned: Plan) -> dict[str, Any]:
-    nodes = planned.graph.nodes.values()
-    total = sum(node["flops"] for node in nodes)
-    on_wafer = sum(node["flops"] for node in nodes if node["partition"] in planned.floorplans)
-    return {
-        "sizes": planned.sizes,
-        "arithmetic_on_wafer": on_wafer / total if total else 0.0,
-        "nodes_on_cpu": _host_reasons(planned),
-        "floorplans": {name: plan.summary() for name, plan in planned.floorplans.items()},
-    }
+def _host_node(op: str, reason: str, flops: int) -> HostNode:
+    from flowrt.backends.wse.stages import FITS_NOWHERE
 
-
-def _print_floorplans(planned: Plan, summary: Mapping[str, Any]) -> None:
-    say(f"{summary['arithmetic_on_wafer']:.1%} of the arithmetic is on the wafer.", "")
-    if summary["nodes_on_cpu"]:
-        rows = [(count, reason) for reason, count in summary["nodes_on_cpu"].items()]
-        print_table("On the CPU", (">nodes", "why"), rows)
-    for name, floorplan in planned.floorplans.items():
-        _print_slowest_kernels(name, summary["floorplans"][name]["placements"])
-        say(*floorplan.lines(), "")
-
-
-def _print_slowest_kernels(partition: str, placements: list[dict[str, Any]]) -> None:
-    slowest = sorted(placements, key=lambda place: -place["cycles"])[:_KERNELS_SHOWN]
-    print_table(
-        f"The slowest kernels of {partition}",
-        ("node", "kernel", ">epoch", ">cores", "split", ">a core holds", ">modelled cycles"),
-        [
-            (
-                *(place["name"], place["kind"], place["epoch"] + 1),
-                *(f"{place['width']} x {place['height']}", place["layout"]),
-                *(format_bytes(place["bytes_per_core"]), f"{place['cycles']:,}"),
-            )
-            for place in slowest
-        ],
-    )
-
-
-def _draw(floorplans: Mapping[str, Floorplan], output: Path) -> None:
-    """The floorplan with the most kernels goes to `output`, and any others beside it."""
-    main = max(floorplans, key=lambda name: floorplans[name].summary()["kernels"])
-    for name, floorplan in floorplans.items():
-        path = output if name == main else output.with_stem(f"{output.stem}-{name}")
-        floorplan.draw(path)
-        notice(f"Wrote {path}")
+    return HostNode(op, reason, flops, REFUSES in reason, FITS_NOWHERE in reason)

@@ -1,12 +1,14 @@
 import json
 from xml.etree import ElementTree
 
+import numpy as np
 import onnx
 import pytest
 
 from tests.backends.wse.contest_files import GRAPH, saved
-from tests.backends.wse.wafers import convnet, fabric
-from tests.support import parse
+from tests.backends.wse.decoders import CONFIG, decoder
+from tests.backends.wse.wafers import convnet, detector, embedder, fabric
+from tests.support import normal, parse
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -48,6 +50,11 @@ def test_the_picture_holds_every_kernel_and_route_and_keeps_names_as_text(flowrt
         (["--check", "x.paint"], "needs a .kgraph"),
         (["--wafer-dtype", "int8"], "wafer_dtype must be"),
         (["--fabric", "absent.toml"], "absent.toml"),
+        (["--place", "stem"], "takes PATTERN=DEVICE"),
+        (["--place", "absent=cpu"], "matches no node"),
+        (["--decode"], "needs a model with a key-value cache"),
+        (["--context", "1"], "context must be 2 to"),
+        (["--decode", "--input", "x.npy"], "takes no --input"),
     ],
 )
 def test_a_mistake_gets_its_cause(flowrt_command, model, arguments, cause):
@@ -74,6 +81,7 @@ def test_a_contest_graph_is_solved_written_and_checked(flowrt_command, tmp_path)
 def test_the_demo_says_that_it_splits_its_model(flowrt_command, tmp_path):
     shown = flowrt_command("demo").out
     assert "explicit placement" in shown and "Modelled latency" in shown
+    assert shown.index("digits/s on this CPU") < shown.index("wse")
     assert (tmp_path / "flowrt-demo" / "floorplan.svg").exists()
 
 
@@ -86,3 +94,76 @@ def test_a_model_that_only_moves_data_has_nothing_to_place(flowrt_command):
 def test_a_contest_graph_refuses_a_models_flags(flowrt_command, tmp_path):
     shown = flowrt_command("place", saved(tmp_path, GRAPH), "--fabric", fabric(tmp_path, 2, 2))
     assert shown.code == 1 and "sets its own sizes and fabric" in shown.err
+
+
+def placed(flowrt_command, model, *arguments):
+    onnx.save(model, "m.onnx")
+    shown = flowrt_command("place", "m.onnx", "--json", *arguments)
+    assert shown.code == 0, shown.err
+    return json.loads(shown.out)
+
+
+def test_a_detector_is_placed_at_the_sizes_that_its_input_gives(flowrt_command, tmp_path):
+    sizes = "--dim", "H=32", "--dim", "W=48", "--fabric", fabric(tmp_path, 20, 20)
+    assert placed(flowrt_command, detector(), *sizes)["arithmetic_on_wafer"] > 0.95
+
+
+def test_place_takes_a_placement(flowrt_command, tmp_path):
+    def inputs(*rules):
+        summary = placed(flowrt_command, embedder(), "--fabric", fabric(tmp_path, 30, 30), *rules)
+        (floorplan,) = summary["floorplans"].values()
+        return sum(route["source"] is None for route in floorplan["routes"])
+
+    assert (inputs(), inputs("--place", "add*=wse")) == (1, 3)
+
+
+def test_it_says_whether_a_model_fits(flowrt_command, tmp_path):
+    layers = parse(
+        "g (float[1,64] x) => (float[1,64] y) { a = MatMul(x, u) y = MatMul(a, v) }",
+        u=normal(64, 64),
+        v=normal(64, 64, seed=1),
+    )
+
+    def on(cores):
+        return placed(flowrt_command, layers, "--fabric", fabric(tmp_path, cores, 1, 9000))
+
+    roomy, tight = on(4), on(2)
+    assert (roomy["fits"], tight["fits"]) == (True, False)
+    assert (roomy["total"]["weight_bytes"], roomy["total"]["memory_bytes"]) == (32_768, 36_000)
+    assert roomy["total"]["fewest_cores"] == tight["total"]["fewest_cores"] == 4
+    assert "1.82 times the memory" in tight["fits_reason"]
+
+
+def test_a_layer_that_fits_nowhere_is_not_called_a_fit(flowrt_command, tmp_path):
+    model = parse(
+        "g (float[1,64] x) => (float[1,64] y) { a = MatMul(x, u) y = Exp(a) }", u=normal(64, 64)
+    )
+    summary = placed(flowrt_command, model, "--fabric", fabric(tmp_path, 2, 1, 2000))
+    assert not summary["fits"] and "1 node would not fit even alone" in summary["fits_reason"]
+
+
+def test_a_quantized_model_gets_one_total_and_the_true_reason(flowrt_command, tmp_path):
+    layer = """q{0}, s{0}, z{0} = DynamicQuantizeLinear(x{0}) p{0} = MatMulInteger(q{0}, w, z{0})
+        f{0} = Cast<to=1>(p{0}) x{1} = Mul(f{0}, s{0})"""
+    layers = " ".join(layer.format(n, n + 1) for n in range(14))
+    model = parse(
+        f"g (float[4,64] x0) => (float[4,64] x14) {{ {layers} }}", w=np.eye(64, dtype="i1")
+    )
+    small = "--fabric", fabric(tmp_path, 4, 4)
+    summary = placed(flowrt_command, model, *small)
+    latencies = [part["latency_seconds"] for part in summary["floorplans"].values()]
+    assert len(latencies) == 14 and summary["total"]["latency_seconds"] == sum(latencies)
+    shown = flowrt_command("place", "m.onnx", *small)
+    assert len(shown.out.splitlines()) < 40 and shown.out.count("Modelled latency") == 1
+    assert "no: most of its arithmetic" in shown.out and "no 8-bit or 4-bit" in shown.out
+    assert "refuses most" in shown.err and "too small" not in shown.err
+
+
+def test_a_decoder_gets_tokens_a_second(flowrt_command, tmp_path):
+    small = "--fabric", fabric(tmp_path, 20, 20)
+    (tmp_path / "config.json").write_text("\ufeff" + json.dumps(CONFIG), newline="\r\n")
+    onnx.save(decoder("grouped")[0], "m.onnx")
+    for source in (["config.json"], ["m.onnx", "--decode"]):
+        shown = flowrt_command("place", *source, *small, "--context", 9, "-o", "f.svg")
+        assert "tokens/s for one request" in shown.out and "kept on the wafer" in shown.out
+    assert "Try --decode" in flowrt_command("place", "m.onnx", *small).err

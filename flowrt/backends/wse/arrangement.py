@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from flowrt.backends.wse import placer
-from flowrt.backends.wse.candidates import candidates
+from flowrt.backends.wse.candidates import Workload, candidates
+from flowrt.backends.wse.latency import by_price
 from flowrt.backends.wse.layout import Grid, Layout
 from flowrt.backends.wse.machine import Machine
 from flowrt.backends.wse.routing import Link, OutOfColorsError, Rectangle, Route, Router
@@ -30,6 +32,15 @@ class Site:
     output: Layout
     cycles: int
     core_bytes: int
+    """With the resident operands of any other stages that take turns on these cores."""
+    fewest_cores: int
+    """In the smallest rectangle that could hold the same."""
+
+    @property
+    def resident_cells(self) -> int:
+        """Of its weights, each counted once however many cores hold a copy."""
+        operands = zip(self.inputs, self.stage.workload.streamed, strict=True)
+        return sum(math.prod(x.given or x.shape) for x, streamed in operands if not streamed)
 
 
 class Flow(NamedTuple):
@@ -59,6 +70,22 @@ class Epoch:
     streams: list[Stream]
     busiest_link: Link
 
+    @property
+    def blocks(self) -> list[list[int]]:
+        """The stages on each rectangle, in the order of their turns. Usually there is one."""
+        blocks: dict[Rectangle, list[int]] = {}
+        for index, site in self.sites.items():
+            blocks.setdefault(site.rectangle, []).append(index)
+        return list(blocks.values())
+
+    @property
+    def routes(self) -> list[list[Stream]]:
+        """The streams on each route, likewise."""
+        routes: dict[Route, list[Stream]] = {}
+        for stream in self.streams:
+            routes.setdefault(stream.route, []).append(stream)
+        return list(routes.values())
+
 
 @dataclass(frozen=True, eq=False)
 class Arrangement:
@@ -72,7 +99,7 @@ class Arrangement:
 
 
 def arrange(graph: Graph, machine: Machine) -> Arrangement:
-    """`graph` has the shapes of one sample."""
+    """For the most samples a second. `graph` has the shapes of one sample."""
     pipeline = make_pipeline(graph, machine)
     flows = _flows(pipeline)
     blocks = [placer.Block(s.name, candidates(s.workload, machine).shapes) for s in pipeline.stages]
@@ -82,14 +109,44 @@ def arrange(graph: Graph, machine: Machine) -> Arrangement:
         count = placer.longest_prefix(blocks[start:], machine.profile.width, machine.profile.height)
         while True:
             members = range(start, start + count)
+            inside = _within(flows, members)
             try:
-                epochs.append(_epoch(pipeline, blocks, _within(flows, members), members, machine))
+                epochs.append(_streaming_epoch(pipeline, blocks, inside, members, machine))
                 break
             except OutOfColorsError:
                 # A stage on its own talks only to the host, so this ends.
                 count = count * 2 // 3
         start += count
     return Arrangement(machine, pipeline, epochs)
+
+
+def arrange_for_latency(graph: Graph, machine: Machine) -> Arrangement:
+    """For one sample at a time, such as a decoder's token.
+
+    That sample is in one layer at a time. So equal stages share a rectangle and take turns on it,
+    which gives each of them the cores of all. A model that does not fit so is left to `arrange`.
+    """
+    pipeline = make_pipeline(graph, machine)
+    equal: dict[Workload, list[int]] = {}
+    for index, stage in enumerate(pipeline.stages):
+        equal.setdefault(stage.workload, []).append(index)
+    teams = {replace(workload, turns=len(stages)): stages for workload, stages in equal.items()}
+    blocks = [
+        placer.Block(pipeline.stages[stages[0]].name, by_price(candidates(w, machine), len(stages)))
+        for w, stages in teams.items()
+    ]
+    try:
+        placed = _place(blocks, [], machine)
+        sites = {
+            index: _site(pipeline.stages[index], workload, where, machine)
+            for (workload, stages), where in zip(teams.items(), placed, strict=True)
+            for index in stages
+        }
+        flows = _within(_flows(pipeline), range(len(sites)))
+        epoch = _routed(dict(sorted(sites.items())), flows, machine)
+    except (placer.DoesNotFit, OutOfColorsError):
+        return arrange(graph, machine)
+    return Arrangement(machine, pipeline, [epoch])
 
 
 def _flows(pipeline: Pipeline) -> list[Flow]:
@@ -119,28 +176,45 @@ def _within(flows: Sequence[Flow], members: range) -> list[Flow]:
     return [*entering, *leaving.values()]
 
 
-def _epoch(
+def _streaming_epoch(
     pipeline: Pipeline,
     blocks: Sequence[placer.Block],
     flows: Sequence[Flow],
     members: range,
     machine: Machine,
 ) -> Epoch:
-    placement = placer.place(
-        blocks[members.start : members.stop],
-        _wires(flows, members.start),
-        machine.profile.width,
-        machine.profile.height,
-        placer.Objective(wire=_WIRE_CYCLES),
-        # Annealing shortens wires a little, but on models it gains no speed over packed rows.
-        effort=0,
-    )
-    placed = zip(members, placement.placed, strict=True)
-    sites = {index: _site(pipeline.stages[index], where, machine) for index, where in placed}
+    placed = _place(blocks[members.start : members.stop], _wires(flows, members.start), machine)
+    sites = {
+        index: _site(pipeline.stages[index], pipeline.stages[index].workload, where, machine)
+        for index, where in zip(members, placed, strict=True)
+    }
+    return _routed(sites, flows, machine)
+
+
+def _place(
+    blocks: Sequence[placer.Block], wires: Sequence[placer.Wire], machine: Machine
+) -> Sequence[placer.PlacedBlock]:
+    fabric, objective = machine.profile, placer.Objective(wire=_WIRE_CYCLES)
+    # Annealing shortens wires a little, but on models it gains no speed over packed rows.
+    return placer.place(blocks, wires, fabric.width, fabric.height, objective, effort=0).placed
+
+
+def _routed(sites: dict[int, Site], flows: Sequence[Flow], machine: Machine) -> Epoch:
+    """Stages that take turns on their cores take turns on their routes too."""
     router = Router(machine.profile)
+    laid: dict[Hashable, Route] = {}
+    routes: dict[Flow, Route] = {}
+    parallel = Counter[tuple[int | None, int | None]]()
     # The largest go first, while the links are free.
-    by_size = sorted(flows, key=lambda flow: -flow.cells)
-    routes = {flow: _route(router, flow, sites, machine) for flow in by_size}
+    for flow in sorted(flows, key=lambda flow: -flow.cells):
+        ends = flow.source, flow.target
+        parallel[ends] += 1
+        key = *(None if end is None else sites[end].rectangle for end in ends), parallel[ends]
+        if (key, flow.cells) in laid:
+            routes[flow] = laid[key, flow.cells]
+            router.repeat(routes[flow])
+        else:
+            routes[flow] = laid[key, flow.cells] = _route(router, flow, sites, machine)
     streams = [Stream(flow, routes[flow], _changes_layout(flow, sites)) for flow in flows]
     return Epoch(sites, streams, router.busiest_link())
 
@@ -155,8 +229,7 @@ def _wires(flows: Sequence[Flow], first: int) -> list[placer.Wire]:
     return [placer.Wire(a, b, cells * len(inner) / total) for a, b, cells in inner]
 
 
-def _site(stage: Stage, where: placer.PlacedBlock, machine: Machine) -> Site:
-    workload = stage.workload
+def _site(stage: Stage, workload: Workload, where: placer.PlacedBlock, machine: Machine) -> Site:
     offered = candidates(workload, machine)
     grid = offered.grid(where.shape)
     return Site(
@@ -167,10 +240,11 @@ def _site(stage: Stage, where: placer.PlacedBlock, machine: Machine) -> Site:
         workload.kernel.output(grid),
         int(offered.shapes[where.shape].cycles),
         int(workload.core_bytes(grid, machine)),
+        offered.fewest_cores,
     )
 
 
-def _route(router: Router, flow: Flow, sites: dict[int, Site], machine: Machine) -> Route:
+def _route(router: Router, flow: Flow, sites: Mapping[int, Site], machine: Machine) -> Route:
     ends = [sites[index].rectangle for index in (flow.source, flow.target) if index is not None]
     if flow.source is None:
         return router.from_host(ends[0], flow.cells)
@@ -179,7 +253,7 @@ def _route(router: Router, flow: Flow, sites: dict[int, Site], machine: Machine)
     return router.connect(ends[0], ends[1], machine.wavelets(flow.cells))
 
 
-def _changes_layout(flow: Flow, sites: dict[int, Site]) -> bool:
+def _changes_layout(flow: Flow, sites: Mapping[int, Site]) -> bool:
     if flow.source is None or flow.target is None or flow.value != flow.read_as:
         return True
     source, target = sites[flow.source], sites[flow.target]

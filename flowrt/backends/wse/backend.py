@@ -30,24 +30,24 @@ class WaferBackend:
         profile = built_in(device)
         if (fabric := settings.options.get("fabric", settings.fabric)) is not None:
             profile = read_profile(os.fspath(fabric), profile)
-        self._machine = Machine(profile, DTYPES[dtype])
+        self.machine = Machine(profile, DTYPES[dtype])
 
     def refuses(self, graph: Graph, node: Node) -> str | None:
         return refusal(graph, node) or self._too_large(graph, node)
 
     def cost(self, graph: Graph, node: Node, sizes: Mapping[str, int]) -> float:
         """With the whole wafer to itself."""
-        pipeline = make_pipeline(_alone(graph, node, sizes), self._machine)
-        offers = (candidates(stage.workload, self._machine) for stage in pipeline.stages)
+        pipeline = make_pipeline(_alone(graph, node, sizes), self.machine)
+        offers = (candidates(stage.workload, self.machine) for stage in pipeline.stages)
         cycles = sum(min(shape.cycles for shape in offer.shapes) for offer in offers)
-        return cycles / self._machine.profile.clock_hz
+        return cycles / self.machine.profile.clock_hz
 
     def transfer_cost(self, byte_count: int) -> float:
-        profile = self._machine.profile
+        profile = self.machine.profile
         return profile.host_latency_seconds + profile.host_seconds(byte_count)
 
     def compile(self, partition: Partition, weights: WeightStore) -> WaferProgram:
-        return WaferProgram(partition.graph, self._machine, weights)
+        return WaferProgram(partition.graph, self.machine, weights)
 
     def floorplan(
         self,
@@ -69,7 +69,7 @@ class WaferBackend:
         except InvalidArgument:
             return None  # it needs larger sizes, as a window may
         try:
-            make_pipeline(fixed, self._machine)
+            make_pipeline(fixed, self.machine)
         except InvalidArgument as error:
             return str(error)
         return None

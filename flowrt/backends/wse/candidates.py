@@ -33,13 +33,16 @@ class Workload:
     functions: int = 0
     spare_tiles: int = 0
     """Results that must be kept while later ones are computed."""
+    turns: int = 1
+    """How many such stages take turns on the same cores, each with resident operands of its own."""
 
     def layouts(self, grid: Grid) -> list[Layout]:
         return [*self.kernel.inputs(grid), *map(self.kernel.output(grid).operand, self.operands)]
 
     def core_bytes(self, grid: Grid, machine: Machine) -> Count:
         results = (1 + self.spare_tiles) * self.kernel.output(grid).cells
-        cells = results + sum(layout.cells for layout in self.layouts(grid))
+        operands = zip(self.layouts(grid), self.streamed, strict=True)
+        cells = results + sum(x.cells * (1 if streamed else self.turns) for x, streamed in operands)
         return cells * machine.dtype.itemsize + self.kernel.scratch_bytes(grid, machine)
 
     def cycles(self, grid: Grid, machine: Machine) -> Count:
@@ -62,6 +65,10 @@ class Candidates(NamedTuple):
     least_bytes: int
     """What the fullest core needs in the most frugal split that the fabric has room for."""
 
+    @property
+    def fewest_cores(self) -> int:
+        return int((self.grids.width * self.grids.height).min())
+
     def grid(self, index: int) -> Grid:
         rows, columns = (
             {dim: int(counts[index]) for dim, counts in side.items()}
@@ -70,6 +77,7 @@ class Candidates(NamedTuple):
         return Grid(rows, columns)
 
 
+@lru_cache(maxsize=512)
 def fits(workload: Workload, machine: Machine) -> bool:
     """Whether it has any candidates. Splits in powers of two usually settle that quickly."""
     needed = workload.core_bytes(_grids_inside(workload.kernel, machine, steps=1), machine)

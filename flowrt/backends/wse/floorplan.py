@@ -1,17 +1,19 @@
 """A wafer partition as users see it: where each kernel lies, and how fast it is modelled to be."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from flowrt.backends.wse import floorplan_picture
 from flowrt.backends.wse.arrangement import Epoch, Site, Stream
-from flowrt.backends.wse.timing import Timing
+from flowrt.backends.wse.checker_input import check_arrangement
+from flowrt.backends.wse.timing import RELOADS, Bottleneck, Timing
 from flowrt.device.simulated import Span
 from flowrt.display import drawing
 from flowrt.display.names import counted
 from flowrt.display.units import format_seconds
 from flowrt.graph import Node
+from flowrt.partition.totals import memory_line
 
 
 class WaferFloorplan:
@@ -27,8 +29,13 @@ class WaferFloorplan:
         """The figures, placements and routes, as plain data for JSON."""
         epochs = list(enumerate(self._arrangement.epochs))
         return self._figures() | {
-            "placements": [self._site(n, site) for n, e in epochs for site in e.sites.values()],
-            "routes": [self._stream(n, e, stream) for n, e in epochs for stream in e.streams],
+            "limits": [self._limit(epoch.bottleneck) for epoch in self._timing.epochs],
+            "placements": [
+                self._block(n, [epoch.sites[index] for index in block])
+                for n, epoch in epochs
+                for block in epoch.blocks
+            ],
+            "routes": [self._stream(n, e, streams[0]) for n, e in epochs for streams in e.routes],
             "busiest_links": [epoch.busiest_link._asdict() for _, epoch in epochs],
             "constants": {
                 name: {"value": getattr(self._profile, name), **evidence._asdict()}
@@ -39,21 +46,14 @@ class WaferFloorplan:
     def lines(self) -> list[str]:
         """The main figures, as text."""
         figures = self._figures()
-        limit, epochs = self._timing.bottleneck, figures["epochs"]
+        epochs = figures["epochs"]
         fabric = f"{figures['device']}, {figures['width']} x {figures['height']} cores"
-        reloads = f", of which {format_seconds(figures['reload_seconds'])} reloading"
-        runs = f", in runs of {figures['samples']}"
         return [
             f"{fabric}, {figures['dtype']}: {counted(figures['kernels'], 'kernel')} in "
             f"{counted(epochs, 'epoch')}, on {'up to ' * (epochs > 1)}"
             f"{counted(figures['cores_used'], 'core')} ({figures['occupancy']:.1%})",
-            f"Modelled latency:     {format_seconds(figures['latency_seconds'])}"
-            + reloads * self._timing.reloads,
-            f"Modelled throughput:  {figures['samples_per_second']:,.0f} samples/s"
-            + runs * self._timing.reloads,
-            f"Modelled utilization: {figures['utilization']:.1%} of the wafer's multiply-add rate",
-            f"Modelled bottleneck:  {limit.kind}, {limit.name}: "
-            f"{format_seconds(limit.seconds)} a sample",
+            memory_line(figures),
+            *self._speed_lines(figures),
         ]
 
     def spans(self) -> list[Span]:
@@ -70,11 +70,7 @@ class WaferFloorplan:
 
     def check(self) -> None:
         """Have the independent checker look at every epoch. It raises if it finds a fault."""
-        from flowrt.backends.wse.checker import check_floorplan
-        from flowrt.backends.wse.checker_input import checker_input
-
-        for epoch in checker_input(self._arrangement):
-            check_floorplan(epoch)
+        check_arrangement(self._arrangement)
 
     def svg(self, *, caption: bool = True) -> str:
         return drawing.to_svg(self._scene(caption))
@@ -95,32 +91,78 @@ class WaferFloorplan:
     def _name(self, node: Node) -> str:
         return self._names.get(node, node.name)
 
+    def _speed_lines(self, figures: Mapping[str, Any]) -> list[str]:
+        limit = figures["bottleneck"]
+        reloads = f", of which {format_seconds(figures['reload_seconds'])} reloading"
+        runs = f", in runs of {figures['samples']}"
+        return [
+            f"Modelled latency:     {format_seconds(figures['latency_seconds'])}"
+            + reloads * self._timing.reloads,
+            f"Modelled throughput:  {figures['samples_per_second']:,.0f} samples/s"
+            + runs * self._timing.reloads,
+            self._utilization_line(figures),
+            f"Modelled bottleneck:  {limit['kind']}, {limit['name']}: "
+            f"{format_seconds(limit['seconds'])} a sample",
+        ]
+
+    def _utilization_line(self, figures: Mapping[str, Any]) -> str:
+        return (
+            f"Modelled utilization: {figures['utilization']:.1%} of "
+            f"{figures['peak_multiply_adds_per_second']:.3g} multiply-adds/s, which is one every "
+            f"{self._arrangement.machine.multiply_add_cycles:g} cycles on every core"
+        )
+
     def _figures(self) -> dict[str, Any]:
         timing, profile, epochs = self._timing, self._profile, self._arrangement.epochs
-        areas = ([s.rectangle.width * s.rectangle.height for s in e.sites.values()] for e in epochs)
+        machine, limit = self._arrangement.machine, timing.bottleneck
+        blocks = [[epoch.sites[block[0]] for block in epoch.blocks] for epoch in epochs]
+        areas = ([site.rectangle.width * site.rectangle.height for site in e] for e in blocks)
         used = max(map(sum, areas), default=0)
+        weights = sum(site.resident_cells for site in self._arrangement.sites)
         return {
             "modelled": True,
             "device": profile.name,
-            "dtype": self._arrangement.machine.dtype.name,
+            "dtype": machine.dtype.name,
             "width": profile.width,
             "height": profile.height,
             "samples": timing.samples,
             "epochs": len(epochs),
-            "kernels": len(self._arrangement.sites),
+            "kernels": sum(map(len, blocks)),
             "cores": profile.cores,
             "cores_used": used,
             "occupancy": used / profile.cores,
+            "fewest_cores": sum(site.fewest_cores for epoch in blocks for site in epoch),
+            "weight_bytes": weights * machine.dtype.itemsize,
+            "memory_bytes": profile.cores * profile.memory_bytes,
             "utilization": timing.utilization,
+            "peak_multiply_adds_per_second": machine.multiply_adds_per_second,
             "latency_seconds": timing.latency,
             "seconds": timing.seconds,
             "samples_per_second": 1 / timing.seconds_per_sample if epochs else 0.0,
             "reload_seconds": timing.reload_seconds,
-            "bottleneck": timing.bottleneck._asdict(),
+            "bottleneck": self._limit(limit),
+            "bottleneck_nodes": self._nodes(limit.stages),
+            "remedy": self._remedy(limit),
         }
 
-    def _site(self, epoch: int, site: Site) -> dict[str, Any]:
-        nodes = [self._name(node) for node in site.stage.nodes]
+    def _nodes(self, stages: Iterable[int]) -> list[str]:
+        every = self._arrangement.pipeline.stages
+        return [self._name(node) for index in stages for node in every[index].nodes]
+
+    def _limit(self, limit: Bottleneck) -> dict[str, Any]:
+        name = self._nodes(limit.stages)[0] if limit.kind == "kernel" else limit.name
+        return {"kind": limit.kind, "name": name, "seconds": limit.seconds}
+
+    def _remedy(self, limit: Bottleneck) -> str:
+        narrow = self._arrangement.machine.narrow
+        if limit.kind != "host I/O":
+            return "" if narrow else 'Try options.wafer_dtype = "float16", which halves the bytes.'
+        if limit.name == RELOADS:
+            return "Run larger batches, since a run pays for its reloads once."
+        return f"Use options.placement to cut the model where its {limit.name} are smaller."
+
+    def _block(self, epoch: int, turns: Sequence[Site]) -> dict[str, Any]:
+        site, nodes = turns[0], [self._name(node) for turn in turns for node in turn.stage.nodes]
         return {
             "name": nodes[0],
             "kind": site.stage.workload.kernel.kind,
@@ -128,6 +170,7 @@ class WaferFloorplan:
             "epoch": epoch,
             **site.rectangle._asdict(),
             "cycles": site.cycles,
+            "turns": len(turns),
             "bytes_per_core": site.core_bytes,
             "layout": str(site.grid),
         }

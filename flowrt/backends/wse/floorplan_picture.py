@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from flowrt.display.drawing import CHARACTER_WIDTH, Box, Line, Point, Scene, Text
-from flowrt.display.units import format_bytes
+from flowrt.display.units import format_bytes, format_seconds
 
 Data = Mapping[str, Any]
 
@@ -26,6 +26,7 @@ _FABRIC, _EDGE, _LIMIT = "#f1f3f5", "#adb5bd", "#d6282a"
 _SEAM = 2.5
 _ROUTE, _HOST_ROUTE = "#26344570", "#d9690ab0"
 _FAINT = "28"
+_MARK = 14
 _WIDTH, _MARGIN, _ROW, _FONT, _SMALL_FONT = 840, 20, 18, 12, 9
 _TALLEST_PANEL = 1100
 _MOST_COLUMNS = 4
@@ -67,6 +68,7 @@ def compose(summary: Data, headlines: Sequence[str]) -> Scene:
         scene.texts.append(Text(fabric.x, fabric.y - _ROW / 2, title, _SMALL_FONT + 1))
         _draw_kernels(scene, panel, summary, epoch)
         _draw_routes(scene, panel, summary, epoch, (width, height))
+        _mark_limit(scene, panel, summary, epoch, fabric)
     return scene
 
 
@@ -81,7 +83,7 @@ def _write(scene: Scene, line: str) -> None:
 
 def _legend(scene: Scene, kinds: set[str]) -> None:
     keys = [(kind, Box(0, -5, 12, 10, fill)) for kind, fill in _FILLS.items() if kind in kinds]
-    keys.append(("slowest", Box(0, -5, 12, 10, "none", _LIMIT, 1.5)))
+    keys.append(("limit", Box(0, -5, 12, 10, "none", _LIMIT, 1.5)))
     keys.append(("route", Box(0, -1, 12, 2, _ROUTE, "none")))
     keys.append(("host I/O", Box(0, -1, 12, 2, _HOST_ROUTE, "none")))
     x, y = float(_MARGIN), scene.height + _ROW / 3
@@ -108,24 +110,58 @@ def _title(summary: Data, epoch: int, width: int, height: int) -> str:
     return ", ".join(parts)
 
 
+def _places(summary: Data, epoch: int) -> list[Data]:
+    return [place for place in summary["placements"] if place["epoch"] == epoch]
+
+
+def _box(panel: _Panel, place: Data) -> Box:
+    x, y, width, height = (place[key] for key in ("x", "y", "width", "height"))
+    return panel.box(x, y, width, height, _FILLS[place["kind"]])
+
+
+def _mark_limit(scene: Scene, panel: _Panel, summary: Data, epoch: int, fabric: Box) -> None:
+    """A red frame round the epoch's limiting kernel, link, or edge towards the host."""
+    limits = summary["limits"]
+    limit = limits[epoch]
+    if limit["kind"] == "kernel":
+        mark = _box(panel, next(p for p in _places(summary, epoch) if p["name"] == limit["name"]))
+    elif limit["kind"] == "link":
+        link = summary["busiest_links"][epoch]
+        x, y = panel.point(link["x"] + 0.5, link["y"] + 0.5)
+        # The link may lie east of the corner that is shown.
+        x = min(x, fabric.x + fabric.width)
+        mark = Box(x - _MARK / 2, y - _MARK / 2, _MARK, _MARK, "none")
+    else:
+        x = fabric.x - _MARK / 2 if limit["name"] == "inputs" else fabric.x + fabric.width
+        mark = fabric._replace(x=x, width=_MARK / 2)
+    tightest = limit is max(limits, key=lambda other: other["seconds"])
+    said = f"{limit['kind']}, {limit['name']}: {format_seconds(limit['seconds'])} a sample"
+    scene.boxes.append(
+        mark._replace(
+            fill="none" if limit["kind"] == "kernel" else _LIMIT + "60",
+            stroke=_LIMIT,
+            thickness=2.5,
+            tooltip=f"The modelled limit is {said}",
+            data={"limit": "true"} if tightest else {},
+        )
+    )
+
+
 def _draw_kernels(scene: Scene, panel: _Panel, summary: Data, epoch: int) -> None:
-    places = [place for place in summary["placements"] if place["epoch"] == epoch]
-    slowest = max(places, key=lambda place: place["cycles"])
-    # Last, so that no neighbour covers its stroke.
-    for place in sorted(places, key=lambda place: place is slowest):
-        x, y, width, height = (place[key] for key in ("x", "y", "width", "height"))
-        box = panel.box(x, y, width, height, _FILLS[place["kind"]])._replace(
+    for place in _places(summary, epoch):
+        box = _box(panel, place)._replace(
             tooltip=_tooltip(place),
             data={"node": place["name"], "nodes": json.dumps(place["nodes"])},
         )
-        box = box._replace(thickness=min(_SEAM, box.width / 8, box.height / 8))
-        scene.boxes.append(box._replace(stroke=_LIMIT, thickness=2) if place is slowest else box)
+        scene.boxes.append(box._replace(thickness=min(_SEAM, box.width / 8, box.height / 8)))
         scene.texts += _label(box, place["name"])
 
 
 def _tooltip(place: Data) -> str:
     cores = f"{place['kind']} on {place['width']} x {place['height']} cores: {place['layout']}"
     cost = f"{place['cycles']:,} modelled cycles, {format_bytes(place['bytes_per_core'])} a core"
+    if (turns := place["turns"]) > 1:
+        return "\n".join([f"{place['name']} and {turns - 1} like it, in turn", cores, cost])
     return "\n".join([*place["nodes"], cores, cost])
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from flowrt.backends.wse.kernels import rows
-from flowrt.backends.wse.kernels.attention import Attention
+from flowrt.backends.wse.kernels.attention import Attention, CachedAttention
 from flowrt.backends.wse.kernels.base import Kernel
 from flowrt.backends.wse.kernels.convolution import Conv, ConvTranspose
 from flowrt.backends.wse.kernels.matmul import MatMul
@@ -136,13 +136,18 @@ def _attention(node: Node, inputs: Sequence[Spec], result: Ints) -> Kernel:
 
 
 def _standard_attention(node: Node, inputs: Sequence[Spec], result: Ints) -> Kernel:
-    q, k, v, *mask = _shapes(inputs)
+    q, k, v, *more = _shapes(inputs)
     if not (q[0] == k[0] and k[:2] == v[:2] and q[1] % k[1] == 0):
         raise InvalidArgument(f"{node}: the batches or heads of {q}, {k} and {v} do not match")
-    scale = node.attribute("scale")
+    scale = q[3] ** -0.5 if node.attribute("scale") is None else node.attribute("scale")
+    if node.input(4):
+        keys, values = more
+        if keys != (*k[:2], keys[2], k[3]) or values != (*v[:2], keys[2], v[3]):
+            raise InvalidArgument(f"{node}: the cache {keys}, {values} does not match {k}, {v}")
+        return CachedAttention(q, keys, values, None, scale, hides=True, new=k[2])
     return Attention(
-        *(q, k, v, mask[0] if mask else None),
-        scale=q[3] ** -0.5 if scale is None else scale,
+        *(q, k, v, more[0] if more else None),
+        scale=scale,
         hides=True,
         boolean=inputs[-1].dtype == BOOL,
         causal=bool(node.attribute("is_causal")),

@@ -43,6 +43,11 @@ class Machine:
         profile = self.profile
         return profile.multiply_add_cycles_16 if self.narrow else profile.multiply_add_cycles_32
 
+    @property
+    def multiply_adds_per_second(self) -> float:
+        """With every core in one endless vector instruction."""
+        return self.profile.cores * self.profile.clock_hz / self.multiply_add_cycles
+
     def product(self, rows: Count, depth: Count, columns: Count) -> Count:
         """A matrix product on one core, as vector multiply-adds along the result's longer side."""
         vectors, length = depth * np.minimum(rows, columns), np.maximum(rows, columns)

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from time import perf_counter_ns
+from weakref import WeakSet
 
 import numpy as np
 
 from flowrt.backends.wse.arrangement import Arrangement, arrange
+from flowrt.backends.wse.checker_input import check_arrangement
 from flowrt.backends.wse.machine import Machine
 from flowrt.backends.wse.samples import (
     Batch,
@@ -39,6 +41,7 @@ class WaferProgram:
         self._weights = weights
         self._arranging = ForkSafeLock()
         self._arranged = BoundedCache[Arrangement](_ARRANGEMENTS_KEPT)
+        self._checked = WeakSet[Arrangement]()
 
     @cached_property
     def _rows(self) -> SeparateRows | None:
@@ -59,6 +62,10 @@ class WaferProgram:
         given = tuple(map(InputKey.of, inputs))
         batch = into_samples(self._graph, self._rows, given)
         arrangement = self._arrangement(batch.sample)
+        if arrangement not in self._checked:
+            # The simulation would give the right values for overlapping or overfull rectangles.
+            check_arrangement(arrangement)
+            self._checked.add(arrangement)
         named = dict(zip(self._graph.inputs, inputs, strict=True))
         streams = {n: _unstacked(n, named[n], batch) for n in arrangement.pipeline.graph.inputs}
         simulation = Simulation(arrangement, self._weights, context)

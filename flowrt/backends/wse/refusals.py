@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import numpy as np
+
 from flowrt.backends.wse import lowering
 from flowrt.backends.wse.kernels.windows import MAX_SPATIAL_AXES
 from flowrt.backends.wse.machine import DTYPES
@@ -12,12 +14,15 @@ from flowrt_kernels.specs import Spec
 
 # A mask is held as zeros and ones of the wafer's own type.
 _HELD_TYPES = frozenset({*DTYPES.values(), BOOL})
+_QUANTIZED = (np.dtype(np.int8), np.dtype(np.uint8))
 _ATTENTION_ATTRIBUTES = ("is_causal", "scale", "q_num_heads", "kv_num_heads")
 
 
 def refusal(graph: Graph, node: Node) -> str | None:
     if not lowering.has_operator(node):
-        return f"there is no wafer kernel for {node.op}"
+        quantized = any(graph.spec(v).dtype in _QUANTIZED for v in (*node.reads, *node.writes))
+        cause = ", since it has no 8-bit or 4-bit arithmetic" * quantized
+        return f"there is no wafer kernel for {node.op}{cause}"
     moved = lowering.operands(graph, node)
     for value in (*moved, *node.writes):
         spec = graph.spec(value)
@@ -84,8 +89,12 @@ def _attention(node: Node, shapes: list[Shape]) -> str | None:
     for name, value in node.attributes.items():
         if name not in _ATTENTION_ATTRIBUTES and value != defaults[name]:
             return f"the default {name}"
-    if any(node.inputs[4:]) or any(len(shape) != 4 for shape in shapes[:3]):
-        return "inputs with an axis of heads, and no cache"
+    if node.input(6) or any(len(shape) != 4 for shape in shapes[:3]):
+        return "inputs with an axis of heads, and no lengths"
+    if any(node.inputs[4:]):
+        plain = not node.input(3) and not node.attribute("is_causal")
+        whole = [len(shape) for shape in shapes[3:]] == [4, 4]
+        return None if plain and whole else "no mask beside a cache"
     if shapes[3:] and shapes[3][-1:] != shapes[1][2:3]:
         return "a mask as long as the keys"
     return None

@@ -18,7 +18,8 @@ from flowrt_kernels.dtypes import Array
 FROM_HOST, TO_HOST = 0, 1
 KERNEL_COLORS = range(2, 6)
 _MIN_WAVELETS_PER_PATH = 64
-_DIRECTIONS = ("east", "west", "north", "south")
+_STEPS = {"east": (1, 0), "west": (-1, 0), "north": (0, 1), "south": (0, -1)}
+_DIRECTIONS = tuple(_STEPS)
 
 
 class Rectangle(NamedTuple):
@@ -40,6 +41,13 @@ class Route:
     @property
     def hops(self) -> int:
         return int(np.abs(np.diff(self.paths, axis=1)).sum(axis=(1, 2)).max())
+
+    def uses(self, link: "Link") -> bool:
+        here, step = np.array([link.x, link.y]), _STEPS[link.direction]
+        starts, ends = self.paths[:, :-1], self.paths[:, 1:]
+        heading = (np.sign(ends - starts) == step).all(axis=-1)
+        low, high = np.minimum(starts, ends - step), np.maximum(starts, ends - step)
+        return bool((heading & ((low <= here) & (here <= high)).all(axis=-1)).any())
 
 
 class Link(NamedTuple):
@@ -89,6 +97,10 @@ class Router:
         """Results leave at the east edge."""
         edge, inside = self._host_ends(self._profile.width - 1, source, wavelets)
         return self._claim(_paths(inside, edge, x_first=False), TO_HOST, wavelets)
+
+    def repeat(self, route: Route) -> None:
+        """Send another tensor along a route, at another time."""
+        self._claim(route.paths, route.color, route.path_wavelets * len(route.paths))
 
     def busiest_link(self) -> Link:
         index = int(self._loads.argmax())

@@ -132,8 +132,11 @@ def at_fixed_sizes(graph: Graph, sample: Sample) -> Graph:
 
 def _require_fixed(graph: Graph, values: Sequence[str]) -> None:
     for value in values:
-        if graph.spec(value).static_shape is None:
+        shape = graph.spec(value).static_shape
+        if shape is None:
             raise InvalidArgument(
                 f"{graph.producer(value)} cannot be placed on the wafer: the shape of {value!r} "
                 "does not follow from the inputs' shapes. Keep it on the CPU with options.placement"
             )
+        if min(shape, default=0) < 0:
+            raise InvalidArgument(f"{graph.producer(value)}: its input is smaller than its window")

@@ -17,6 +17,7 @@ from flowrt.backends.wse.machine import Machine
 from flowrt.errors import InvalidArgument
 from flowrt.graph import Graph, Node
 
+FITS_NOWHERE = "fits nowhere"
 _MOST_NODES = 16
 
 
@@ -77,7 +78,7 @@ def _fit_error(pipeline: Pipeline, stage: Stage, machine: Machine) -> str:
     shapes = ", ".join(str(list(pipeline.shape(value))) for value in stage.inputs)
     needed = candidates(stage.workload, machine).least_bytes
     return (
-        f"fits nowhere on {profile.width} x {profile.height} cores: with inputs {shapes} in "
+        f"{FITS_NOWHERE} on {profile.width} x {profile.height} cores: with inputs {shapes} in "
         f"{machine.dtype.name}, its leanest split needs {needed:,} bytes of memory on a core, "
         f"which has {profile.memory_bytes:,}"
     )

@@ -4,11 +4,12 @@ Samples stream through an epoch at the pace of its slowest part: a stage, a link
 The first sample takes as long as the critical path.
 """
 
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
-from flowrt.backends.wse.arrangement import Arrangement, Epoch, Stream
+from flowrt.backends.wse.arrangement import Arrangement, Epoch, Flow, Stream
 from flowrt.backends.wse.machine import WAVELET_BYTES, Machine
 from flowrt_kernels.locks import cached_property
 
@@ -19,6 +20,11 @@ class Bottleneck(NamedTuple):
     name: str
     seconds: float
     """How long each sample occupies it."""
+    stages: tuple[int, ...] = ()
+    """The stages that it is, or that send or receive through it."""
+
+
+RELOADS = "reloads"
 
 
 class EpochTiming(NamedTuple):
@@ -28,6 +34,8 @@ class EpochTiming(NamedTuple):
     """When each stage starts the first sample, in seconds after the load."""
     latency: float
     bottleneck: Bottleneck
+    critical_path: list[int]
+    """The stages that the latency waits for, in order."""
 
 
 @dataclass(frozen=True)
@@ -72,16 +80,15 @@ class Timing:
     @property
     def bottleneck(self) -> Bottleneck:
         found = [epoch.bottleneck for epoch in self.epochs]
-        found.append(Bottleneck("host I/O", "reloads", self.reload_seconds / self.samples))
+        found.append(Bottleneck("host I/O", RELOADS, self.reload_seconds / self.samples))
         return max(found, key=lambda limit: limit.seconds)
 
     @property
     def utilization(self) -> float:
         """The share of the whole wafer's multiply-add rate that is used."""
-        machine = self.arrangement.machine
         work = sum(site.stage.workload.kernel.multiply_adds for site in self.arrangement.sites)
-        available = self.seconds_per_sample * machine.profile.clock_hz * machine.profile.cores
-        return work * machine.multiply_add_cycles / available if work else 0.0
+        available = self.seconds_per_sample * self.arrangement.machine.multiply_adds_per_second
+        return work / available if work else 0.0
 
     def first_sample_starts(self) -> dict[int, float]:
         """When each stage starts the first sample, in seconds from the run's start."""
@@ -97,8 +104,18 @@ class Timing:
 def _time_epoch(epoch: Epoch, machine: Machine) -> EpochTiming:
     profile = machine.profile
     starts = dict.fromkeys(epoch.sites, 0.0)
+    waits_for: dict[int | None, int | None] = {}
+    turn_before = {b: a for block in epoch.blocks for a, b in pairwise(block)}
     host_busy = {"inputs": 0.0, "outputs": 0.0}
     latency = 0.0
+
+    def end(index: int) -> float:
+        return starts[index] + epoch.sites[index].cycles / profile.clock_hz
+
+    def wait(target: int, source: int | None, until: float) -> None:
+        if until > starts[target]:
+            starts[target], waits_for[target] = until, source
+
     # Streams are in the order of their targets, so a source's start is final when it is read.
     for stream in epoch.streams:
         source, target = stream.flow.source, stream.flow.target
@@ -108,39 +125,49 @@ def _time_epoch(epoch: Epoch, machine: Machine) -> EpochTiming:
             host_busy["inputs"] += _host_seconds(stream, machine)
             arrival = profile.host_latency_seconds + host_busy["inputs"] + flight
         else:
-            arrival = starts[source] + epoch.sites[source].cycles / profile.clock_hz + flight
+            arrival = end(source) + flight
         if target is None:
             host_busy["outputs"] += _host_seconds(stream, machine)
+            if arrival > latency:
+                waits_for[None] = source
             latency = max(latency, arrival) + _host_seconds(stream, machine)
         else:
-            starts[target] = max(starts[target], arrival)
+            wait(target, source, arrival)
+            if target in turn_before:
+                wait(target, turn_before[target], end(turn_before[target]))
+    path: list[int] = []
+    while (earlier := waits_for.get(path[-1] if path else None)) is not None:
+        path.append(earlier)
     latency += profile.host_latency_seconds
-    return EpochTiming(
-        _load_seconds(epoch, machine), starts, latency, _slowest(epoch, host_busy, machine)
-    )
+    slowest = max(_limits(epoch, host_busy, machine), key=lambda limit: limit.seconds)
+    return EpochTiming(_load_seconds(epoch, machine), starts, latency, slowest, path[::-1])
 
 
 def _host_seconds(stream: Stream, machine: Machine) -> float:
     return machine.profile.host_seconds(stream.flow.cells * WAVELET_BYTES, len(stream.route.paths))
 
 
-def _slowest(epoch: Epoch, host_busy: dict[str, float], machine: Machine) -> Bottleneck:
+def _limits(epoch: Epoch, host_busy: dict[str, float], machine: Machine) -> Iterator[Bottleneck]:
     clock, link = machine.profile.clock_hz, epoch.busiest_link
-    limits = [
-        *(Bottleneck("kernel", s.stage.name, s.cycles / clock) for s in epoch.sites.values()),
-        *(Bottleneck("host I/O", name, seconds) for name, seconds in host_busy.items()),
-        Bottleneck("link", str(link), link.wavelets / clock),
-    ]
-    return max(limits, key=lambda limit: limit.seconds)
+    for block in epoch.blocks:
+        cycles = sum(epoch.sites[index].cycles for index in block)
+        yield Bottleneck("kernel", epoch.sites[block[0]].stage.name, cycles / clock, tuple(block))
+    flows = [stream.flow for stream in epoch.streams]
+    through = {
+        "inputs": [flow for flow in flows if flow.source is None],
+        "outputs": [flow for flow in flows if flow.target is None],
+    }
+    for name, seconds in host_busy.items():
+        yield Bottleneck("host I/O", name, seconds, _ends(through[name]))
+    crossing = [stream.flow for stream in epoch.streams if stream.route.uses(link)]
+    yield Bottleneck("link", str(link), link.wavelets / clock, _ends(crossing))
+
+
+def _ends(flows: list[Flow]) -> tuple[int, ...]:
+    return tuple(sorted({end for f in flows for end in (f.source, f.target) if end is not None}))
 
 
 def _load_seconds(epoch: Epoch, machine: Machine) -> float:
     """A weight crosses the host's link once, packed, and is copied to its cores on the wafer."""
-    cells = sum(
-        math.prod(layout.given or layout.shape)
-        for site in epoch.sites.values()
-        for layout, streamed in zip(site.inputs, site.stage.workload.streamed, strict=True)
-        if not streamed
-    )
-    profile = machine.profile
+    cells, profile = sum(site.resident_cells for site in epoch.sites.values()), machine.profile
     return profile.reload_seconds + profile.host_seconds(cells * machine.dtype.itemsize)

@@ -204,6 +204,7 @@ def test_the_checker_rejects_a_spoiled_floorplan(tmp_path):
     spoiled_blocks = {
         "overlap": {"x": others[-1]["x"], "y": others[-1]["y"]},
         "needs 43,009": {"memory": 43_009},
+        "claims 1 cycles, but needs": {"cycles": 1},
         "its tiles take": {"memory": 4},
         "is split over": {"split": first["split"] | {"k": 82}},
         "has no core for": {"result": result | {"cuts": shifted}},

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from flowrt.backends.wse import candidates, lowering
+from flowrt.backends.wse.checker.cycles import cycle_faults
+from flowrt.backends.wse.checker_input import _tensor
 from flowrt.backends.wse.layout import gather, scatter
 from flowrt.backends.wse.machine import Machine
 from flowrt.backends.wse.profile import built_in
@@ -60,15 +62,17 @@ CASES = [
     ("Attention", HEADS, {"is_causal": 1}),
     ("Attention", [(1, 6, 7, 4), (1, 2, 5, 4), (1, 2, 5, 3), np.tri(7, 5, -1, bool)], {}),
     ("Attention", [*HEADS, np.where(np.tri(7, 5, -1), normal(7, 5), -np.inf)], {"scale": 2.0}),
+    ("Attention", [(2, 6, 3, 4), (2, 3, 2, 4), (2, 3, 2, 6), None, *HEADS[1:]], {}),
 ]
 
 
 def one_node(op, inputs, attributes):
-    arrays = [x if isinstance(x, np.ndarray) else normal(*x, seed=i) for i, x in enumerate(inputs)]
+    arrays = [normal(*x, seed=i) if isinstance(x, tuple) else x for i, x in enumerate(inputs)]
+    names = tuple("" if x is None else f"x{index}" for index, x in enumerate(arrays))
     graph = Graph()
-    graph.constants = {f"x{index}": Weight.of(x) for index, x in enumerate(arrays)}
+    graph.constants = {name: Weight.of(x) for name, x in zip(names, arrays, strict=True) if name}
     domain, _, name = op.rpartition(".")
-    node = Node(op, require_operator(name, domain), tuple(graph.constants), ("y",), attributes)
+    node = Node(op, require_operator(name, domain), names, ("y",), attributes)
     graph.add(node)
     infer_graph(graph)
     return graph, node, arrays
@@ -91,6 +95,7 @@ def test_a_kernel_gives_its_operators_values_on_any_grid(op, inputs, attributes)
     graph, node, arrays = one_node(op, inputs, attributes)
     expected = evaluated(node, arrays)
     kernel = lowering.kernel_for(graph, node)
+    arrays = [x for x in arrays if x is not None]
     for grid in some_grids(kernel):
         layouts = kernel.inputs(grid)
         tiles = [scatter(x[None], way, grid) for x, way in zip(arrays, layouts, strict=False)]
@@ -113,3 +118,19 @@ def test_a_candidate_is_priced_as_its_grid_alone_would_be(op, inputs, attributes
         grid = offered.grid(index)
         assert shape[:3] == (grid.width, grid.height, np.ceil(workload.cycles(grid, MACHINE)))
         assert workload.core_bytes(grid, MACHINE) <= MACHINE.profile.memory_bytes
+
+
+@pytest.mark.parametrize(("op", "inputs", "attributes"), CASES)
+def test_the_checkers_bound_lies_between_the_arithmetic_and_the_model(op, inputs, attributes):
+    graph, node, _ = one_node(op, inputs, attributes)
+    kernel = lowering.kernel_for(graph, node)
+    workload = candidates.Workload(kernel, (True,) * len(lowering.operands(graph, node)))
+    rate = MACHINE.multiply_add_cycles
+    fabric = {"multiply_add_cycles": rate, "setup_cycles": MACHINE.profile.vector_setup_cycles}
+    for grid in some_grids(kernel):
+        block = {"kernel": type(kernel).__name__, "width": grid.width, "height": grid.height}
+        block |= {"cell_bytes": 4, "result": _tensor(kernel.output(grid))}
+        block["operands"] = [_tensor(layout) for layout in kernel.inputs(grid)]
+        too_few = max(kernel.multiply_adds * rate / (grid.width * grid.height) - 2, 1)
+        assert not [*cycle_faults(block | {"cycles": workload.cycles(grid, MACHINE)}, fabric)]
+        assert [*cycle_faults(block | {"cycles": too_few}, fabric)]

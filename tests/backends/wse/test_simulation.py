@@ -13,6 +13,7 @@ from flowrt.backends.wse import layout
 from tests.backends.wse.wafers import (
     arrangement,
     convnet,
+    detector,
     encoder,
     fabric,
     host_nodes,
@@ -82,6 +83,27 @@ def test_a_corrupted_layout_changes_the_values(convolution):
     shifted = tuple(cut._replace(lead=0) if cut.dim == "w" else cut for cut in image.cuts)
     sites[0] = replace(sites[0], inputs=(replace(image, cuts=shifted), weights))
     assert differs(session.run(None, feeds), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "fault"), [({"cycles": 1}, "claims 1 cycles"), ({"core_bytes": 10**6}, "of memory")]
+)
+def test_an_illegal_placement_is_not_simulated(change, fault, tmp_path):
+    model, feeds = convnet()
+    with on_wafer(model, fabric=fabric(tmp_path, 9, 9)) as session:
+        sites = arrangement(session, feeds).epochs[0].sites
+        sites[0] = replace(sites[0], **change)
+        with pytest.raises(errors.InvalidArgument, match=fault):
+            session.run(None, feeds)
+
+
+def test_a_detector_is_planned_at_the_sizes_that_it_runs_at(tmp_path):
+    model, feeds = detector(), {"x": normal(1, 3, 32, 48)}
+    with on_wafer(model, fabric=fabric(tmp_path, 20, 20)) as session:
+        *_, last = session.plan(feeds).floorplans.values()
+        assert_match(session.run(None, feeds), run_onnxruntime(model, feeds))
+    planned = last._arrangement.pipeline
+    assert planned.shape(planned.graph.outputs[-1]) == (1, 7, 8 * 12 + 4 * 6)
 
 
 def test_a_dropped_halo_changes_the_values_at_the_seams_alone(convolution, monkeypatch):
@@ -224,6 +246,19 @@ def test_sizes_that_cannot_work_name_the_node():
     model = parse("g (float[A,B] x, float[C,D] z) => (float[A,D] y) { [fc] y = MatMul(x, z) }")
     with on_wafer(model) as session, pytest.raises(errors.InvalidArgument, match="'fc'"):
         session.run(None, {"x": normal(2, 3), "z": normal(4, 5)})
+
+
+def test_a_window_may_be_wider_than_the_least_input(tmp_path):
+    """As in wav2vec2, whose first window takes 10 samples."""
+    model = parse(
+        "g (float[1,1,T] x) => (float[1,2,?] y) { [wide] y = Conv<strides=[5]>(x, w) }",
+        w=normal(2, 1, 10),
+    )
+    feeds = {"x": normal(1, 1, 40)}
+    with on_wafer(model, fabric=fabric(tmp_path, 3, 3)) as session:
+        assert_match(session.run(None, feeds), run_onnxruntime(model, feeds))
+        with pytest.raises(errors.InvalidArgument, match="'wide'"):
+            session.run(None, {"x": normal(1, 1, 2)})
 
 
 def test_a_pickled_session_needs_no_profile_file(tmp_path):

@@ -6,6 +6,7 @@ from itertools import groupby, pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
+from flowrt.backends.wse.checker.cycles import cycle_faults
 from flowrt.backends.wse.checker.faults import IllegalPlacement
 from flowrt.backends.wse.checker.geometry import Rectangle, rectangle_faults
 from flowrt.backends.wse.checker.tiles import Data, tile_faults
@@ -31,7 +32,8 @@ def check_floorplan(floorplan: Data) -> float:
     some `kept_colors` that no route may use, and:
 
     - `blocks`, each with `name`, `x`, `y`, `width`, `height` and its fullest core's `memory`,
-      perhaps with the `sources` that it must have routes from and the tiles of `tile_faults`;
+      perhaps with the `sources` that it must have routes from, the tiles of `tile_faults` and
+      the `cycles` of `cycle_faults`, which also needs `multiply_add_cycles` and `setup_cycles`;
     - `routes`, each with a `source` and a `target` block (None is the host, at the fabric's edge),
       a `color`, a `path` of corner cores, and perhaps a `load` and a `stream`.
 
@@ -49,7 +51,7 @@ def check_floorplan(floorplan: Data) -> float:
     routes = floorplan.get("routes", [])
     joined = {(route["source"], route["target"]) for route in routes}
     for block in floorplan["blocks"]:
-        faults += [f"{block['name']} {cause}" for cause in _block_faults(block, joined)]
+        faults += [f"{block['name']} {cause}" for cause in _block_faults(block, floorplan, joined)]
     free = set(range(floorplan.get("colors", 0))) - set(floorplan.get("kept_colors", ()))
     for route in routes:
         causes = _route_faults(route, blocks, fabric, free)
@@ -65,9 +67,13 @@ def check_floorplan(floorplan: Data) -> float:
     return busiest
 
 
-def _block_faults(block: Data, joined: set[tuple[str | None, str | None]]) -> Iterator[str]:
+def _block_faults(
+    block: Data, fabric: Data, joined: set[tuple[str | None, str | None]]
+) -> Iterator[str]:
     if "split" in block:
         yield from tile_faults(block)
+    if "cycles" in block:
+        yield from cycle_faults(block, fabric)
     for source in block.get("sources", ()):
         if (source, block["name"]) not in joined:
             yield f"has no route from {source or 'the host'}"

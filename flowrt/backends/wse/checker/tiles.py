@@ -12,19 +12,28 @@ def tile_faults(block: Data) -> Iterator[str]:
 
     Each of `operands`, and the `result`, has the `lengths` of its axes and a list of `cuts`. A cut
     gives every part of its `dim` a `tile` and a `halo` of an `axis`, after `lead` cells of padding.
+    A `resident` operand is held once for each of the block's `turns`.
     """
     needed, given = math.prod(block["split"].values()), block["width"] * block["height"]
     if needed > given:
         yield f"is split over {needed:,} cores, but has {given:,}"
-    held = block["cell_bytes"] * sum(map(_cells_per_core, [*block["operands"], block["result"]]))
+    held = block["cell_bytes"] * sum(
+        cells_per_core(tensor) * (block.get("turns", 1) if tensor.get("resident") else 1)
+        for tensor in [*block["operands"], block["result"]]
+    )
     if held > block["memory"]:
         yield f"declares {block['memory']:,} bytes a core, but its tiles take {held:,}"
     yield from _gaps(block["result"], block["split"])
 
 
-def _cells_per_core(tensor: Data) -> int:
+def tile(tensor: Data) -> list[int]:
+    """The shape of what one core holds."""
     innermost = {cut["axis"]: cut["tile"] + cut["halo"] for cut in tensor["cuts"]}
-    return math.prod(innermost.get(axis, whole) for axis, whole in enumerate(tensor["lengths"]))
+    return [innermost.get(axis, whole) for axis, whole in enumerate(tensor["lengths"])]
+
+
+def cells_per_core(tensor: Data) -> int:
+    return math.prod(tile(tensor))
 
 
 def _gaps(result: Data, split: Mapping[str, int]) -> Iterator[str]:
