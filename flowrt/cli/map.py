@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from json import loads
 from pathlib import Path
 from time import monotonic
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -14,10 +15,17 @@ from flowrt.cli.inputs import free_sizes
 from flowrt.cli.output import notice, print_json, say
 from flowrt.display.names import counted
 from flowrt.errors import Fail, InvalidArgument
+from flowrt.pipelines import Pipeline
+from flowrt.pipelines import pipeline as open_pipeline
 
 # Where there is no terminal to draw a bar on, such as in a log.
 _SECONDS_PER_LINE = 10
 _RESUMABLE = "Finished batches are kept, and the same command resumes."
+
+Settings = Annotated[
+    list[str] | None,
+    Option("--set", metavar="NAME=VALUE", help="A setting of the pipeline. VALUE is JSON or text."),
+]
 
 
 def map(
@@ -46,6 +54,11 @@ def map(
     ] = False,
     dims: flags.Dims = None,
     *,
+    pipeline: Annotated[
+        str | None,
+        Option(metavar="NAME", help="embed, classify, rerank, generate, or your own module:Class."),
+    ] = None,
+    settings: Settings = None,
     keep: Annotated[
         list[str] | None, Option(metavar="COLUMN", help="Copy this column to the results.")
     ] = None,
@@ -68,24 +81,37 @@ def map(
     json: flags.Json = False,
 ) -> None:
     """Run a model over a data set, in batches. The same command resumes an interrupted job."""
-    with shared.open(model) as session:
-        free_sizes(session, dims, {})
-        locations = _locations(inputs, [arg.name for arg in session.get_inputs()])
+    if pipeline and (only or dims):
+        raise InvalidArgument("--only and --dim apply to a model's tensors, and not to a pipeline")
+    if settings and not pipeline:
+        raise InvalidArgument("--set needs --pipeline")
+    opened = (
+        open_pipeline(pipeline, model, shared.options(), **parse_settings(settings))
+        if pipeline
+        else shared.open(model)
+    )
+    with opened:
+        chosen: dict[str, Any] = {"output_names": only} if only else {}
+        if isinstance(opened, Pipeline):
+            locations = _locations(inputs, opened.reads)
+        else:
+            free_sizes(opened, dims, {})
+            locations = _locations(inputs, [arg.name for arg in opened.get_inputs()])
         try:
             with _progress() as show:
-                summary = session.map_dataset(
+                summary = opened.map_dataset(
                     locations,
                     output,
                     keep=keep or (),
                     on_error=on_error,
                     parts=parts_format or parts,
-                    output_names=only,
                     batch_size=batch_size,
                     part_rows=part_rows,
                     separator=separator,
                     encoding=encoding,
                     overwrite=overwrite,
                     on_progress=show,
+                    **chosen,
                 )
         except KeyboardInterrupt:
             notice(f"Stopped. {_RESUMABLE}")
@@ -93,13 +119,27 @@ def map(
         except OSError as error:
             raise Fail(f"{error}. {_RESUMABLE}") from error
     if json:
-        facts = asdict(summary)
-        print_json({k: v for k, v in facts.items() if k != "bad_rows" or on_error == "skip"})
+        applies = {"bad_rows": on_error == "skip", "counts": bool(summary.counts)}
+        print_json({key: fact for key, fact in asdict(summary).items() if applies.get(key, True)})
         return
     say(f"Wrote {summary.rows:,} rows to {', '.join(summary.written)}")
     if on_error == "skip":
         advice = "; the column 'error' has the reasons" if summary.bad_rows else ""
         say(f"Skipped {counted(summary.bad_rows, 'bad row')}{advice}")
+
+
+def parse_settings(arguments: Sequence[str] | None) -> dict[str, Any]:
+    """A pipeline's settings, from the values of `--set`."""
+    settings = {}
+    for argument in arguments or ():
+        name, equals, text = argument.partition("=")
+        if not equals or not name or name in ("name", "model", "options"):
+            raise InvalidArgument(f"--set takes a setting's NAME=VALUE, got {argument!r}")
+        try:
+            settings[name.replace("-", "_")] = loads(text)
+        except (ValueError, RecursionError):
+            settings[name.replace("-", "_")] = {"True": True, "False": False}.get(text, text)
+    return settings
 
 
 def _locations(arguments: Sequence[str], names: Sequence[str]) -> dict[str, str]:
