@@ -47,7 +47,7 @@ class Pipeline:
     """The model's outputs that `postprocess` needs, if not all."""
     rows_at_once = 32
     """How many rows are prepared at a time, which bounds the memory of a large call."""
-    batch_tokens = 2048
+    batch_tokens = 1024
     """The most tokens, padding included, in one run of the model."""
     allow_paths = True
     """Whether `load_image` opens paths and URLs. A server turns this off."""

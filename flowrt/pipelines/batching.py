@@ -22,7 +22,7 @@ TOKENS, TRUNCATED = "flowrt.tokens", "flowrt.truncated"
 
 # Another run of the model costs about as much as this many more tokens in one.
 _TOKENS_PER_RUN = 16
-_MOST_PADDING = 0.09
+_MOST_PADDING = 0.06
 
 
 @dataclass(frozen=True, eq=False)
@@ -129,7 +129,7 @@ def _forms(column: Any, padded: bool) -> list[Any]:
 def cut_by_length(lengths: Sequence[int], budget: int) -> Iterator[tuple[int, int]]:
     """Cut rows, longest first, into batches of at most `budget` tokens, padding included.
 
-    A batch also ends before a tenth of it is padding, unless that is less than a run costs.
+    A batch also ends before its padding grows large, and costs more than another run would.
     """
     start = padding = 0
     for index, length in enumerate(lengths):

@@ -9,6 +9,7 @@ import numpy as np
 
 from flowrt.api.options import SessionOptions, whole_number
 from flowrt.errors import InvalidArgument
+from flowrt.graph import Graph
 from flowrt.pipelines.base import PipelineModel
 from flowrt.pipelines.columns import Columns
 from flowrt.pipelines.encoder import Encoder
@@ -42,8 +43,7 @@ class Classify(Encoder):
             self.defaults.append("labels=['LABEL_0', 'LABEL_1', ...]")
         self._activation = _BY_PROBLEM.get(str(config.get("problem_type")))
         name = self._output(output, ["logits"])
-        last = self.session._engine.model.graph.producer(name)
-        if last is not None and last.op in ("Softmax", "Sigmoid"):
+        if _gives_probabilities(self.session._engine.model.graph, name):
             self._activation = "none"
         self._use(name)
 
@@ -97,10 +97,14 @@ class Rerank(Encoder):
             )
             or config.get("sbert_ce_default_activation_function")
         )
+        name = self._output(output, ["logits"])
+        self._is_probability = _gives_probabilities(self.session._engine.model.graph, name)
+        if self._is_probability:
+            saved = "none"
         if not saved and "activation" not in self.settings:
             self.defaults.append("activation='sigmoid'")
         self.activation = activation_named(self.settings.get("activation") or saved or "sigmoid")
-        self._use(self._output(output, ["logits"]))
+        self._use(name)
 
     def postprocess(
         self, outputs: Columns, inputs: Columns, *, activation: str | None = None
@@ -108,11 +112,19 @@ class Rerank(Encoder):
         logits = _logits(outputs)
         if logits.shape[1] > 2:
             raise InvalidArgument(f"a reranker gives one score a row, not {logits.shape[1]}")
-        # With two labels, the sigmoid of their difference is the second one's probability.
-        scores = logits[:, 0] if logits.shape[1] == 1 else logits[:, 1] - logits[:, 0]
+        scores = logits[:, -1]
+        if logits.shape[1] == 2 and not self._is_probability:
+            scores = scores - logits[:, 0]  # Its sigmoid is the second label's probability.
         if (name := activation_named(activation or self.activation)) == "softmax":
             raise InvalidArgument("softmax does not apply to a single score; use sigmoid")
         return {"score": ACTIVATIONS[name](scores)}
+
+
+def _gives_probabilities(graph: Graph, output: str) -> bool:
+    node = graph.producer(output)
+    while node is not None and node.operator.kind == "view":
+        node = graph.producer(node.inputs[0])
+    return node is not None and node.op in ("Softmax", "Sigmoid")
 
 
 def _logits(outputs: Columns) -> Array:

@@ -27,7 +27,8 @@ def as_columns(data: Any, choices: Sequence[Sequence[str]]) -> Columns:
     """The first choice of columns that a mapping or a table has. A list holds rows."""
     if not (isinstance(data, Mapping) or hasattr(data, "columns")):
         data = _from_rows(data, choices[0])
-    present = list(getattr(data, "column_names", data))
+    # Arrow's `columns` are the values themselves.
+    present = list(getattr(data, "column_names", None) or getattr(data, "columns", data))
     names = next((c for c in choices if all(name in present for name in c)), None)
     if names is None:
         wanted = " or ".join(" and ".join(map(repr, choice)) for choice in choices)

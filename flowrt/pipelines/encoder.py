@@ -37,7 +37,8 @@ class Encoder(Pipeline):
         super().__init__(model, options, **settings)
         self.defaults: list[str] = []
         """The settings that neither the folder nor the caller gave, with their usual values."""
-        specs = {arg.name: self._runner.specs[arg.name] for arg in self.session.get_inputs()}
+        declared = self.session._engine.model.inputs
+        specs = {arg.name: declared[arg.name] for arg in self.session.get_inputs()}
         self._text: TextInputs | None = None
         if "input_ids" in specs:
             _refuse("text", preprocessor=preprocessor)
@@ -64,7 +65,6 @@ class Encoder(Pipeline):
     def _use(self, output: str, *, pooled_by_model: bool = True) -> None:
         """Settle on an output, and say which defaults were taken."""
         self.output_names = [output]
-        vars(self).pop("_runner", None)
         if self._text:
             self.padding = self._text.padding(pooled_by_model=pooled_by_model)
         if self.defaults:

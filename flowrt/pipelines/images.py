@@ -87,9 +87,11 @@ def _open(source: Any, label: str) -> Image:
     if isinstance(source, library.Image):
         image = source
     elif isinstance(source, np.ndarray):
-        if source.dtype != np.uint8 or source.ndim < 2 or source.shape[2:] not in ((), (3,), (4,)):
+        # One colour image, passed in place of a list, would read as grey ones 3 pixels wide.
+        is_colour = source.shape[-1:] in ((3,), (4,))
+        if source.dtype != np.uint8 or source.ndim != (3 if is_colour else 2):
             got = f"{source.dtype}{list(source.shape)}"
-            raise InvalidArgument(f"an image array must be uint8[height, width, 3], got {got}")
+            raise InvalidArgument(f"each image array must be uint8[height, width, 3], got {got}")
         image = library.fromarray(source)
     elif len(source) > MAX_IMAGE_BYTES:
         raise InvalidArgument(f"{label} is over the limit of {MAX_IMAGE_BYTES:,} bytes")

@@ -12,6 +12,10 @@ from flowrt.pipelines.folder import ModelFolder
 
 MAX_TOKENIZER_BYTES = 256 * 2**20
 _FILE = "tokenizer.json"
+# Of a long text only a part is tokenized. Few texts have more characters to a token than this.
+_CHARACTERS_PER_TOKEN = 8
+# Cutting a word changes its tokens, of which WordPiece makes at most 100.
+_MARGIN = 128
 
 
 class Tokens(NamedTuple):
@@ -94,12 +98,19 @@ class Tokenizer:
         The library's own truncation is not used. 1.0 does not say what it cut, and 0.x builds
         every combination of the pieces that it cut from a pair, which takes gigabytes.
         """
-        columns = [self._encode(each, False) for each in (texts, pairs) if each is not None]
+        from_left = self.config.get("truncation_side") == "left"
+        if pairs is None:
+            columns = [self._encode_ends(texts, [max_length] * len(texts), from_left)]
+        else:
+            distinct = list(set(texts))  # A query is often the same for all rows.
+            encoded = dict(zip(distinct, self._encode(distinct, False), strict=True))
+            first = [encoded[text] for text in texts]
+            needed = [max(len(ids), max_length) for ids in first]
+            columns = [first, self._encode_ends(pairs, needed, from_left)]
         template = self._single_template if pairs is None else self._pair_template
         room = max_length - sum(token >= 0 for token, _ in template)
         if room < len(columns):
             raise InvalidArgument(f"max_length is {max_length}, which leaves no room for text")
-        from_left = self.config.get("truncation_side") == "left"
         rows = []
         for parts in zip(*columns, strict=True):
             if truncated := sum(map(len, parts)) > room:
@@ -111,6 +122,18 @@ class Tokenizer:
                 row.ids.extend(ids)
                 row.type_ids.extend([type_id] * len(ids))
             rows.append(row)
+        return rows
+
+    def _encode_ends(
+        self, texts: Sequence[str], needed: Sequence[int], from_left: bool
+    ) -> list[list[int]]:
+        """Each text's tokens, or more than the needed ones from the end of it that is kept."""
+        sizes = [_CHARACTERS_PER_TOKEN * (count + _MARGIN) for count in needed]
+        ends = [t[-n:] if from_left else t[:n] for t, n in zip(texts, sizes, strict=True)]
+        rows = self._encode(ends, False)
+        for row, text in enumerate(texts):
+            if len(text) > sizes[row] and len(rows[row]) <= needed[row] + _MARGIN:
+                rows[row] = self.encode(text, special=False)
         return rows
 
     @cached_property

@@ -131,9 +131,10 @@ def test_a_lone_model_gets_the_usual_recipe_at_its_own_size(tmp_path, caplog):
         (claiming(12_000, 12_000), "12,000 by 12,000 pixels; the limit is"),
         (claiming(60_000, 60_000), "over the limit of 134,217,728 pixels"),
         (np.zeros((3, 8, 8), np.float32), "must be uint8"),
+        (PIXELS[0], r"must be uint8\[height, width, 3\]"),
         ("no such.jpg", "cannot read 'no such.jpg': no such file"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_bad_images(classify, image, message):
     with pytest.raises(InvalidArgument, match=f"row 1: .*{message}"):

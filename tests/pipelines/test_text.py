@@ -97,9 +97,9 @@ def test_a_bad_row_is_named(embed, data, message):
 
 def test_long_texts_are_cut_and_counted(embed, caplog):
     fits = "cat " * (POSITIONS - 2)
-    result = embed([fits, fits + "dog", "cat " * 250_000])
-    assert_close(result["embedding"], embeddings_of([fits] * 3))
-    assert caplog.messages == ["2 of 3 texts were cut short to fit the model"]
+    result = embed([fits, fits + "dog", "cat " * 250_000, " " * 10_000 + fits])
+    assert_close(result["embedding"], embeddings_of([fits] * 4))
+    assert caplog.messages == ["2 of 4 texts were cut short to fit the model"]
 
 
 @pytest.mark.parametrize(
@@ -247,6 +247,13 @@ def test_classify(opened):
     assert_close(result["score"], 1 / (1 + np.exp(-logits.max(1))))
     with pytest.raises(InvalidArgument, match="2 labels for 3 scores"):
         opened("classify", labels=["x", "y"])(TEXTS)
+
+
+def test_a_model_that_gives_probabilities_gets_no_second_softmax(opened):
+    ending = "z = MatMul(cls, labels)\np = Softmax(z)\nlogits = Flatten(p)"
+    model = encoder("labels", lambda text: text.replace("logits = MatMul(cls, labels)", ending))
+    expected = opened("classify")(TEXTS)["score"]
+    assert_close(opened("classify", {"onnx/model.onnx": model})(TEXTS)["score"], expected)
 
 
 def logit(query, text):
