@@ -313,7 +313,7 @@ class InferenceSession:
         variant = engine.feeds.variant_for(feeds, shapes) if feeds else USUAL
         executable = engine.executable(variant)
         executable, sharding = self._runner.arrange(executable, executable.assuming(shapes))
-        return Plan(executable, shapes, sharding)
+        return Plan(executable, shapes, sharding, engine.model.graph, engine.settings)
 
     def profile(self, feeds: Feeds, runs: int = 10) -> Trace:
         """Time every step of `runs` runs, after one more to warm up."""

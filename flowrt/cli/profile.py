@@ -20,8 +20,9 @@ from flowrt.observe.traces.baseline import (
     compare_operators,
     read_baseline,
 )
-from flowrt.observe.traces.facts import describe_run
-from flowrt.observe.traces.timings import GroupTime, Timing
+from flowrt.observe.traces.facts import describe_run, noise_warning
+from flowrt.observe.traces.roofline import Roofline
+from flowrt.observe.traces.timings import GroupTime, NodeTime, Timing
 
 _FIGURES = (">time", ">share", ">spread", ">GFLOP/s", ">bytes")
 
@@ -84,9 +85,16 @@ def _as_data(trace: Trace, baseline: Baseline | None) -> dict[str, Any]:
     def listed(rows: Sequence[Timing]) -> list[dict[str, Any]]:
         return [asdict(row) | {"gflops_per_second": row.gflops_per_second} for row in rows]
 
-    nodes = trace.node_times()
+    nodes, roofline = trace.node_times(), trace.roofline()
+    bounds = [roofline and roofline.bound(row) for row in nodes]
     data = trace.summary() | {
-        "nodes": listed(nodes),
+        "advice": [*map(asdict, trace.advice())],
+        "noise": noise_warning(trace),
+        "machine": roofline and asdict(roofline.machine),
+        "nodes": [
+            row | {"bound": bound and asdict(bound)}
+            for row, bound in zip(listed(nodes), bounds, strict=True)
+        ],
         "operators": listed(trace.operator_times()),
         "scopes": listed(trace.scope_times()),
         "modelled": {name: floor.summary() for name, floor in trace.plan.floorplans.items()},
@@ -102,21 +110,41 @@ def _as_data(trace: Trace, baseline: Baseline | None) -> dict[str, Any]:
 
 
 def _print_profile(trace: Trace, count: int) -> None:
-    print_slowest(trace, count)
+    _print_advice(trace)
+    print_slowest(trace, count, roofline=trace.roofline())
     _print_groups("operator", trace.operator_times()[:count])
     _print_groups("scope", trace.scope_times()[:count])
-    print_table("Summary", ("measure", ">value", "note"), describe_run(trace.summary()))
+    print_table("Summary", ("measure", ">value", "note"), describe_run(trace))
+
+
+def _print_advice(trace: Trace) -> None:
     for name, floorplan in trace.plan.floorplans.items():
-        say(f"The times above for {name} are the host's, simulating it. On the wafer:")
-        say(*(f"  {line}" for line in floorplan.lines()))
+        say(f"{name}, as modelled:", *(f"  {line}" for line in floorplan.lines()), "")
+    if warning := noise_warning(trace):
+        say(warning, "")
+    for advice in trace.advice():
+        saving = advice.saving and f" ({advice.saving} of {format_seconds(trace.seconds)})"
+        lines = filter(None, [advice.evidence, advice.option])
+        say(advice.title + saving, *(f"  {line}" for line in lines), "")
 
 
-def print_slowest(trace: Trace, count: int) -> None:
+def print_slowest(trace: Trace, count: int, roofline: Roofline | None = None) -> None:
+    """With a roofline, each row also has its share of the limit that bounds it."""
+
+    def limit(row: NodeTime) -> list[str]:
+        bound = roofline and roofline.bound(row)
+        return [f"{bound.share:.0%} of {bound.limit}" if bound else ""] if roofline else []
+
+    title = f"Slowest nodes, in a run of {format_seconds(trace.seconds)}"
+    if (shards := trace.plan.sharding.count) > 1:
+        title += f". Their times are summed over {shards} shards"
+    if device := trace.plan._simulated_name:
+        title += f". Times on {device} are the simulator's, not the device's"
     print_table(
-        f"Slowest nodes, in a run of {format_seconds(trace.seconds)}",
-        ("node", "operator", "device", "kernel", *_FIGURES),
+        title,
+        ("node", "operator", "device", "kernel", *_FIGURES, *[">limit"] * bool(roofline)),
         [
-            (row.name, row.op, row.device, row.kernel, *_figures(row))
+            (row.path, row.op, row.device, row.kernel, *_figures(row), *limit(row))
             for row in trace.node_times()[:count]
         ],
     )
@@ -125,7 +153,7 @@ def print_slowest(trace: Trace, count: int) -> None:
 def _print_groups(kind: str, rows: Sequence[GroupTime]) -> None:
     if rows:
         cells = [(row.name, row.nodes, *_figures(row)) for row in rows]
-        print_table(f"Slowest {kind}s", (kind, ">nodes", *_FIGURES), cells)
+        print_table(f"Slowest {kind}s", (kind, ">steps", *_FIGURES), cells)
 
 
 def _figures(row: Timing) -> tuple[str, ...]:

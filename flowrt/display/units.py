@@ -2,6 +2,8 @@
 
 
 def _scaled(amount: float, units: tuple[str, ...]) -> str:
+    # Ties round up, as in the report's script, whatever the error in a sum.
+    amount *= 1 + 1e-12
     for unit in units[:-1]:
         if amount < 999.5:
             return f"{amount:.3g} {unit}"
@@ -15,6 +17,10 @@ def format_bytes(count: float) -> str:
 
 def format_flops(count: float) -> str:
     return _scaled(count, ("FLOP", "kFLOP", "MFLOP", "GFLOP"))
+
+
+def format_rate(per_second: float, unit: str) -> str:
+    return _scaled(per_second, tuple(f"{prefix}{unit}/s" for prefix in ("", "k", "M", "G", "T")))
 
 
 def format_seconds(seconds: float) -> str:

@@ -3,29 +3,42 @@
 from __future__ import annotations
 
 import copy
-import itertools
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
-from functools import cache
 from typing import Any, Protocol
 
 from flowrt.device.backend import device_kind
 from flowrt.device.description import StepDescription
+from flowrt.device.settings import Settings
 from flowrt.device.simulated import Floorplan, SimulatedBackend
-from flowrt.device.work import assume_sizes, byte_count, sizes_in, subgraph_work, with_sizes, work
+from flowrt.device.tensors import Device
+from flowrt.device.work import assume_sizes, sizes_in
 from flowrt.display.names import counted
 from flowrt.display.units import format_seconds
-from flowrt.graph import Node
+from flowrt.graph import Graph, Node
 from flowrt.graph.lazy_networkx import nx
 from flowrt.observe.pictures.group_tree import GroupTree
 from flowrt.observe.pictures.picture import Picture
+from flowrt.observe.plans.nodes import (
+    Describer,
+    Kernels,
+    PlanNode,
+    as_networkx,
+    members,
+    total_flops,
+    walk,
+)
+from flowrt.observe.plans.removed import model_nodes
+from flowrt.observe.plans.shapes import ValueSpecs
 from flowrt.partition.derived_sizes import derive_sizes
 from flowrt.partition.transfer import Transfer
 from flowrt.schedule.executable import Executable
 from flowrt.schedule.sharding import Sharding
 from flowrt_kernels.locks import cached_property
 from flowrt_kernels.specs import Spec
+
+_DEPENDS_ON_SHAPES = ("graph", "_specs", "_nodes", "_nodes_by_name", "_group_tree")
 
 
 class Timed(Protocol):
@@ -41,8 +54,16 @@ class Plan:
     """What a session runs for one set of input shapes."""
 
     def __init__(
-        self, executable: Executable, shapes: Mapping[str, tuple[int, ...]], sharding: Sharding
+        self,
+        executable: Executable,
+        shapes: Mapping[str, tuple[int, ...]],
+        sharding: Sharding,
+        model: Graph,
+        settings: Settings,
     ) -> None:
+        self._model_nodes = [*model_nodes(model)]
+        self._settings = settings
+        self._seen: Mapping[str, Spec] = {}
         self._tasks = tasks = executable.plan
         # A plan outlives its session, so it holds compiled weights only if it will need them.
         self._simulated = [
@@ -51,6 +72,11 @@ class Plan:
             if not isinstance(planned, Transfer)
             and isinstance(backend := executable.backends[task.device], SimulatedBackend)
         ]
+        self._timed_on_device = {
+            part.name
+            for part in tasks.partitions
+            if Device(executable.backends, part.device).has_tensors
+        }
         self._steps = executable.describe()
         self.sharding = sharding
         """Into how many shards the batch is split (`count`), and why (`reason`)."""
@@ -61,55 +87,39 @@ class Plan:
         """The free sizes that no feed gave."""
 
     def _for_shapes(self, shapes: Mapping[str, tuple[int, ...]]) -> Plan:
-        twin = copy.copy(self)
-        for sized in ("graph", "floorplans", "_group_tree"):
-            vars(twin).pop(sized, None)
+        twin = self._as_run({})
+        vars(twin).pop("floorplans", None)
         given = sizes_in(self._tasks.graph, shapes)
         twin.sizes = self.sizes | given
         twin.assumed = {name: size for name, size in self.assumed.items() if name not in given}
+        return twin
+
+    def _as_run(self, seen: Mapping[str, Spec]) -> Plan:
+        """The same plan, with the shapes that a run gave to these values."""
+        twin = copy.copy(self)
+        twin._seen = seen
+        for name in _DEPENDS_ON_SHAPES:
+            vars(twin).pop(name, None)
         return twin
 
     @cached_property
     def graph(self) -> nx.DiGraph[str]:
         """The nodes by name, Transfers included.
 
-        Each has `op`, `device`, `partition`, `reason`, `origins` (the model's nodes that it
-        stands for), `flops`, `kernel` and `kernel_reason` (why that kernel is a slow one, or "").
-        `reads` and `writes` give its values' types by name, and `inputs` and `outputs` those that
-        are the model's. A Transfer also has `source` and `bytes`. Each edge has `values`: the
-        types of what it carries, by name.
+        Each has `path` (its name within its module), `op`, `device`, `partition`, `reason`,
+        `origins` (the model's nodes that it stands for), `flops`, `kernel` and `kernel_reason`
+        (why that kernel is a slow one, or ""). `reads` and `writes` give its values' types by name,
+        and `inputs` and `outputs` those that are the model's. A Transfer also has `source` and
+        `bytes`. Each edge has `values`: the types of what it carries, by name.
         """
-        dag: nx.DiGraph[str] = nx.DiGraph()
-        type_of = cache(lambda value: repr(self._spec(value)))
-        fed = set(self._tasks.graph.inputs)
-        writers: dict[str, str] = {}
-        for task in self._tasks.tasks:
-            for node in self._members[task.name]:
-                name = self._names[node]
-                reads = {value: type_of(value) for value in node.reads}
-                dag.add_node(name, **self._facts(node), partition=task.name, reads=reads)
-                dag.nodes[name].update(
-                    writes={value: type_of(value) for value in node.writes},
-                    inputs={value: spec for value, spec in reads.items() if value in fed},
-                    outputs={},
-                )
-                if isinstance(task, Transfer):
-                    moved = byte_count(self._spec(node.inputs[0]))
-                    dag.nodes[name].update(source=task.source, bytes=moved)
-                for value in [value for value in reads if value in writers]:
-                    dag.add_edge(writers[value], name)
-                    dag.edges[writers[value], name].setdefault("values", {})[value] = reads[value]
-                writers.update(dict.fromkeys(node.writes, name))
-        for output, value in zip(self._tasks.output_names, self._tasks.graph.outputs, strict=True):
-            if value in writers:
-                dag.nodes[writers[value]]["outputs"][output] = type_of(value)
-        return dag
+        return as_networkx(self._nodes)
 
     @cached_property
     def floorplans(self) -> dict[str, Floorplan]:
         """Each simulated partition's placement and modelled times, by the partition's name."""
-        shared = len(self._simulated) > 1
-        sizes = derive_sizes(self._tasks.graph, self.sizes).all if self._simulated else {}
+        if not self._simulated:
+            return {}
+        shared, sizes = len(self._simulated) > 1, derive_sizes(self._tasks.graph, self.sizes).all
         return {
             task.name: backend.floorplan(task.program, sizes, self._names, shared)
             for task, backend in self._simulated
@@ -119,18 +129,15 @@ class Plan:
     def _simulated_devices(self) -> list[str]:
         return sorted({task.device for task, _ in self._simulated})
 
-    @cached_property
-    def _members(self) -> dict[str, list[Node]]:
-        return {
-            task.name: [task.node] if isinstance(task, Transfer) else task.graph.ordered()
-            for task in self._tasks.tasks
-        }
+    @property
+    def _simulated_name(self) -> str:
+        return " and ".join(dict.fromkeys(map(device_kind, self._simulated_devices)))
 
     @cached_property
     def _names(self) -> dict[Node, str]:
         """Each node's name in `graph`, with primes appended if the name is already taken."""
         taken: dict[str, Node] = {}
-        for node in itertools.chain.from_iterable(self._members.values()):
+        for _, node in members(self._tasks):
             name = node.name
             while name in taken:
                 name += "'"
@@ -138,38 +145,35 @@ class Plan:
         return {node: name for name, node in taken.items()}
 
     @cached_property
-    def _node_steps(self) -> dict[Node, StepDescription]:
-        return {node: step for step in self._steps for node in step.stands_for}
+    def _kernels(self) -> Kernels:
+        return Kernels(self._steps)
 
     @cached_property
-    def _steps_by_outputs(self) -> dict[tuple[str, ...], StepDescription]:
-        return {step.node.outputs: step for step in self._steps}
+    def _activations(self) -> set[str]:
+        """The values that are not weights, before and after the devices' own rewrites."""
+        return _written(self._tasks.graph) | _written_by(self._steps)
 
-    def _step_kernel(self, node: Node, device: str) -> dict[str, str]:
-        """For a traced step. One from a worker is a copy, so it is known by its outputs."""
-        return _kernel(node, device, self._steps_by_outputs.get(node.outputs))
-
-    def _facts(self, node: Node) -> dict[str, Any]:
-        placement = self._tasks.placements[node]
-        done = work(node, [*map(self._spec, node.inputs)], [*map(self._spec, node.writes)])
-        return {
-            "op": node.op,
-            "device": placement.device,
-            "reason": placement.reason,
-            "origins": node.origins,
-            "flops": done.flops + subgraph_work(node, self.sizes).flops,
-            **_kernel(node, placement.device, self._node_steps.get(node)),
-        }
+    @cached_property
+    def _specs(self) -> ValueSpecs:
+        return ValueSpecs(self._tasks.graph, self.sizes, self._seen)
 
     def _spec(self, value: str) -> Spec:
-        spec = self._tasks.graph.spec(value)
-        return with_sizes(spec, self.sizes) if spec.static_shape is None else spec
+        return self._specs.of(self._tasks.graph, value)
+
+    @cached_property
+    def _nodes(self) -> list[PlanNode]:
+        return Describer(self._tasks, self._names, self._specs, self._kernels).describe()
+
+    @cached_property
+    def _nodes_by_name(self) -> dict[str, PlanNode]:
+        """With those of subgraphs."""
+        return {node.name: node for node in walk(self._nodes)}
 
     def summary(self) -> dict[str, Any]:
         """The sizes, shards, partitions and transfers, as plain data for JSON."""
-        tasks: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        for _, attributes in self.graph.nodes(data=True):
-            tasks[attributes["partition"]].append(attributes)
+        tasks = defaultdict(list)
+        for node in self._nodes:
+            tasks[node.partition].append(node)
         return {
             "sizes": self.sizes,
             "assumed": self.assumed,
@@ -180,9 +184,9 @@ class Plan:
                     "name": part.name,
                     "device": part.device,
                     "nodes": len(part.graph),
-                    "flops": sum(node["flops"] for node in tasks[part.name]),
+                    "flops": sum(map(total_flops, tasks[part.name])),
                     "weight_bytes": sum(w.nbytes for w in part.graph.constants.values()),
-                    "reasons": list(dict.fromkeys(node["reason"] for node in tasks[part.name])),
+                    "reasons": list(dict.fromkeys(node.reason for node in tasks[part.name])),
                     "kernels": _by_kernel(tasks[part.name]),
                 }
                 for part in self._tasks.partitions
@@ -194,7 +198,7 @@ class Plan:
                     "type": repr(self._spec(move.node.inputs[0])),
                     "source": move.source,
                     "target": move.device,
-                    "bytes": tasks[move.name][0]["bytes"],
+                    "bytes": tasks[move.name][0].bytes,
                 }
                 for move in self._tasks.transfers
             ],
@@ -218,7 +222,7 @@ class Plan:
 
     @cached_property
     def _group_tree(self) -> GroupTree:
-        return GroupTree(self.graph)
+        return GroupTree(self._nodes)
 
     def _picture(self, trace: Timed | None = None, expand: Iterable[str] = ()) -> Picture:
         if trace is None:
@@ -247,20 +251,24 @@ class Plan:
         return f"<Plan on {devices}: {', '.join(counts)}; {self._sizes_text() or 'fixed sizes'}>"
 
 
-def _kernel(node: Node, device: str, step: StepDescription | None) -> dict[str, str]:
-    """A back end that does not describe its steps lends them its own name."""
-    name = "transfer" if node.operator.name == "Transfer" else device_kind(device)
-    return {"kernel": step.kernel if step else name, "kernel_reason": step.reason if step else ""}
+def _written(graph: Graph) -> set[str]:
+    values = {*graph.inputs, *graph.captures, *(value for node in graph for value in node.outputs)}
+    return values.union(*(_written(body) for node in graph for body in node.subgraphs.values()))
 
 
-def _by_kernel(nodes: Iterable[Mapping[str, Any]]) -> list[dict[str, Any]]:
+def _written_by(steps: Iterable[StepDescription]) -> set[str]:
+    values = {value for step in steps for value in step.node.outputs}
+    return values.union(*(_written(body) for step in steps for body, _ in step.bodies))
+
+
+def _by_kernel(nodes: Iterable[PlanNode]) -> list[dict[str, Any]]:
     """The nodes grouped by kernel and reason, with the most arithmetic first."""
     groups = defaultdict(list)
     for node in nodes:
-        groups[node["kernel"], node["kernel_reason"]].append(node)
-    rows = [
+        groups[node.kernel, node.kernel_reason].append(node)
+    rows: list[dict[str, Any]] = [
         {"kernel": kernel, "reason": reason, "nodes": len(group)}
-        | {"ops": sorted({n["op"] for n in group}), "flops": sum(n["flops"] for n in group)}
+        | {"ops": sorted({node.op for node in group}), "flops": sum(map(total_flops, group))}
         for (kernel, reason), group in groups.items()
     ]
     return sorted(rows, key=lambda row: -row["flops"])

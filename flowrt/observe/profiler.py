@@ -1,6 +1,7 @@
 """`enable_profiling`: keep every run's timings until `end_profiling` writes them."""
 
 import time
+from collections.abc import Sequence
 from datetime import datetime
 
 from flowrt.observe.plan import Plan
@@ -36,11 +37,17 @@ class Profiler:
 
     def save(self, plan: Plan) -> str:
         with self._lock:
-            runs = Trace(self._runs, plan)._runs
-        if runs:
-            plan = plan._for_shapes(_fed_shapes(runs[0], plan))
-        trace_file.write(self._path, runs, plan, self._setup, self._runs_left_out)
+            trace = trace_of(self._runs, plan)
+        trace_file.write(self._path, trace._runs, trace.plan, self._setup, self._runs_left_out)
         return self._path
+
+
+def trace_of(runs: Sequence[Timeline], plan: Plan) -> Trace:
+    """A trace of runs that may differ in shape. Its plan is for the shapes of the median one."""
+    trace = Trace(runs, plan)
+    if not runs:
+        return trace
+    return Trace(trace._runs, plan._for_shapes(_fed_shapes(trace._typical_run, plan)))
 
 
 def _fed_shapes(run: Timeline, plan: Plan) -> dict[str, tuple[int, ...]]:

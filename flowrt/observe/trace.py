@@ -6,11 +6,16 @@ from pathlib import Path
 from flowrt.display.names import counted
 from flowrt.display.units import format_seconds
 from flowrt.observe.traces import table_file, trace_file
+from flowrt.observe.traces.advice import Advice, advise
 from flowrt.observe.traces.measurements import Measurements
 
 
 class Trace(Measurements):
     """What `session.profile` measured. Every time is wall time, unless it is called modelled."""
+
+    def advice(self) -> list[Advice]:
+        """The few changes that would save most, largest first."""
+        return advise(self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write Chrome trace events, in ONNX Runtime's schema."""
@@ -22,9 +27,13 @@ class Trace(Measurements):
 
     def report(self, path: str | os.PathLike[str], *, title: str | None = None) -> None:
         """Write one HTML file, which needs no network."""
+        Path(path).write_text(self.html(title=title), encoding="utf-8")
+
+    def html(self, *, title: str | None = None) -> str:
+        """The report's text."""
         from flowrt.observe.report import render_report
 
-        Path(path).write_text(render_report(self, title), encoding="utf-8")
+        return render_report(self, title)
 
     def _repr_svg_(self) -> str:
         return self.plan._picture(self).render("svg").decode()

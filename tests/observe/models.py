@@ -1,7 +1,10 @@
 """Small named models for the tests of pictures, traces and reports."""
 
+from itertools import accumulate
+
 import numpy as np
 import onnx
+import onnx.parser
 from onnx import helper, numpy_helper
 
 import flowrt
@@ -57,6 +60,55 @@ def layers(count, width=8):
             nodes.append(helper.make_node(op, [value, *more], [f"{name}_output_0"], name))
             value = f"{name}_output_0"
     return model_of(nodes, [value], width, **weights)
+
+
+def as_dynamo_exports(model):
+    """The model with its nodes' modules moved from their names to their metadata."""
+    for index, node in enumerate(model.graph.node):
+        modules = ["", *accumulate(node.name.split("/")[1:-1], "{}.{}".format)]
+        node.name = f"node_{node.op_type}_{index}"
+        node.metadata_props.add(key="pkg.torch.onnx.name_scopes", value=repr([*modules, "op"]))
+    return model
+
+
+def parsed(text):
+    return onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 18]> {text}')
+
+
+def control_flow():
+    """For a positive input, the If's loop runs five times. Its other branch never runs."""
+    return parsed("""g (float[N,8] x) => (float[N,8] y) <int64 five = {5}, float zero = {0}> {
+        [size] a = Abs(x)
+        [total] sum = ReduceSum <keepdims = 0> (a)
+        [positive] go = Greater(sum, zero)
+        [choose] y = If(go) <
+            then_branch = yes () => (float[N,8] looped) {
+                [repeat] looped = Loop(five, , x) <
+                    body = body (int64 i, bool more, float[N,8] v) => (bool again, float[N,8] w) {
+                        [keep] again = Identity(more)
+                        ["/cell/Softmax"] s = Softmax(v)
+                        ["/cell/Atan"] w = Atan(s)
+                    }>
+            },
+            else_branch = no () => (float[N,8] n) { [never] n = Cos(x) }>
+    }""")
+
+
+def attention():
+    """It fuses into one step, to which a rewrite adds a Transpose. Three other nodes are removed."""
+    return parsed("""g (float[2,8] x) => (float[1,2,2,4] y)
+        <int64[4] heads = {1, -1, 2, 4}, int64[4] columns = {1, 2, 4, -1}, float one = {1}> {
+        ["/attn/Identity"] same = Identity(x)
+        ["/attn/Sqrt"] scale = Sqrt(one)
+        ["/unused/Cos"] unused = Cos(x)
+        ["/attn/Reshape"] split = Reshape(same, heads)
+        ["/attn/Transpose_q"] q = Transpose <perm = [0, 2, 1, 3]> (split)
+        ["/attn/Reshape_k"] k = Reshape(same, columns)
+        ["/attn/scores"] scores = MatMul(q, k)
+        ["/attn/Div"] scaled = Div(scores, scale)
+        ["/attn/Softmax"] weights = Softmax(scaled)
+        ["/attn/context"] y = MatMul(weights, q)
+    }""")
 
 
 def session_of(model, **fields):

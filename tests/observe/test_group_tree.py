@@ -1,18 +1,16 @@
 import random
 
-import networkx as nx
 import pytest
 
 from flowrt.display.names import split_scopes
 from flowrt.observe.pictures.group_tree import GroupTree
 from flowrt.observe.pictures.repeats import stretches
+from flowrt.observe.plans.nodes import PlanNode
 
 
 def group_tree_of(names, ops):
-    dag = nx.DiGraph()
-    for name, op in zip(names, ops, strict=True):
-        dag.add_node(name, op=op, device="cpu:0", partition="p", inputs={}, outputs={})
-    return GroupTree(dag)
+    pairs = zip(names, ops, strict=True)
+    return GroupTree([PlanNode(name, name, op, "cpu:0", "p") for name, op in pairs])
 
 
 def labels(group):

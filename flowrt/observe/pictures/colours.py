@@ -8,6 +8,8 @@ _DEVICES = ("#0072B2", "#009E73", "#CC79A7", "#56B4E9", "#E69F00", "#D55E00", "#
 
 # Darker at every step, so that it reads in grey too. Black text is legible on all of them.
 HEAT = ("#FFFFFF", "#FFF4E3", "#FEE6C4", "#FDD29E", "#FDB97D", "#FC9A5E", "#F47B4A")
+# For a dark page: brighter at every step, and white text is legible on all of them.
+DARK_HEAT = ("#1B212C", "#332A27", "#4B3224", "#653A20", "#80421C", "#9C4917", "#B84E10")
 
 
 def device_colours(devices: Iterable[str]) -> dict[str, str]:

@@ -25,15 +25,18 @@ def totals(group_tree: GroupTree, by_node: Mapping[str, float]) -> dict[Item, fl
     return sums
 
 
-def open_within(group_tree: GroupTree, most_boxes: int, weights: Mapping[Item, float]) -> set[Item]:
+def open_within(
+    group_tree: GroupTree, most_boxes: int, weights: Mapping[Item, float]
+) -> list[Item]:
     """Open partitions, then the heaviest groups, until `most_boxes` boxes are visible.
 
-    A group like one that is open already stays folded, unless the whole graph fits.
+    A group like one that is open already stays folded, unless the whole graph fits. The groups
+    are given in the order in which they were opened.
     """
     root = group_tree.root
     if root.count <= most_boxes:
-        return {item for item in root.walk() if item.children} | {root}
-    opened: set[Item] = set()
+        return [item for item in root.walk() if item.children or item is root]
+    opened: list[Item] = []
     patterns: set[int] = set()
     order = itertools.count()
     boxes, waiting = 1, [(False, 0.0, next(order), root)]
@@ -43,7 +46,7 @@ def open_within(group_tree: GroupTree, most_boxes: int, weights: Mapping[Item, f
         if opened and not (fits and _is_worth_opening(group, patterns, weights, weights[root])):
             continue
         boxes += len(group.children) - 1
-        opened.add(group)
+        opened.append(group)
         patterns.add(group.pattern)
         for child in group.children:
             if child.children and child.kind not in ("repeat", "input", "output"):
@@ -60,7 +63,10 @@ def _is_worth_opening(
         return True
     if weights[group] < _NEGLIGIBLE * whole:
         return False
-    is_bulk = parent.kind == "partition" and weights[group] > _BULK * weights[parent]
+    is_bulk = (
+        parent.kind in ("partition", "control", "subgraph")
+        and weights[group] > _BULK * weights[parent]
+    )
     return is_bulk or group.pattern not in patterns_open or group.count <= _TINY
 
 
@@ -70,7 +76,7 @@ def open_to_show(group_tree: GroupTree, patterns: Iterable[str]) -> set[Item]:
     for pattern in patterns:
         leaves = [*_matching(group_tree, pattern)]
         if not leaves:
-            examples = ", ".join(map(repr, itertools.islice(group_tree.nodes, 3)))
+            examples = ", ".join(repr(n.name) for n in [*group_tree.nodes.values()][:3])
             raise InvalidArgument(
                 f"cannot expand {pattern!r}: it matches no node, scope or partition; "
                 f"the plan's nodes have names such as {examples}"
@@ -82,7 +88,7 @@ def open_to_show(group_tree: GroupTree, patterns: Iterable[str]) -> set[Item]:
 def _matching(group_tree: GroupTree, pattern: str) -> Iterator[Item]:
     glob = re.compile(fnmatch.translate(pattern)).match
     scopes = (pattern.rstrip("/") + "/", pattern + ".")
-    for name, node in group_tree.dag.nodes(data=True):
-        names = (name, node["partition"], *node["origins"])
-        if any(n == pattern or n.startswith(scopes) or glob(n) for n in names):
-            yield group_tree.nodes[name]
+    for name, leaf in group_tree.nodes.items():
+        others = (leaf.node.partition, *leaf.node.origins) if leaf.node else ()
+        if any(n == pattern or n.startswith(scopes) or glob(n) for n in (name, leaf.name, *others)):
+            yield leaf

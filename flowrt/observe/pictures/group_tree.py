@@ -1,4 +1,4 @@
-"""A plan's nodes as a tree of groups that fold: partitions, name scopes and repeated blocks.
+"""A plan's nodes as a tree of groups that fold: partitions, scopes, subgraphs and repeats.
 
 No group has more than `_MOST_CHILDREN` children, so opening one is cheap however large the
 graph is. The picture and the report both draw this tree.
@@ -14,12 +14,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from flowrt.display.names import split_scopes
-from flowrt.graph.lazy_networkx import nx
 from flowrt.observe.pictures.repeats import stretches
+from flowrt.observe.plans.nodes import PlanNode, walk
 
-Kind = Literal[
-    "node", "transfer", "input", "output", "partition", "scope", "block", "repeat", "range"
-]
+_Leaf = Literal["node", "transfer", "input", "output"]
+Kind = _Leaf | Literal["partition", "scope", "control", "subgraph", "block", "repeat", "range"]
 
 _MOST_CHILDREN = 32
 _FEWEST_IN_RANGE = 8
@@ -28,11 +27,11 @@ _FEWEST_REPEATED = 8
 _MOST_LOOSE_ENDS = 6
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Item:
     kind: Kind
     name: str
-    """A leaf's name in the plan, or a scope's whole path."""
+    """A node's or a scope's whole path."""
     label: str
     """The part of its name that distinguishes it from its siblings."""
     detail: str = ""
@@ -45,6 +44,7 @@ class Item:
     """How many leaves it holds."""
     pattern: int = 0
     """Equal for items that hold the same operators in the same order."""
+    node: PlanNode | None = None
 
     def walk(self) -> Iterator[Item]:
         """This item and its descendants, in preorder."""
@@ -62,35 +62,53 @@ class Item:
 
 
 class GroupTree:
-    def __init__(self, dag: nx.DiGraph[str]) -> None:
-        self.dag = dag
-        self.flops: dict[str, int] = nx.get_node_attributes(dag, "flops")
+    def __init__(self, nodes: Sequence[PlanNode]) -> None:
         self.nodes: dict[str, Item] = {}
+        """The leaves, by their names in the plan."""
         self.edges: list[tuple[Item, Item, dict[str, str]]] = []
         """Between leaves, with the type of each value carried."""
         self._patterns: dict[object, int] = {}
-        tasks = self._tasks()
-        inputs, outputs = self._ends("input"), self._ends("output")
+        tasks = self._tasks(nodes)
+        inputs, outputs = self._ends("input", nodes), self._ends("output", nodes)
         self.root = self._group("range", "", "", [*inputs, *self._ranges(tasks), *outputs])
-        for source, target, edge in dag.edges(data=True):
-            self.edges.append((self.nodes[source], self.nodes[target], edge["values"]))
+        self.flops = {node.name: node.flops for node in walk(nodes)}
+        for node in walk(nodes):
+            for source, values in node.sources.items():
+                self.edges.append((self.nodes[source.name], self.nodes[node.name], values))
 
-    def _tasks(self) -> list[Item]:
+    def _tasks(self, nodes: Sequence[PlanNode]) -> list[Item]:
         members = defaultdict(list)
-        for name, node in self.dag.nodes(data=True):
-            kind: Kind = "transfer" if "source" in node else "node"
-            op = node["op"].removeprefix("flowrt.")
-            leaf = Item(kind, name, name, op, node["device"], pattern=self._pattern(op))
-            self.nodes[name] = leaf
-            members[node["partition"]].append(leaf)
+        for node in nodes:
+            members[node.partition].append(node)
         return [
-            leaves[0] if leaves[0].kind == "transfer" else self._partition(task, leaves)
-            for task, leaves in members.items()
+            self._leaf(held[0]) if held[0].source else self._holder("partition", task, task, held)
+            for task, held in members.items()
         ]
 
-    def _partition(self, name: str, leaves: Sequence[Item]) -> Item:
-        paths = [(split_scopes(leaf.name), leaf) for leaf in leaves]
-        return self._group("partition", name, name, self._by_scope(paths, 0))
+    def _holder(self, kind: Kind, name: str, label: str, nodes: Sequence[PlanNode]) -> Item:
+        paths = [(split_scopes(node.path), self._with_bodies(node)) for node in nodes]
+        return self._group(kind, name, label, self._by_scope(paths, 0))
+
+    def _leaf(self, node: PlanNode) -> Item:
+        op = node.op.removeprefix("flowrt.")
+        leaf = Item(
+            "transfer" if node.source else "node", node.path, node.path, op, node.device, node=node
+        )
+        leaf.pattern, self.nodes[node.name] = self._pattern(op), leaf
+        return leaf
+
+    def _with_bodies(self, node: PlanNode) -> Item:
+        """An If, Loop or Scan is a group of its subgraphs and itself."""
+        if not any(node.bodies.values()):
+            return self._leaf(node)
+        bodies = [
+            self._holder("subgraph", f"{node.path} {key}", key, body)
+            for key, body in node.bodies.items()
+            if body
+        ]
+        leaf = self._leaf(node)
+        leaf.label = leaf.detail
+        return self._group("control", node.path, node.path, [*bodies, leaf])
 
     def _by_scope(self, paths: Sequence[tuple[list[str], Item]], depth: int) -> list[Item]:
         """The children of a scope. A scope with one child is skipped, and joins its label."""
@@ -133,13 +151,13 @@ class GroupTree:
             items = [self._span("range", items[at : at + size]) for at in starts]
         return items
 
-    def _ends(self, kind: Literal["input", "output"]) -> list[Item]:
+    def _ends(self, kind: Literal["input", "output"], nodes: Sequence[PlanNode]) -> list[Item]:
         ends: dict[str, Item] = {}
-        for name, attributes in self.dag.nodes(data=True):
-            for value, spec in attributes[f"{kind}s"].items():
+        for node in nodes:
+            for value, spec in (node.inputs if kind == "input" else node.outputs).items():
                 end = ends.setdefault(value, Item(kind, value, value, spec))
-                node = self.nodes[name]
-                self.edges.append((end, node, {}) if kind == "input" else (node, end, {}))
+                leaf = self.nodes[node.name]
+                self.edges.append((end, leaf, {}) if kind == "input" else (leaf, end, {}))
         if len(ends) <= _MOST_LOOSE_ENDS:
             return [*ends.values()]
         return [self._group(kind, f"{kind}s", f"{kind}s", self._ranges([*ends.values()]))]

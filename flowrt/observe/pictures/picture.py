@@ -51,13 +51,13 @@ class Picture:
         expand: Iterable[str] = (),
     ) -> None:
         """`seconds`, by node, is shown as heat. `expand` names the parts to show unfolded."""
-        self._group_tree, self._dag, self._caption = group_tree, group_tree.dag, caption
+        self._group_tree, self._caption = group_tree, caption
         self._flops = folding.totals(group_tree, group_tree.flops)
-        slow = {name: 1 for name, node in self._dag.nodes(data=True) if node["kernel_reason"]}
+        slow = {name: 1 for name, i in group_tree.nodes.items() if i.node and i.node.kernel_reason}
         self._slow_nodes = folding.totals(group_tree, slow)
         self._seconds = None if seconds is None else folding.totals(group_tree, seconds)
-        self._open = folding.open_within(group_tree, _MOST_BOXES, self._seconds or self._flops)
-        self._open |= folding.open_to_show(group_tree, expand)
+        heaviest = folding.open_within(group_tree, _MOST_BOXES, self._seconds or self._flops)
+        self._open = {*heaviest, *folding.open_to_show(group_tree, expand)}
         self._colours = device_colours(item.device for item in group_tree.nodes.values())
         self._ids = {item: f"n{index}" for index, item in enumerate(group_tree.root.walk())}
         self._boxes = [i for i in self._ids if i.parent in self._open and i not in self._open]
@@ -92,7 +92,7 @@ class Picture:
         for item in group.children:
             if item not in self._open:
                 dot.node(self._ids[item], **self._box(item))
-            elif item.kind in ("partition", "scope", "block"):
+            elif item.kind in ("partition", "scope", "subgraph", "block"):
                 with dot.subgraph(name=f"cluster_{self._ids[item]}") as frame:
                     frame.attr(labeljust="l", **self._frame(item))
                     self._add_children(frame, item)
@@ -123,22 +123,21 @@ class Picture:
             lines = [title, item.detail, self._cost(item), slow]
             colour = self._colours.get(item.device, _GREY)
             look |= {"shape": "box3d", "style": "filled", "color": colour, "margin": "0.14,0.09"}
-        elif item.kind in ("input", "output"):
+        elif item.node is None:
             lines = [item.label, item.detail]
             look = {"fillcolor": "#344054", "color": "#344054", "fontcolor": "white"}
         else:
-            node = self._dag.nodes[item.name]
-            tooltip += [node["reason"], node["kernel_reason"]]
-            lines = self._node_lines(item)
+            node = item.node
+            tooltip += [node.reason, node.kernel_reason]
+            lines = self._node_lines(item, node.kernel if node.kernel_reason else "")
             if item.kind == "transfer":
-                lines = [f"Transfer {format_bytes(node['bytes'])}"]
-                lines.append(f"{node['source']} → {item.device}")
+                lines = [f"Transfer {format_bytes(node.bytes)}"]
+                lines.append(f"{node.source} → {item.device}")
                 look = {"fillcolor": "#E4E7EC", "shape": "octagon", "style": "filled"}
                 look["margin"] = "0.02,0.01"
         return look | {"label": _text(*lines), "tooltip": _tooltip(*tooltip)}
 
-    def _node_lines(self, item: Item) -> list[str]:
-        kernel = self._dag.nodes[item.name]["kernel"] if self._slow_nodes[item] else ""
+    def _node_lines(self, item: Item, kernel: str) -> list[str]:
         title = " · ".join(filter(None, [item.detail, kernel, self._time(item)]))
         return [title] if item.label == item.detail else [title, item.label]
 

@@ -9,14 +9,19 @@ from flowrt.display.names import printable
 from flowrt.observe.report.data import report_data
 from flowrt.observe.traces.measurements import Measurements
 
-_SCRIPTS = "format model layout graph timeline table details floorplan main"
+_STYLES = "theme page graph roofline floorplan details table timeline"
+# In the order in which they need each other.
+_SCRIPTS = """
+    format dom theme model selection search address camera views summary layout graph roofline
+    floorplan track timeline table overview details main
+"""
 
 
 def render_report(trace: Measurements, title: str | None) -> str:
     data = json.dumps(report_data(trace), separators=(",", ":"))
     return Template(_source("page.html")).substitute(
         title=html.escape(printable(title or trace.plan._tasks.graph.name or "model")),
-        styles=_source("report.css"),
+        styles="\n".join(_source(f"styles/{name}.css") for name in _STYLES.split()),
         # With no "<" in it, nothing in the data can end its script element.
         data=data.replace("<", r"\u003c"),
         licence=_source("vendor/LICENSE"),

@@ -77,9 +77,9 @@ def _parse(events: Any) -> Baseline:
             f"its format is version {version}, and this flowrt reads up to {FORMAT_VERSION}"
         )
     by_name = defaultdict(list)
-    for event in events:
-        if event.get("cat") == "Node" and event["name"].endswith(NODE_SUFFIX):
-            by_name[event["name"].removesuffix(NODE_SUFFIX)].append(event)
+    steps = [e for e in events if e.get("cat") == "Node" and e["name"].endswith(NODE_SUFFIX)]
+    for event in _with_own_times(steps):
+        by_name[event["name"].removesuffix(NODE_SUFFIX)].append(event)
     nodes = [
         SavedNode(
             name,
@@ -93,8 +93,22 @@ def _parse(events: Any) -> Baseline:
     return Baseline("flowrt" if version else "ONNX Runtime", _median_seconds(runs), nodes)
 
 
+def _with_own_times(events: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """An event, such as an If's, loses the time of those that ran inside it on its thread."""
+    timed, enclosing = [], defaultdict[Any, list[tuple[float, dict[str, Any]]]](list)
+    for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
+        stack, end = enclosing[event["pid"], event["tid"]], event["ts"] + event["dur"]
+        while stack and stack[-1][0] < end:
+            stack.pop()
+        if stack:
+            stack[-1][1]["dur"] = max(0, stack[-1][1]["dur"] - event["dur"])
+        timed.append(own := dict(event))
+        stack.append((end, own))
+    return timed
+
+
 def _median_seconds(events: Sequence[dict[str, Any]]) -> float:
-    seconds = statistics.median(float(event["dur"]) for event in events) / 1e6
+    seconds = statistics.median_low(float(event["dur"]) for event in events) / 1e6
     if not 0 <= seconds < math.inf:
         raise ValueError(f"{events[0]['name']!r} has the duration {seconds}")
     return seconds
@@ -132,6 +146,12 @@ def _matched(rows: Sequence[NodeTime], baseline: Baseline) -> list[_Work]:
     known = {name for names in ours for name in names}
     theirs = [node.origins or (_model_name(node.name, known),) for node in baseline.nodes]
     same_work: Any = nx.utils.UnionFind()
+    # A trace that does not look inside a subgraph is compared with the whole of it.
+    saved = {name for names in theirs for name in names}
+    opened = {row.parent for row in rows if not saved.isdisjoint(row.origins)}
+    for row in rows:
+        if row.parent and row.parent not in opened:
+            same_work.union(row.parent, row.name)
     for names in ours + theirs:
         same_work.union(*names)
     groups: dict[str, _Work] = defaultdict(_Work)

@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
@@ -37,20 +38,33 @@ def _covered(events: Iterable[TaskEvent | StepEvent]) -> int:
 
 
 def critical_path(run: Timeline, timings: Timings, task_order: Sequence[str]) -> list[StepKey]:
-    """The slowest chain of steps in which each reads the one before, by their median times."""
+    """The slowest chain of steps in which each reads the one before, by their median times.
+
+    A subgraph's steps run one after another, so they are on the path if their parent is.
+    """
     steps = {step_key(task, step): step for task, step in _in_plan_order(run, task_order)}
+    inside = defaultdict(list)
+    for key, step in steps.items():
+        if step.parent:
+            inside[key[0], step.parent].append(key)
+
+    def with_inner(key: StepKey) -> list[StepKey]:
+        return [*(each for inner in inside.get(key, ()) for each in with_inner(inner)), key]
+
     writers: dict[str, StepKey] = {}
     finish: dict[StepKey | None, float] = {None: 0.0}
     before: dict[StepKey, StepKey | None] = {}
     for key, step in steps.items():
-        sources = [writers[value] for value in step.node.reads if value in writers]
-        before[key] = max(sources, key=finish.__getitem__, default=None)
-        finish[key] = finish[before[key]] + timings.nodes[key].seconds
-        writers.update(dict.fromkeys(step.node.writes, key))
+        if not step.parent:
+            sources = [writers[value] for value in step.node.reads if value in writers]
+            before[key] = max(sources, key=finish.__getitem__, default=None)
+            seconds = sum(timings.nodes[each].seconds for each in with_inner(key))
+            finish[key] = finish[before[key]] + seconds
+            writers.update(dict.fromkeys(step.node.writes, key))
     path: list[StepKey] = []
-    last = max(steps, key=finish.__getitem__, default=None)
+    last = max(before, key=finish.__getitem__, default=None)
     while last is not None:
-        path.append(last)
+        path += with_inner(last)[::-1]
         last = before[last]
     return path[::-1]
 

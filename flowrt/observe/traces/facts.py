@@ -4,7 +4,13 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from flowrt.display.names import counted
-from flowrt.display.units import format_bytes, format_flops, format_seconds
+from flowrt.display.units import format_bytes, format_flops, format_rate, format_seconds
+from flowrt.observe.traces.machine import Machine
+from flowrt.observe.traces.measurements import Measurements
+from flowrt.observe.traces.modelled import Forecast
+
+_NOISY_SPREAD = 0.1
+_FEWEST_RUNS = 3
 
 
 class Fact(NamedTuple):
@@ -13,28 +19,95 @@ class Fact(NamedTuple):
     note: str
 
 
-def describe_run(summary: Mapping[str, Any]) -> list[Fact]:
+def describe_run(trace: Measurements) -> list[Fact]:
+    """On a simulated device, what is modelled comes first."""
+    summary, forecast, roofline = trace._summary, trace._forecast, trace.roofline()
+    run = format_seconds(summary["seconds"])
+    extremes = " to ".join(format_seconds(summary[f"{e}_seconds"]) for e in ("fastest", "slowest"))
+    runs = f"median of {summary['runs']:,}; {extremes}"
+    if forecast:
+        simulation = Fact("Simulator's time", run, f"the host's, not {forecast.device}'s; {runs}")
+        return [*_modelled(forecast), simulation, *_memory_and_shards(summary)]
+    rate = format_rate(summary["flops"] / summary["seconds"], "FLOP")
+    facts = [Fact("Run", run, f"{runs}; {rate}"), *_times(summary), *_memory_and_shards(summary)]
+    if roofline and (seconds := sum(trace._timings.nodes[k].seconds for k in roofline.bounds)):
+        share = sum(bound.seconds for bound in roofline.bounds.values()) / seconds
+        near = Fact("Of the limit", f"{share:.0%}", "set by arithmetic or bytes")
+        facts += [near, *_machine(roofline.machine)]
+    return facts
+
+
+def noise_warning(trace: Measurements) -> str:
+    """Why the timings should not be trusted, or ""."""
+    summary = trace._summary
+    if trace._forecast:  # What matters there is modelled.
+        return ""
+    if summary["runs"] < _FEWEST_RUNS:
+        return (
+            f"{counted(summary['runs'], 'run')} cannot show how noisy the timings are. Time more."
+        )
+    if summary["spread"] > _NOISY_SPREAD:
+        return (
+            f"These timings are noisy: the runs spread by ±{summary['spread']:.0%}. Unless their "
+            "inputs differ, something else is using the machine. Stop it, or time more runs."
+        )
+    return ""
+
+
+def _modelled(forecast: Forecast) -> list[Fact]:
+    latency = format_seconds(forecast.latency_seconds)
+    limit = f"{forecast.limit_kind}, {format_seconds(forecast.limit_seconds)} a sample"
+    facts = [
+        Fact("Modelled latency", latency, f"of one sample on {forecast.device}"),
+        Fact("Modelled bottleneck", forecast.limit_name, limit),
+    ]
+    if rate := forecast.samples_per_second:
+        facts.append(Fact("Modelled throughput", f"{rate:,.0f}", "samples a second"))
+    return facts
+
+
+def _times(summary: Mapping[str, Any]) -> list[Fact]:
     def time(key: str) -> str:
         return format_seconds(summary[key])
 
-    def share(key: str) -> str:
-        return f"{summary[key] / summary['seconds']:.1%} of a run"
+    def share(key: str, whole: str = "seconds") -> str:
+        return f"{summary[key] / summary[whole] if summary[whole] else 0:.1%}"
 
-    extremes = f"{time('fastest_seconds')} to {time('slowest_seconds')}"
-    rate = f"{summary['flops'] / summary['seconds'] / 1e9:,.1f} GFLOP/s"
-    path = counted(len(summary["critical_path"]), "node")
-    slow = f"{counted(summary['slow_kernel_nodes'], 'node')}; {share('slow_kernel_seconds')}"
+    shards = summary["sharding"]["count"]
+    summed = f"summed over {shards} shards, not wall time; " * (shards > 1)
+    slow = f"{counted(summary['slow_kernel_nodes'], 'step')}; "
+    slow += f"{share('slow_kernel_seconds', 'node_seconds')} of the nodes' time"
+    path = counted(len(summary["critical_path"]), "step") + " of one shard" * (shards > 1)
+    overheads = {
+        "Scheduling overhead": "scheduling_seconds",
+        "Between nodes": "between_nodes_seconds",
+    }
+    return [
+        Fact("Nodes", time("node_seconds"), summed + format_flops(summary["flops"])),
+        Fact("Slow kernels", time("slow_kernel_seconds"), summed + slow),
+        *(Fact(label, time(key), f"{share(key)} of a run") for label, key in overheads.items()),
+        Fact("Critical path", time("critical_path_seconds"), path),
+        Fact("Parallelism", f"{summary['parallelism']:.2f}", "nodes / critical path"),
+    ]
+
+
+def _memory_and_shards(summary: Mapping[str, Any]) -> list[Fact]:
     memory = f"of tensors; weights {format_bytes(summary['weight_bytes'])}"
     if summary["peak_process_bytes"]:
         memory += f"; process {format_bytes(summary['peak_process_bytes'])}"
     return [
-        Fact("Run", time("seconds"), f"median of {summary['runs']:,}; {extremes}; {rate}"),
-        Fact("Nodes", time("node_seconds"), format_flops(summary["flops"])),
-        Fact("Slow kernels", time("slow_kernel_seconds"), slow),
-        Fact("Scheduling overhead", time("scheduling_seconds"), share("scheduling_seconds")),
-        Fact("Between nodes", time("between_nodes_seconds"), share("between_nodes_seconds")),
-        Fact("Critical path", time("critical_path_seconds"), path),
-        Fact("Parallelism", f"{summary['parallelism']:.2f}", "nodes / critical path"),
         Fact("Peak memory", format_bytes(summary["peak_tensor_bytes"]), memory),
         Fact("Shards", str(summary["sharding"]["count"]), summary["sharding"]["reason"]),
+    ]
+
+
+def _machine(machine: Machine) -> list[Fact]:
+    peaks = {dtype: format_rate(rate, "FLOP") for dtype, rate in machine.flops_per_second.items()}
+    measured = f"measured on {counted(machine.threads, 'thread')}"
+    narrow = "; ".join(f"{dtype} {peak}" for dtype, peak in peaks.items() if dtype != "float32")
+    cache = f"{measured}; cache {format_rate(machine.cache_bytes_per_second, 'B')}"
+    return [
+        Fact("Processor", counted(machine.cores, "core"), machine.processor),
+        Fact("Arithmetic peak", peaks["float32"], f"float32, {measured}; {narrow}"),
+        Fact("Memory bandwidth", format_rate(machine.memory_bytes_per_second, "B"), cache),
     ]

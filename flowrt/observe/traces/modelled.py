@@ -1,8 +1,23 @@
-"""A simulated device's modelled time for one sample, laid out as a track apart from wall time."""
+"""A simulated device's modelled figures, and its time for one sample apart from wall time."""
 
 from dataclasses import dataclass
 
 from flowrt.observe.plan import Plan
+from flowrt.partition.totals import modelled_total
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What the device itself would do, over all the simulated partitions."""
+
+    device: str
+    latency_seconds: float
+    limit_kind: str
+    limit_name: str
+    limit_seconds: float
+    limit_nodes: tuple[str, ...]
+    samples_per_second: float = 0.0
+    remedy: str = ""
 
 
 @dataclass(frozen=True)
@@ -15,6 +30,22 @@ class ModelledStep:
     end: float
     lane: int
     """Steps that overlap are in different lanes."""
+
+
+def forecast(plan: Plan) -> Forecast | None:
+    """A back end that gives no totals is judged by its spans."""
+    device = plan._simulated_name
+    floorplans = plan.floorplans.items()
+    summaries = {name: floor.summary() for name, floor in floorplans if hasattr(floor, "summary")}
+    if total := modelled_total(summaries):
+        limit = [total.bottleneck[key] for key in ("kind", "name", "seconds")]
+        rest = tuple(total.bottleneck_nodes), total.samples_per_second, total.remedy
+        return Forecast(device, total.latency_seconds, limit[0], limit[1], limit[2], *rest)
+    if not (steps := modelled_steps(plan)):
+        return None
+    slowest = max(steps, key=lambda step: step.end - step.start)
+    latency, seconds = max(step.end for step in steps), slowest.end - slowest.start
+    return Forecast(device, latency, "kernel", slowest.node, seconds, (slowest.node,))
 
 
 def modelled_steps(plan: Plan) -> list[ModelledStep]:

@@ -10,6 +10,7 @@ from flowrt.observe.traces.timings import NodeTime
 
 _TEXT = ("name", "op", "device", "partition")
 _NUMBERS = ("seconds", "share", "spread", "flops", "gflops_per_second", "bytes")
+_LATER = ("path", "parent", "calls")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -17,11 +18,12 @@ def write(path: str | os.PathLike[str], rows: Iterable[NodeTime]) -> None:
     # Without the byte-order mark, Excel misreads every name that is not ASCII.
     with Path(path).open("w", encoding="utf-8-sig", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow([*_TEXT, *_NUMBERS, "origins"])
+        writer.writerow([*_TEXT, *_NUMBERS, "origins", *_LATER])
         for row in rows:
             texts = [_cell(getattr(row, column)) for column in _TEXT]
             numbers = [getattr(row, column) for column in _NUMBERS]
-            writer.writerow([*texts, *numbers, _cell(" | ".join(row.origins))])
+            later = [_cell(str(getattr(row, column))) for column in _LATER]
+            writer.writerow([*texts, *numbers, _cell(" | ".join(row.origins)), *later])
 
 
 def _cell(text: str) -> str:

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
-from flowrt.device.work import subgraph_work, work
-from flowrt.display.names import split_scopes
+from flowrt.device.work import Work, byte_count, subgraph_work, work
 from flowrt.observe.plan import Plan
+from flowrt.observe.traces.nesting import own_times
 from flowrt.schedule.timeline import StepEvent, TaskEvent, Timeline
 
 StepKey = tuple[str, str]
+Event = tuple[TaskEvent, StepEvent]
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Timing:
     """Half the interquartile range, relative to the median."""
     flops: int
     bytes: int
-    """Read and written, counting each tensor once."""
+    """Read and written, counting each tensor once. For a transfer, what it moves."""
 
     @property
     def gflops_per_second(self) -> float:
@@ -36,7 +36,7 @@ class Timing:
 
 @dataclass(frozen=True)
 class NodeTime(Timing):
-    """One step as it ran, after its device's fusions."""
+    """One step as it ran, after its device's fusions. The steps of its subgraphs count apart."""
 
     op: str
     device: str
@@ -45,6 +45,12 @@ class NodeTime(Timing):
     kernel: str = ""
     kernel_reason: str = ""
     """Why that kernel is a slow one, if it is."""
+    path: str = ""
+    """Its name, within its module's path if the model gives one."""
+    parent: str = ""
+    """The If, Loop or Scan that it ran in."""
+    calls: int = 1
+    """How often it ran in one run of one shard."""
 
 
 @dataclass(frozen=True)
@@ -60,64 +66,77 @@ class Timings:
     def __init__(self, runs: Sequence[Timeline], plan: Plan) -> None:
         self._plan = plan
         self._samples: dict[StepKey, list[int]] = defaultdict(lambda: [0] * len(runs))
-        # Each step's events in the first run that has it: one for each shard.
-        first: dict[StepKey, tuple[int, list[tuple[TaskEvent, StepEvent]]]] = {}
+        self._parents = {s.parent for run in runs for task in run.tasks for s in task.steps}
+        self.events: dict[StepKey, Event] = {}
+        """The first event of each step."""
+        for number, run in enumerate(runs):
+            for task in run.tasks:
+                for step, own in zip(task.steps, own_times(task.steps), strict=True):
+                    key = step_key(task, step)
+                    self._samples[key][number] += own
+                    if key not in self.events:
+                        self.events[key] = task, step
+        self._medians = {key: statistics.median_low(each) for key, each in self._samples.items()}
+        self.seconds = sum(self._medians.values()) / 1e9
+        """The time of all nodes."""
+        works = self._works(runs)
+        self.nodes = {key: self._node_time(key, works[key]) for key in self.events}
+
+    def groups(self, members: Mapping[str, Sequence[StepKey]]) -> list[GroupTime]:
+        return [self._group_time(name, keys) for name, keys in members.items()]
+
+    def _works(self, runs: Sequence[Timeline]) -> dict[StepKey, Work]:
+        """Runs may differ in shape, so a step's work is that of the run with its median time."""
+        chosen = {key: each.index(self._medians[key]) for key, each in self._samples.items()}
+        works = dict.fromkeys(chosen, Work(0, 0))
         for number, run in enumerate(runs):
             for task in run.tasks:
                 for step in task.steps:
-                    key = step_key(task, step)
-                    self._samples[key][number] += step.end_ns - step.start_ns
-                    seen_in, events = first.setdefault(key, (number, []))
-                    if seen_in == number:
-                        events.append((task, step))
-        self.seconds = sum(statistics.median(each) for each in self._samples.values()) / 1e9
-        """The time of all nodes."""
-        self.nodes = {key: self._node_time(key, events) for key, (_, events) in first.items()}
+                    if chosen[key := step_key(task, step)] == number:
+                        works[key] += self._work(step)
+        return works
 
-    def by_operator(self) -> list[GroupTime]:
-        groups = defaultdict(list)
-        for key, row in self.nodes.items():
-            groups[row.op].append(key)
-        return [self._group_time(op, keys) for op, keys in groups.items()]
+    def _work(self, step: StepEvent) -> Work:
+        node = step.node
+        if node.operator.name == "Transfer":
+            return Work(0, byte_count(step.inputs[0]))
+        if node.name in self._parents:
+            return Work(0, 0)
+        done = step.work or work(node, step.inputs, step.outputs)
+        # A back end need not time the nodes of a subgraph.
+        return done + subgraph_work(node, self._plan.sizes) if node.subgraphs else done
 
-    def by_scope(self) -> list[GroupTime]:
-        """Each scope includes nested ones. Of scopes with the same nodes, the deepest is listed."""
-        groups = defaultdict(list)
-        for key, row in self.nodes.items():
-            # A transfer is named after the value that it moves, but is no part of that scope.
-            for scope in accumulate(split_scopes(row.name)[:-1] if row.origins else ()):
-                groups[scope].append(key)
-        deepest = {tuple(keys): scope for scope, keys in groups.items()}
-        return [self._group_time(scope, keys) for keys, scope in deepest.items()]
-
-    def _node_time(self, key: StepKey, events: Sequence[tuple[TaskEvent, StepEvent]]) -> NodeTime:
-        task, step = events[0]
-        works = [work(each.node, each.inputs, each.outputs) for _, each in events]
-        done = sum(works, subgraph_work(step.node, self._plan.sizes))
-        seconds = statistics.median(self._samples[key]) / 1e9
+    def _node_time(self, key: StepKey, done: Work) -> NodeTime:
+        task, step = self.events[key]
+        seconds = self._medians[key] / 1e9
+        kernel, kernel_reason = self._plan._kernels.of_step(step.node, task.device)
         return NodeTime(
             name=step.node.name,
             seconds=seconds,
             share=self._share(seconds),
-            spread=_spread(self._samples[key]),
+            spread=spread(self._samples[key]),
             flops=done.flops,
             bytes=done.bytes,
             op=step.node.operator.name,
             device=task.device,
             partition=task.name,
             origins=step.node.origins,
-            **self._plan._step_kernel(step.node, task.device),
+            kernel=kernel,
+            kernel_reason=kernel_reason,
+            path=step.node.path,
+            parent=step.parent,
+            calls=step.calls,
         )
 
     def _group_time(self, name: str, keys: Sequence[StepKey]) -> GroupTime:
         rows = [self.nodes[key] for key in keys]
-        seconds = sum(row.seconds for row in rows)
+        seconds = sum(self._medians[key] for key in keys) / 1e9
         each_run = zip(*(self._samples[key] for key in keys), strict=True)
         return GroupTime(
             name=name,
             seconds=seconds,
             share=self._share(seconds),
-            spread=_spread(map(sum, each_run)),
+            spread=spread(map(sum, each_run)),
             flops=sum(row.flops for row in rows),
             bytes=sum(row.bytes for row in rows),
             nodes=len(rows),
@@ -127,7 +146,8 @@ class Timings:
         return seconds / self.seconds if self.seconds else 0.0
 
 
-def _spread(samples: Iterable[int]) -> float:
+def spread(samples: Iterable[int]) -> float:
+    """Half the interquartile range, relative to the median."""
     values = list(samples)
     if len(values) < 2:
         return 0.0

@@ -23,7 +23,9 @@ NODE_SUFFIX = "_kernel_time"
 # About 100 MB, which trace viewers still open.
 MOST_EVENTS = 200_000
 
-_MODELLED = "modelled wafer time, for one sample"
+_MODELLED = "modelled"
+# Past any identifier that a system gives a thread.
+_FIRST_DEVICE_TRACK = 2**30
 
 Span = tuple[str, int, int]
 Event = dict[str, Any]
@@ -68,9 +70,8 @@ class _Events:
         processes = ["", *sorted({task.worker for task in tasks} - {""})]
         processes += [_MODELLED] if self._modelled else []
         self._pids = {process: os.getpid() + index for index, process in enumerate(processes)}
-        graph = plan._tasks.graph
-        nodes = {*graph, *(step.node for task in tasks for step in task.steps)}
-        self._activations = {*graph.inputs, *(value for node in nodes for value in node.writes)}
+        devices = sorted({(t.worker, t.device) for t in tasks if t.name in plan._timed_on_device})
+        self._tracks = {place: _FIRST_DEVICE_TRACK + n for n, place in enumerate(devices)}
 
     def __iter__(self) -> Iterator[Event]:
         for span in self._setup:
@@ -81,11 +82,15 @@ class _Events:
             yield from self._run_events(run)
         for step in self._modelled:
             yield self._modelled_event(step)
-        if len(self._pids) > 1:
-            for process in self._pids:
-                title = {"": "caller", _MODELLED: _MODELLED}.get(process, f"worker {process}")
-                span = ("process_name", self._origin, self._origin)
-                yield self._event("Metadata", process, 0, span, {"name": title}) | {"ph": "M"}
+        titles = {"": "caller", _MODELLED: f"modelled {self._plan._simulated_name} time, a sample"}
+        for process in self._pids if len(self._pids) > 1 else ():
+            yield self._title("process_name", process, 0, titles.get(process, f"worker {process}"))
+        for (worker, device), track in self._tracks.items():
+            yield self._title("thread_name", worker, track, device)
+
+    def _title(self, kind: str, process: str, thread: int, title: str) -> Event:
+        span = (kind, self._origin, self._origin)
+        return self._event("Metadata", process, thread, span, {"name": title}) | {"ph": "M"}
 
     def _modelled_event(self, step: ModelledStep) -> Event:
         start, end = (self._runs[0].start_ns + round(at * 1e9) for at in (step.start, step.end))
@@ -105,16 +110,19 @@ class _Events:
 
     def _task_events(self, task: TaskEvent) -> Iterator[Event]:
         where = {"device": task.device, "shard": str(task.shard), "worker": task.worker}
+        on_device = task.name in self._plan._timed_on_device
+        track = self._tracks[task.worker, task.device] if on_device else task.thread
         for step in task.steps:
             span = (step.node.name + NODE_SUFFIX, step.start_ns, step.end_ns)
             args = self._node_args(task, step) | where
-            yield self._event("Node", task.worker, task.thread, span, args)
+            yield self._event("Node", task.worker, track, span, args)
         span = (task.name, task.start_ns, task.end_ns)
         yield self._event("Task", task.worker, task.thread, span, where)
 
     def _node_args(self, task: TaskEvent, step: StepEvent) -> dict[str, Any]:
         named = zip(step.node.inputs, step.inputs, strict=False)
-        weights = sum(byte_count(spec) for name, spec in named if name not in self._activations)
+        weights = sum(byte_count(s) for name, s in named if name not in self._plan._activations)
+        kernel, kernel_reason = self._plan._kernels.of_step(step.node, task.device)
         return {
             "op_name": step.node.operator.name,
             "provider": provider_name(task.device),
@@ -127,7 +135,11 @@ class _Events:
             "output_type_shape": _type_shapes(step.outputs),
             "origins": list(step.node.origins),
             "partition": task.name,
-            **self._plan._step_kernel(step.node, task.device),
+            "kernel": kernel,
+            "kernel_reason": kernel_reason,
+            "path": step.node.path,
+            "parent": step.parent,
+            "calls": str(step.calls),
         }
 
     def _event(self, category: str, worker: str, thread: int, span: Span, args: Event) -> Event:

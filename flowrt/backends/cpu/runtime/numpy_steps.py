@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from time import perf_counter_ns
 
 import numpy as np
@@ -54,9 +54,7 @@ class ControlFlowStep:
 
     def run(self, inputs: list[Value], context: RunContext) -> list[Value]:
         count = len(self._node.inputs)
-        # A loop's steps would flood a trace, so the node is timed as a whole.
-        inner = context if context.recorder is None else replace(context, recorder=None)
-        bodies = {name: _Body(body, inputs[count:], inner) for name, body in self._bodies.items()}
+        bodies = {name: _Body(body, inputs[count:], context) for name, body in self._bodies.items()}
         return _timed(self._node, bind_node(self._node, list, bodies), inputs[:count], context)
 
 

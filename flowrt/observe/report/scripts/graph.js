@@ -1,33 +1,17 @@
 // The graph: pan, zoom, fold and click.
 
-const graphView = byId("graph");
 const scene = byId("scene");
-const camera = { x: 0, y: 0, scale: 1 };
+const graphCamera = new Camera(byId("graph"), scene, 3);
 /** The items in view, each with its element and its place in the scene. */
 const drawn = new Map();
 
-const LEGIBLE_SCALE = 0.68;
-const READABLE_SCALE = 0.9;
+// The smallest text is then 10 pixels high.
+const READABLE_SCALE = 0.92;
 
-function moveCamera(x, y, scale = camera.scale) {
-  Object.assign(camera, { x, y, scale });
-  scene.setAttribute("transform", `translate(${x} ${y}) scale(${scale})`);
-}
+const graphBounds = () => ({ x: 0, y: 0, width: layoutOf(root).width, height: layoutOf(root).height });
 
-function zoomGraph(factor, x = graphView.clientWidth / 2, y = graphView.clientHeight / 2) {
-  const scale = clamp(camera.scale * factor, 0.02, 3);
-  const ratio = scale / camera.scale;
-  moveCamera(x - (x - camera.x) * ratio, y - (y - camera.y) * ratio, scale);
-}
-
-/** Show all of the graph, or its top if that would take a scale below `least`. */
 function fitGraph(least = 0) {
-  if (!isGroup(root)) return;
-  const { width, height } = layoutOf(root);
-  const [roomX, roomY] = [graphView.clientWidth - 24, graphView.clientHeight - 24];
-  const scale = Math.min(1.1, roomX / width, Math.max(least, roomY / height));
-  const margin = (room, size) => 12 + Math.max(0, room - size * scale) / 2;
-  moveCamera(margin(roomX, width), margin(roomY, height), scale);
+  graphCamera.centre(graphBounds(), clamp(graphCamera.scaleToFit(graphBounds()), least, 1.1));
 }
 
 function curve(points) {
@@ -59,7 +43,7 @@ function drawContents(group, left, top, hottest) {
 
 function drawItem(item, { x, y, width, height }, hottest) {
   const [title, subtitle] = captionOf(item);
-  const [isOpen, fill] = [opened.has(item), heatColour(item.seconds, hottest)];
+  const [isOpen, fill] = [opened.has(item), heatColour(shownSeconds(item), hottest)];
   const middle = { x: width / 2, "text-anchor": "middle" };
   const parts = isOpen
     ? [
@@ -71,15 +55,14 @@ function drawItem(item, { x, y, width, height }, hottest) {
     : [
         isGroup(item) && svg("rect", { x: 3, y: 3, width, height, rx: 6, fill }),
         svg("rect", { class: "box", width, height, rx: 6, fill }),
-        svg("text", { class: "title", y: 16, ...middle }, title),
-        svg("text", { class: "subtitle", y: 30, ...middle }, subtitle),
+        svg("text", { class: "title", y: 15, ...middle }, title),
+        svg("text", { class: "subtitle", y: 29, ...middle }, subtitle),
       ];
   return svg("g", {
     class: `item ${item.kind} ${isOpen ? "open" : isGroup(item) ? "folded" : "leaf"}`,
     transform: `translate(${x} ${y})`,
     style: `--device: ${deviceColour(item.device)}`,
     role: "button",
-    tabindex: 0,
     "data-name": item.name,
     "aria-expanded": isGroup(item) ? isOpen : undefined,
     onclick: (event) => (!isOpen || event.target.matches(".header")) && activate(item),
@@ -93,7 +76,7 @@ const boxesInView = (group) =>
 function drawGraph() {
   drawn.clear();
   scene.replaceChildren();
-  if (isGroup(root)) drawContents(root, 0, 0, slowestOf(boxesInView(root)).seconds);
+  drawContents(root, 0, 0, Math.max(...boxesInView(root).map(shownSeconds)));
   markGraph();
 }
 
@@ -104,9 +87,10 @@ function markGraph() {
     element.classList.toggle("selected", item === shown);
     element.classList.toggle("unmatched", isUnmatched(item));
   }
+  setTabStop([...drawn.values()].map(({ element }) => element), drawn.get(shown)?.element);
 }
 
-/** Select an item. A group also folds or opens, with its top staying under the pointer. */
+/** Select an item. A group also folds or opens, and stays where it was as far as that is in view. */
 function activate(item) {
   if (isGroup(item)) {
     const before = drawn.get(item);
@@ -114,7 +98,8 @@ function activate(item) {
     drawGraph();
     const after = drawn.get(item);
     const [dx, dy] = [before.x - after.x + (before.width - after.width) / 2, before.y - after.y];
-    moveCamera(camera.x + dx * camera.scale, camera.y + dy * camera.scale);
+    graphCamera.move(graphCamera.x + dx * graphCamera.scale, graphCamera.y + dy * graphCamera.scale);
+    graphCamera.include(after);
     after.element.focus({ preventScroll: true });
   }
   select(item, "graph");
@@ -123,36 +108,47 @@ function activate(item) {
 function reveal(item) {
   for (const group of ancestors(item)) setOpen(group, true);
   drawGraph();
-  const { x, y, width, height } = drawn.get(item);
-  const scale = Math.max(camera.scale, READABLE_SCALE);
-  const room = graphView.clientHeight;
-  const top = Math.max(12, (room - height * scale) / 2);
-  moveCamera(graphView.clientWidth / 2 - (x + width / 2) * scale, top - y * scale, scale);
+  graphCamera.centre(drawn.get(item), Math.max(graphCamera.scale, READABLE_SCALE));
 }
 
 function foldAll() {
   for (const group of [...opened]) setOpen(group, group === root);
   drawGraph();
-  fitGraph();
+  fitGraph(READABLE_SCALE);
+}
+
+/** Fold the lightest groups until the graph is narrow enough to read, and show its slowest box. */
+function showFirstView() {
+  for (const index of data.open.slice(1).reverse()) {
+    if (layoutOf(root).width * READABLE_SCALE <= graphCamera.room.width) break;
+    setOpen(items[index], false);
+  }
+  drawGraph();
+  fitGraph(READABLE_SCALE);
+  const [slowest] = boxesInView(root).sort((a, b) => shownSeconds(b) - shownSeconds(a));
+  graphCamera.centre(drawn.get(slowest), graphCamera.scale);
+  graphCamera.cover(graphBounds());
+}
+
+function drawLegend() {
+  const key = (text, look, extra = "") =>
+    html("span", {}, html("i", { class: `swatch ${extra}`, style: `background: ${look}` }), text);
+  byId("legend").replaceChildren(
+    ...Object.entries(data.colours).map(([device, colour]) => key(device, colour)),
+    key(joined("time", SUMMED), `linear-gradient(to right, ${data.heat[theme()]})`, "ramp"),
+  );
 }
 
 function startGraph() {
-  const key = (text, look, extra = "") =>
-    html("span", {}, html("i", { class: `swatch ${extra}`, style: `background: ${look}` }), text);
-  byId("legend").append(
-    ...Object.entries(data.colours).map(([device, colour]) => key(device, colour)),
-    key("wall time", `linear-gradient(to right, ${data.heat})`, "ramp"),
-  );
-  onDrag(graphView, (dx, dy) => moveCamera(camera.x + dx, camera.y + dy));
-  onZoom(graphView, zoomGraph);
-  byId("zoom-in").onclick = () => zoomGraph(1.3);
-  byId("zoom-out").onclick = () => zoomGraph(1 / 1.3);
-  byId("fit").onclick = () => fitGraph();
+  if (!isGroup(root)) return;
+  Object.assign(viewNamed("graph"), { camera: graphCamera, fit: fitGraph });
   byId("fold-all").onclick = foldAll;
+  const placeOf = (element) => [...drawn.values()].find((place) => place.element === element);
+  onArrows(scene, ".item", (element) => graphCamera.include(placeOf(element)));
   onChange("search", markGraph);
-  onChange("select", (source) =>
-    source !== "graph" && selection.item ? reveal(selection.item) : markGraph(),
-  );
-  drawGraph();
-  fitGraph(LEGIBLE_SCALE);
+  onChange("select", (source) => (source !== "graph" && selection.item ? reveal(selection.item) : markGraph()));
+  onChange("theme", drawLegend);
+  onChange("theme", drawGraph);
+  drawLegend();
+  showFirstView();
 }

@@ -1,6 +1,6 @@
 // Lay out each open group on its own, so that the cost follows what is in view, not the model.
 
-const BOX_HEIGHT = 38;
+const BOX_HEIGHT = 36;
 const HEADER_HEIGHT = 26;
 const PADDING = 10;
 const LABEL_LENGTH = 34;
@@ -9,13 +9,6 @@ const MOST_ROUTED_EDGES = 64;
 
 const opened = new Set(data.open.map((index) => items[index]));
 const layouts = new Map();
-const ruler = document.createElement("canvas").getContext("2d");
-const FONT_FAMILY = getComputedStyle(document.body).fontFamily;
-
-function textWidth(text, font) {
-  ruler.font = `${font} ${FONT_FAMILY}`;
-  return ruler.measureText(text).width;
-}
 
 /** For each group, the edges among its children, with the types that they carry. */
 const innerEdges = new Map();
@@ -38,10 +31,14 @@ function setOpen(group, open) {
   for (const changed of [group, ...ancestors(group)]) layouts.delete(changed);
 }
 
+const isModelled = (item) => isSimulator(item.device) && item.kind !== "transfer";
+/** The time to simulate a node says nothing of the device, so its box has the modelled time. */
+const shownSeconds = (item) => (isModelled(item) ? item.modelled : item.seconds);
+
 /** A box's two lines. An open group shows them side by side. */
 function captionOf(item) {
   const label = shorten(item.label, LABEL_LENGTH);
-  const time = item.seconds ? formatSeconds(item.seconds) : "";
+  const time = shownSeconds(item) ? `${formatSeconds(shownSeconds(item))}${isModelled(item) ? " modelled" : ""}` : "";
   if (isGroup(item)) {
     const title = item.kind === "partition" ? `${label} on ${item.device}` : label;
     const isEnd = item.kind === "input" || item.kind === "output";
@@ -50,9 +47,9 @@ function captionOf(item) {
     return [`${isOpen ? "−" : "+"} ${title}`, joined(!isOpen && shorten(size, LABEL_LENGTH), time)];
   }
   const detail = shorten(item.detail, LABEL_LENGTH);
-  if (item.kind === "transfer") return [formatBytes(item.bytes), `→ ${item.device}`];
+  if (item.kind === "transfer") return [formatBytes(item.step?.bytes ?? 0), `→ ${item.device}`];
   if (item.kind !== "node") return [label, detail];
-  return [label, joined(detail !== label && detail, time || (item.step ? "fused" : "no step"))];
+  return [label, joined(detail !== label && detail, time || (!item.step ? "no step" : item.step.item === item ? formatSeconds(0) : "fused"))];
 }
 
 function sizeOf(item) {
@@ -79,18 +76,15 @@ function layoutOf(group) {
 }
 
 function arrange(group) {
-  // A few partitions read best side by side, each running downwards.
-  const partitions = group.children.filter((child) => child.kind === "partition").length;
-  const across = partitions > 1 && partitions <= 6;
   const graph = new dagre.graphlib.Graph();
-  graph.setGraph({ rankdir: across ? "LR" : "TB", ranksep: 20, nodesep: 16, edgesep: 8 });
+  graph.setGraph({ ranksep: 16, nodesep: 14, edgesep: 8 });
   for (const child of group.children) graph.setNode(`${child.index}`, sizeOf(child));
 
   const reach = (edge) => Math.abs(edge.target.index - edge.source.index);
   const edges = [...(innerEdges.get(group)?.values() ?? [])].sort((a, b) => reach(a) - reach(b));
   const routes = edges.slice(0, MOST_ROUTED_EDGES).map((edge) => {
     const label = edgeLabel(edge);
-    const route = label ? { label, width: textWidth(label, "10px"), height: 10, labeloffset: 5 } : {};
+    const route = label ? { label, width: textWidth(label, "11px"), height: 11, labeloffset: 5 } : {};
     graph.setEdge(`${edge.source.index}`, `${edge.target.index}`, route);
     return route;
   });

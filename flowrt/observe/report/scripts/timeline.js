@@ -1,154 +1,34 @@
-// Bars on a time axis, drawn on a canvas: a run's wall time, and the wafer's modelled time.
+// The timeline: a run's wall time by thread, or a simulated device's modelled time.
 
-const AXIS_HEIGHT = 20;
-const BAR_HEIGHT = 18;
-const LANE_GAP = 5;
-const GUTTER = 150;
-const RIGHT_MARGIN = 12;
-
-/**
- * A bar has `start` and `end` in seconds, `top` and `height` in pixels, `fill`, `label` and
- * `about`. One that stands for nodes also has `choose`, `isSelected` and `isUnmatched`.
- */
-class Track {
-  constructor(canvas) {
-    this.canvas = canvas;
-    this.pen = canvas.getContext("2d");
-    onDrag(canvas, (dx) => this.look(this.from - dx / this.pixelsPerSecond, this.span));
-    onZoom(canvas, (factor, x) => {
-      const span = clamp(this.span / factor, 1e-7, this.seconds);
-      const pivot = this.from + (x - GUTTER) / this.pixelsPerSecond;
-      this.look(pivot - ((pivot - this.from) * span) / this.span, span);
-    });
-    canvas.addEventListener("click", (event) => this.barAt(event)?.choose?.());
-    canvas.ondblclick = () => this.look(0, this.seconds);
-    canvas.onpointermove = (event) => showTooltip(event, this.barAt(event)?.about());
-    canvas.onpointerleave = (event) => showTooltip(event);
-    new ResizeObserver(() => this.draw()).observe(canvas.parentElement);
-    onChange("search", () => this.draw());
-    onChange("select", () => this.showSelection());
-  }
-
-  show({ seconds, height, lanes, bars }) {
-    Object.assign(this, { seconds: seconds || 1e-6, height, lanes, bars });
-    this.canvas.style.height = `${height}px`;
-    this.look(0, this.seconds);
-  }
-
-  look(from, span) {
-    Object.assign(this, { from: clamp(from, 0, this.seconds - span), span });
-    this.draw();
-  }
-
-  showSelection() {
-    const bar = this.bars.find((each) => each.isSelected?.());
-    const isAway = bar && (bar.end < this.from || bar.start > this.from + this.span);
-    this.look(isAway ? bar.start - this.span / 2 : this.from, this.span);
-  }
-
-  get pixelsPerSecond() {
-    return Math.max(1, this.canvas.clientWidth - GUTTER - RIGHT_MARGIN) / this.span;
-  }
-
-  barAt({ offsetX, offsetY }) {
-    const time = this.from + (offsetX - GUTTER) / this.pixelsPerSecond;
-    const row = this.bars.filter((bar) => offsetY >= bar.top && offsetY < bar.top + bar.height);
-    const within = (slack) => row.find((bar) => bar.start - slack <= time && time <= bar.end + slack);
-    return within(0) ?? within(2 / this.pixelsPerSecond);
-  }
-
-  draw() {
-    const { canvas, pen, height, pixelsPerSecond } = this;
-    const width = canvas.clientWidth;
-    [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
-    pen.scale(devicePixelRatio, devicePixelRatio);
-    pen.font = `11px ${FONT_FAMILY}`;
-    pen.textBaseline = "middle";
-    const xOf = (time) => clamp(GUTTER + (time - this.from) * pixelsPerSecond, GUTTER, width);
-    this.drawAxis(xOf);
-    const visible = this.bars.filter((bar) => bar.end >= this.from && xOf(bar.start) < width);
-    for (const isFaint of [true, false]) {
-      pen.globalAlpha = isFaint ? 0.2 : 1;
-      const layer = visible.filter((bar) => Boolean(bar.isUnmatched?.()) === isFaint);
-      for (const bar of onePerPixel(layer, xOf)) this.drawBar(bar, xOf(bar.start), xOf(bar.end));
-    }
-    [pen.strokeStyle, pen.lineWidth] = ["#3538cd", 2];
-    for (const bar of onePerPixel(visible.filter((each) => each.isSelected?.()), xOf)) {
-      pen.strokeRect(xOf(bar.start), bar.top, xOf(bar.end) - xOf(bar.start), bar.height - 1);
-    }
-  }
-
-  drawAxis(xOf) {
-    const { pen } = this;
-    const rough = 90 / this.pixelsPerSecond;
-    const decade = 10 ** Math.floor(Math.log10(rough));
-    const tick = decade * [1, 2, 5, 10].find((factor) => decade * factor >= rough);
-    const [unit, name] = [[1, "s"], [1e-3, "ms"]].find(([size]) => this.seconds > 2 * size) ?? [1e-6, "µs"];
-    for (let n = Math.ceil(this.from / tick); n * tick <= this.from + this.span; n++) {
-      pen.fillStyle = "#e9ecf1";
-      pen.fillRect(xOf(n * tick), 4, 1, this.height);
-      pen.fillStyle = "#5b6577";
-      const label = `${Number(((n * tick) / unit).toPrecision(9))} ${name}`;
-      const left = xOf(n * tick) + 4;
-      if (left + pen.measureText(label).width < this.canvas.clientWidth) pen.fillText(label, left, 11);
-    }
-    pen.fillStyle = "#5b6577";
-    for (const { label, top } of this.lanes) pen.fillText(shorten(label, 24), 10, top + BAR_HEIGHT / 2);
-  }
-
-  drawBar(bar, left, right) {
-    const { pen } = this;
-    const width = right - left;
-    pen.fillStyle = bar.fill;
-    pen.fillRect(left, bar.top, Math.max(1, width > 3 ? width - 1 : width), bar.height - 1);
-    const letters = Math.floor((width - 8) / 6);
-    if (letters < 4 || bar.height < BAR_HEIGHT) return;
-    pen.fillStyle = bar.ink ?? "#101828";
-    const label = bar.label.length > letters ? `${bar.label.slice(0, letters - 1)}…` : bar.label;
-    pen.fillText(printable(label), left + 4, bar.top + BAR_HEIGHT / 2, width - 8);
-  }
-}
-
-/** Leave out each bar that ends in the same pixel as the one before it. */
-function onePerPixel(bars, xOf) {
-  const lastPixel = (bar) => Math.floor(xOf(bar.end));
-  return bars.filter((bar, index) => {
-    const before = bars[index - 1];
-    return before?.top !== bar.top || lastPixel(before) !== lastPixel(bar);
-  });
-}
-
-function showTooltip({ clientX, clientY }, lines) {
-  const tooltip = byId("tooltip");
-  tooltip.hidden = !lines;
-  if (!lines) return;
-  tooltip.textContent = lines.map(printable).join("\n");
-  tooltip.style.left = `${clamp(clientX + 12, 0, innerWidth - tooltip.offsetWidth - 8)}px`;
-  tooltip.style.top = `${clientY - tooltip.offsetHeight - 12}px`;
-}
+const LANE_GAP = 2;
+// With more lanes than this, a task is only a strip above its steps.
+const MOST_ROOMY_LANES = 4;
+const ROOMY = { task: 17, step: 17 };
+const COMPACT = { task: 4, step: 13 };
 
 const partitionsByName = new Map(items.filter((i) => i.kind === "partition").map((i) => [i.name, i]));
 
-function taskBar(task, top) {
+function taskBar(task, top, height) {
   const partition = partitionsByName.get(task.name);
-  const shard = task.shard !== null && `shard ${task.shard}`;
+  const shard = data.shards > 1 && `shard ${task.shard}`;
   const label = joined(`${task.name} on ${task.device}`, shard, partition && isSimulator(task.device) && "simulation");
   return {
-    start: task.start, end: task.end, top, height: BAR_HEIGHT, label,
+    start: task.start, end: task.end, top, height, label,
     fill: partition ? deviceColour(task.device) : "#667085",
     ink: "white",
-    about: () => [label, formatSeconds(task.end - task.start)],
+    about: () => [label, `${formatSeconds(task.end - task.start)} of wall time, in this run`],
     choose: () => (partition ? select(partition, "timeline") : selectStep(steps[task.steps[0][0]], "timeline")),
   };
 }
 
-function stepBar([index, startNs, endNs], top, hottest) {
+function stepBar([index, startNs, endNs, depth], top, height, hottest) {
   const [step, start, end] = [steps[index], startNs / 1e9, endNs / 1e9];
+  const inThisRun = () => `${formatSeconds(end - start)} in this run${data.shards > 1 ? " and shard" : ""}`;
   return {
-    start, end, top, height: BAR_HEIGHT, label: step.op,
-    // From the ramp's third colour up, since white would not show.
+    start, end, top: top + depth * height, height, label: step.op,
+    // From the ramp's third colour up, since its first is the panel's.
     fill: heatColour(hottest / 3 + (2 * step.seconds) / 3, hottest),
-    about: () => [step.name, joined(step.op, formatSeconds(end - start))],
+    about: () => [step.name, joined(step.op, inThisRun()), step.calls > 1 && `${step.calls} calls, drawn as one`],
     choose: () => selectStep(step, "timeline"),
     isSelected: () => selection.steps.has(step),
     isUnmatched: () => !matches(step),
@@ -157,45 +37,65 @@ function stepBar([index, startNs, endNs], top, hottest) {
 
 function wallTime(run) {
   const hottest = slowestOf(steps)?.seconds;
-  const topOf = (index) => AXIS_HEIGHT + index * (2 * BAR_HEIGHT + LANE_GAP);
-  const lanes = run.lanes.flatMap((lane, index) =>
-    [lane.worker.replace(/^\w+:\/\//, ""), `thread ${lane.thread}`].filter(Boolean)
-      .map((label, line) => ({ label, top: topOf(index) + line * BAR_HEIGHT })),
-  );
-  const bars = run.lanes.flatMap((lane, index) => lane.tasks.flatMap((task) => [
-    taskBar(task, topOf(index)),
-    ...task.steps.map((event) => stepBar(event, topOf(index) + BAR_HEIGHT, hottest)),
-  ]));
-  return { seconds: run.seconds, height: topOf(run.lanes.length), lanes, bars };
+  const heights = run.lanes.length > MOST_ROOMY_LANES ? COMPACT : ROOMY;
+  const [lanes, bars] = [[], []];
+  let top = AXIS_HEIGHT;
+  for (const { worker, name, tasks } of run.lanes) {
+    const events = tasks.flatMap((task) => task.steps);
+    const stepsTop = top + heights.task;
+    const labels = [worker.replace(/^\w+:\/\//, ""), name].filter(Boolean);
+    const middles = [top + heights.task / 2, stepsTop + heights.step / 2];
+    if (heights === ROOMY) lanes.push(...labels.map((label, line) => ({ label, middle: middles[line] })));
+    else lanes.push({ label: labels[0], middle: middles[1] });
+    bars.push(
+      tasks.map((task) => taskBar(task, top, heights.task)),
+      events.map((event) => stepBar(event, stepsTop, heights.step, hottest)),
+    );
+    top = stepsTop + events.reduce((rows, event) => Math.max(rows, event[3] + 1), 0) * heights.step + LANE_GAP;
+  }
+  return { seconds: run.seconds, height: top, lanes, bars: bars.flat() };
 }
 
 function modelledTime() {
   const most = (key) => data.modelled.reduce((largest, step) => Math.max(largest, step[key]), 0);
   const lanes = most("lane") + 1;
-  const height = clamp(54 / lanes, 4, BAR_HEIGHT);
+  const height = clamp(54 / lanes, 4, ROOMY.step);
   const bars = data.modelled.map((step) => ({
     start: step.start, end: step.end, top: AXIS_HEIGHT + step.lane * height, height,
-    label: step.item?.detail ?? step.node,
+    label: step.item?.detail ?? step.name,
     fill: step.epoch % 2 ? "#a6d8c9" : "#a9d3ee",
-    about: () => [step.node, `${formatSeconds(step.seconds)}, modelled`],
+    ink: "#101828",
+    about: () => [step.name, `${formatSeconds(step.seconds)}, modelled, in epoch ${step.epoch + 1}`],
     choose: () => select(step.item, "timeline"),
     isSelected: () => selection.items.has(step.item),
     isUnmatched: () => isUnmatched(step.item),
   }));
-  const labels = [{ label: "modelled", top: AXIS_HEIGHT }];
-  return { seconds: most("end"), height: AXIS_HEIGHT + lanes * height + LANE_GAP, lanes: labels, bars };
+  const labels = [{ label: data.simulator, middle: AXIS_HEIGHT + 8 }];
+  return { seconds: most("end"), height: AXIS_HEIGHT + Math.max(lanes * height, 16) + LANE_GAP, lanes: labels, bars };
+}
+
+function timelineChoices() {
+  const measured = data.runs.map((run) => ({
+    title: joined(`${data.simulator ? "Simulation" : "Run"} ${run.number}`, formatSeconds(run.seconds), run.typical && "median"),
+    note: data.simulator ? "The host's wall time." : "Wall time.",
+    isFirst: run.typical,
+    content: () => wallTime(run),
+  }));
+  const modelled = { title: `Modelled on ${data.simulator}`, note: "One sample.", isFirst: true, content: modelledTime };
+  return data.modelled.length ? [modelled, ...measured] : measured;
 }
 
 function startTimeline() {
-  const [track, chooser] = [new Track(byId("timeline")), byId("run")];
-  chooser.append(...data.runs.map(({ number, seconds, typical }) =>
-    html("option", {}, joined(`Run ${number}`, formatSeconds(seconds), typical && "median")),
-  ));
-  chooser.selectedIndex = data.runs.findIndex((run) => run.typical);
-  chooser.onchange = () => track.show(wallTime(data.runs[chooser.selectedIndex]));
+  const [track, chooser, choices] = [new Track(byId("timeline")), byId("run"), timelineChoices()];
+  chooser.append(...choices.map(({ title }) => html("option", {}, title)));
+  chooser.selectedIndex = choices.findIndex(({ isFirst }) => isFirst);
+  chooser.onchange = () => {
+    const { note: remark, content } = choices[chooser.selectedIndex];
+    byId("timeline-note").textContent = `${remark} Ctrl+scroll zooms.`;
+    track.show(content());
+  };
   chooser.onchange();
-  if (data.modelled.length) {
-    byId("modelled-part").hidden = false;
-    new Track(byId("modelled")).show(modelledTime());
-  }
+  byId("timeline-in").onclick = () => track.zoom(2);
+  byId("timeline-out").onclick = () => track.zoom(1 / 2);
+  onChange("theme", chooser.onchange);
 }

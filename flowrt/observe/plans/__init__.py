@@ -1,0 +1,1 @@
+"""Describe a plan for given sizes: its nodes, their shapes, and what became of the model's own."""
