@@ -1,0 +1,44 @@
+"""Reports in a browser at 1280x720. Any console message, error or request fails the test.
+
+A test runs in Chromium, and in Firefox too if it is marked `both_browsers`.
+"""
+
+from contextlib import ExitStack
+from functools import cache
+
+import pytest
+
+from tests.browsers import launched
+from tests.observe.models import layers, trace_of
+
+
+@pytest.fixture(scope="session")
+def browsers():
+    """Each starts when first asked for."""
+    with ExitStack() as stack:
+        yield cache(lambda name: stack.enter_context(launched(name)))
+
+
+@pytest.fixture
+def browser():
+    return "chromium"
+
+
+@pytest.fixture
+def show(browsers, browser, tmp_path):
+    page = browsers(browser)
+
+    def open_report(trace, fragment="", **how):
+        assert not page.problems
+        trace.report(tmp_path / "r.html", **how)
+        return page.open(tmp_path / "r.html", fragment)
+
+    page.problems = []
+    yield open_report
+    assert not page.problems
+
+
+@pytest.fixture(scope="session")
+def staged():
+    """The scope /net spans both stages."""
+    return trace_of(layers(30), runs=4, stages=2)
