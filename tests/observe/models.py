@@ -95,7 +95,7 @@ def control_flow():
 
 
 def attention():
-    """It fuses into one step, to which a rewrite adds a Transpose. Three other nodes are removed."""
+    """It fuses into one step, to which a rewrite adds a Transpose. Three nodes are removed."""
     return parsed("""g (float[2,8] x) => (float[1,2,2,4] y)
         <int64[4] heads = {1, -1, 2, 4}, int64[4] columns = {1, 2, 4, -1}, float one = {1}> {
         ["/attn/Identity"] same = Identity(x)
