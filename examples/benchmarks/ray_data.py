@@ -7,6 +7,8 @@ Each line of standard input is a source and an output, with a tab between them.
 
 import os
 import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import onnxruntime
@@ -28,7 +30,10 @@ def score(batch: dict[str, np.ndarray], model: str) -> dict[str, np.ndarray]:
     return {"id": batch["id"], "label": label, "p0": chances[:, 0], "p1": chances[:, 1]}
 
 
-def main() -> None:
+def main(home: str) -> None:
+    # Without this file Ray asks the clouds' metadata addresses where it runs, statistics or not.
+    os.environ["HOME"] = home
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     model, workers = sys.argv[1:]
     local = {"address": "local", "_node_ip_address": "127.0.0.1", "include_dashboard": False}
     ray.init(num_cpus=int(workers), logging_level="error", **local)
@@ -38,7 +43,9 @@ def main() -> None:
         rows = ray.data.read_parquet(source)
         rows.map_batches(score, batch_size=None, fn_args=[model]).write_parquet(output)
         print("finished", flush=True)
+    ray.shutdown()
 
 
 if __name__ == "__main__":
-    main()
+    with TemporaryDirectory() as folder:
+        main(folder)
