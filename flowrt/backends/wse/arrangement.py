@@ -201,7 +201,8 @@ def _place(
 
 def _routed(sites: dict[int, Site], flows: Sequence[Flow], machine: Machine) -> Epoch:
     """Stages that take turns on their cores take turns on their routes too."""
-    router = Router(machine.profile)
+    # A link that is no busier than the slowest kernel costs no throughput.
+    router = Router(machine.profile, max((site.cycles for site in sites.values()), default=0))
     laid: dict[Hashable, Route] = {}
     routes: dict[Flow, Route] = {}
     parallel = Counter[tuple[int | None, int | None]]()

@@ -1,10 +1,12 @@
 """Routes between rectangles, with a color for each and the load on every link.
 
 One link carries a wavelet a cycle, which is far too little for a tensor. So a route is a bundle
-of L-shaped paths, from the cores on one rectangle's diagonal to those on the other's.
+of L-shaped paths, from the cores on one rectangle's diagonal to those on the other's. Between
+thin rectangles those paths crowd into a few rows or columns, and then they detour over more.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -18,6 +20,7 @@ from flowrt_kernels.dtypes import Array
 FROM_HOST, TO_HOST = 0, 1
 KERNEL_COLORS = range(2, 6)
 _MIN_WAVELETS_PER_PATH = 64
+_DETOUR_TRACKS = (4, 16, 64, 256, 1024)
 _STEPS = {"east": (1, 0), "west": (-1, 0), "north": (0, 1), "south": (0, -1)}
 _DIRECTIONS = tuple(_STEPS)
 
@@ -33,7 +36,7 @@ class Rectangle(NamedTuple):
 class Route:
     color: int
     paths: Array
-    """[path, (start, turn, end), (x, y)]"""
+    """[path, (start, one or two turns, end), (x, y)]"""
     path_wavelets: int
     peak_wavelets: int
     """The load on its busiest link, which several of its paths may share."""
@@ -64,11 +67,18 @@ class OutOfColorsError(Exception):
     """No route between two rectangles has a color that is free on all its links."""
 
 
-class Router:
-    """The links of one epoch."""
+class _Option(NamedTuple):
+    peak: int
+    color: int
+    paths: Array
 
-    def __init__(self, profile: Profile) -> None:
+
+class Router:
+    """The links of one epoch. Routes detour to keep each link's load within `budget` wavelets."""
+
+    def __init__(self, profile: Profile, budget: float = math.inf) -> None:
         self._profile = profile
+        self._budget = budget
         self._shape = (len(_DIRECTIONS), profile.height, profile.width)
         self._loads = np.zeros(np.prod(self._shape), np.int64)
         self._colors = np.zeros(np.prod(self._shape), np.uint32)
@@ -77,14 +87,15 @@ class Router:
         """The route with the least peak load. If no color is free, it retries with fewer paths."""
         count = _path_count(min(max(source[2:]), max(target[2:])), wavelets)
         while count:
-            options = [
-                (self._peak(paths, wavelets), color, index, paths)
-                for index, paths in enumerate(_bundles(source, target, count))
-                if (color := self._free_color(paths)) is not None
-            ]
-            if options:
-                _, color, _, paths = min(options)
-                return self._claim(paths, color, wavelets)
+            starts, ends = _diagonal(source, count), _diagonal(target, count)
+            best = self._best(_bundles(starts, ends), wavelets)
+            for tracks in _DETOUR_TRACKS:
+                if best is None or best.peak <= self._budget:
+                    break
+                detour = self._best(self._detours(starts, ends, tracks), wavelets)
+                best = detour if detour and detour.peak < best.peak else best
+            if best is not None:
+                return self._claim(best.paths, best.color, wavelets)
             count //= 2
         raise OutOfColorsError
 
@@ -106,6 +117,24 @@ class Router:
         index = int(self._loads.argmax())
         direction, y, x = map(int, np.unravel_index(index, self._shape))
         return Link(x, y, _DIRECTIONS[direction], int(self._loads[index]))
+
+    def _best(self, bundles: Iterable[Array], wavelets: int) -> _Option | None:
+        options = [
+            _Option(self._peak(paths, wavelets), color, paths)
+            for paths in bundles
+            if (color := self._free_color(paths)) is not None
+        ]
+        return min(options, key=lambda option: option[:2], default=None)
+
+    def _detours(self, starts: Array, ends: Array, tracks: int) -> Iterator[Array]:
+        """Paths whose middle legs take turns over this many columns, or rows, near the ends."""
+        for axis, side in enumerate((self._profile.width, self._profile.height)):
+            width = min(tracks, side, len(starts))
+            middle = int(starts[:, axis].mean() + ends[:, axis].mean()) // 2
+            first = min(max(middle - width // 2, 0), side - width)
+            paths = np.stack([starts, starts, ends, ends], axis=1)
+            paths[:, 1:3, axis] = first + np.arange(len(starts))[:, None] % width
+            yield paths
 
     def _host_ends(self, x: int, block: Rectangle, wavelets: int) -> tuple[Array, Array]:
         count = _path_count(self._profile.channels, wavelets)
@@ -156,8 +185,7 @@ def _diagonal(block: Rectangle, count: int) -> Array:
     return cores
 
 
-def _bundles(source: Rectangle, target: Rectangle, count: int) -> Iterator[Array]:
-    starts, ends = _diagonal(source, count), _diagonal(target, count)
+def _bundles(starts: Array, ends: Array) -> Iterator[Array]:
     for x_first in (True, False):
         yield _paths(starts, ends, x_first=x_first)
         yield _paths(starts, ends[::-1], x_first=x_first)

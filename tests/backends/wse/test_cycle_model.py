@@ -124,3 +124,22 @@ def test_lanes_share_a_load_and_colors_run_out():
     assert router.busiest_link() == (0, 50, "east", 1500)
     with pytest.raises(OutOfColorsError):
         router.connect(*ends, 100)
+
+
+def test_paths_between_thin_rectangles_detour_over_more_columns():
+    """As after wav2vec2's first convolution: 960 rows must narrow to 512 within 10 columns."""
+    source, target = Rectangle(0, 0, 1, 960), Rectangle(1, 224, 10, 512)
+    loads = []
+    for router in (Router(built_in("wse2")), Router(built_in("wse2"), budget=50_000)):
+        route = router.connect(source, target, 1_600_000)
+        assert route.uses(router.busiest_link())
+        assert not route.uses(router.busiest_link()._replace(x=700))
+        blocks = [
+            {"name": n, "memory": 0, **r._asdict()} for n, r in (("a", source), ("b", target))
+        ]
+        lane = {"source": "a", "target": "b", "color": route.color}
+        lanes = [lane | {"path": path, "stream": 0} for path in route.paths.tolist()]
+        plan = {"width": 750, "height": 994, "memory": 0, "colors": 21}
+        check_floorplan(plan | {"blocks": blocks, "routes": lanes})
+        loads.append(router.busiest_link().wavelets)
+    assert loads[0] > 150_000 and loads[1] <= 50_000
