@@ -4,6 +4,7 @@ import os
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -56,8 +57,12 @@ def summary_of(model, feeds, path):
 
 def test_the_bottleneck_is_a_kernel_a_link_or_the_host(tmp_path):
     def bottleneck(model, feeds, width, height, **constants):
-        summary = summary_of(model, feeds, fabric(tmp_path, width, height, **constants))
+        with on_wafer(model, fabric=fabric(tmp_path, width, height, **constants)) as session:
+            floorplan = only_floorplan(session, feeds)
+        summary = floorplan.summary()
         limit = summary["bottleneck"]
+        (mark,) = ElementTree.fromstring(floorplan.svg()).findall("*[@data-limit]")
+        assert f"{limit['kind']}, {limit['name']}" in mark[0].text and summary["bottleneck_nodes"]
         assert summary["samples_per_second"] == pytest.approx(1 / limit["seconds"])
         assert summary["latency_seconds"] > limit["seconds"] and 0 <= summary["utilization"] <= 1
         return limit
@@ -73,6 +78,15 @@ def test_the_bottleneck_is_a_kernel_a_link_or_the_host(tmp_path):
     fast = {"channel_bytes_per_second": 1e15, "vector_setup_cycles": 0}
     crowded = bottleneck(fan, None, 16, 1, **fast)
     assert crowded["kind"] == "link" and "east from core (0, 0)" in crowded["name"]
+
+
+def test_a_long_recording_is_convolved_on_both_sides_of_the_fabric(tmp_path):
+    """Its result needs more memory than any one row of cores has."""
+    model = parse(
+        "g (float[1,1,900] x) => (float[1,16,?] y) { y = Conv(x, w) }", w=normal(16, 1, 3)
+    )
+    (place,) = summary_of(model, None, fabric(tmp_path, 12, 12, 2000))["placements"]
+    assert min(place["width"], place["height"]) > 2
 
 
 def test_each_epoch_is_charged_its_reload_once_a_run(tmp_path):

@@ -29,6 +29,9 @@ class Windowed(Kernel):
         return dict(zip("dhw"[-len(sizes) :], sizes, strict=True))
 
     def _grid(self, rows: dict[str, int], columns: dict[str, int], **inner: int) -> Grid:
+        if self.window.rank == 1:
+            # Audio's one long axis gets a side, or it would share one with the filters.
+            return Grid({"n": self.x[0], **self._image, **rows}, {**columns, **inner})
         *vertical, (across, width) = self._image.items()
         return Grid({"n": self.x[0], **dict(vertical), **rows}, {**columns, across: width, **inner})
 
