@@ -16,6 +16,7 @@ from flowrt.cli.place_output import HostNode, Placed, draw_placed, print_placed
 from flowrt.device.settings import Settings
 from flowrt.device.work import node_work
 from flowrt.display import drawing
+from flowrt.display.names import counted
 from flowrt.errors import InvalidArgument
 from flowrt.formats.load import load_model
 from flowrt.observe.plan import Plan
@@ -54,7 +55,7 @@ def place(
     ] = False,
     context: Annotated[
         int | None,
-        Option(help=f"Decode with this many tokens in the cache. {_CONTEXT} by default."),
+        Option(help=f"Decode the last of this many tokens. {_CONTEXT} by default."),
     ] = None,
 ) -> None:
     """Place a model on the Cerebras wafer, and show its modelled speed. Runs nothing."""
@@ -145,6 +146,11 @@ def _place_model(
             "there is nothing to place: the nodes that the wafer takes only move data, or their "
             "tensors are empty"
         )
+    if empty := [name for part in placed.summaries.values() for name in part["empty_nodes"]]:
+        notice(
+            f"The figures leave out {counted(len(empty), 'node')}, from {empty[0]!r} on, whose "
+            "tensors are empty at these sizes. Choose larger ones with --dim."
+        )
     if forced:
         cause = "This model is too small to pay for its transfers"
         if placed.mostly_refused:
@@ -188,7 +194,8 @@ def _place_decoder(
         for node, placement in placements.items()
         if placement.device != options.device
     ]
-    return Placed(sizes | {"context": context}, {"step": floorplan}, on_host, sum(flops.values()))
+    sizes["context"] = floorplan.context
+    return Placed(sizes, {"step": floorplan}, on_host, sum(flops.values()))
 
 
 def _host_node(op: str, reason: str, flops: int) -> HostNode:

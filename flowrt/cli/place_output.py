@@ -69,7 +69,10 @@ class Placed:
             return False, f"{counted(large, 'node')} would not fit even alone"
         if self.mostly_refused or self.total is None:
             costly = max((n for n in self.on_host if n.refused), key=lambda node: node.flops)
-            return False, f"most of its arithmetic stays on the CPU, since {costly.reason}"
+            return (
+                False,
+                f"most of its arithmetic is in nodes that the wafer refuses, such as {costly.op}",
+            )
         total, parts = self.total, self.summaries.values()
         held = total.weight_bytes + sum(part.get("cache_bytes", 0) for part in parts)
         epochs = sum(part["epochs"] for part in parts)
@@ -85,7 +88,7 @@ class Placed:
             return False, f"its kernels could not all be packed and routed at once, {in_turn}"
         if total.partitions > 1:
             return True, "but CPU nodes divide it, and each partition is loaded in turn"
-        return True, f"on as little as {total.fewest_cores / total.cores:.1%} of the cores"
+        return True, "with all its kernels on the wafer at once"
 
 
 def print_placed(placed: Placed) -> None:

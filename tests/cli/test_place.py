@@ -108,6 +108,13 @@ def test_a_detector_is_placed_at_the_sizes_that_its_input_gives(flowrt_command, 
     assert placed(flowrt_command, detector(), *sizes)["arithmetic_on_wafer"] > 0.95
 
 
+def test_sizes_that_leave_nodes_empty_are_pointed_out(flowrt_command, tmp_path):
+    text = "g (float[1,1,T] x) => (float[1,2,?] y) { e = Exp(x) [wide] y = Conv(e, w) }"
+    onnx.save(parse(text, w=normal(2, 1, 129)), "m.onnx")
+    shown = flowrt_command("place", "m.onnx", "--fabric", fabric(tmp_path, 4, 4))
+    assert "leave out 1 node, from 'wide' on" in shown.err
+
+
 def test_place_takes_a_placement(flowrt_command, tmp_path):
     def inputs(*rules):
         summary = placed(flowrt_command, embedder(), "--fabric", fabric(tmp_path, 30, 30), *rules)
@@ -166,4 +173,6 @@ def test_a_decoder_gets_tokens_a_second(flowrt_command, tmp_path):
     for source in (["config.json"], ["m.onnx", "--decode"]):
         shown = flowrt_command("place", *source, *small, "--context", 9, "-o", "f.svg")
         assert "tokens/s for one request" in shown.out and "kept on the wafer" in shown.out
+    for size, cause in (("N=4", "one token of one request"), ("M=4", "no free size is named")):
+        assert cause in flowrt_command("place", "m.onnx", "--decode", "--dim", size).err
     assert "Try --decode" in flowrt_command("place", "m.onnx", *small).err

@@ -7,6 +7,7 @@ from typing import Any
 from flowrt.backends.wse import floorplan_picture
 from flowrt.backends.wse.arrangement import Epoch, Site, Stream
 from flowrt.backends.wse.checker_input import check_arrangement
+from flowrt.backends.wse.lowering import is_routed
 from flowrt.backends.wse.timing import RELOADS, Bottleneck, Timing
 from flowrt.device.simulated import Span
 from flowrt.display import drawing
@@ -28,7 +29,9 @@ class WaferFloorplan:
     def summary(self) -> dict[str, Any]:
         """The figures, placements and routes, as plain data for JSON."""
         epochs = list(enumerate(self._arrangement.epochs))
+        moves = (node for nodes in self._arrangement.pipeline.moves.values() for node in nodes)
         return self._figures() | {
+            "empty_nodes": [self._name(node) for node in moves if not is_routed(node)],
             "limits": [self._limit(epoch.bottleneck) for epoch in self._timing.epochs],
             "placements": [
                 self._block(n, [epoch.sites[index] for index in block])

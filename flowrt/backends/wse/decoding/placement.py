@@ -1,6 +1,6 @@
 """Place a decoding step, and turn its latency into tokens a second."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -27,9 +27,10 @@ _REASONS_SHOWN = 5
 class DecodingFloorplan(WaferFloorplan):
     """A token needs the one before it, so a request goes at one token for each latency."""
 
-    def __init__(self, timing: Timing, cache: Mapping[str, int]) -> None:
+    def __init__(self, timing: Timing, cache: Mapping[str, int], context: int) -> None:
         """`cache` has the cells of each of the cache's tensors."""
         super().__init__(timing, {})
+        self.context = context
         self._cache_bytes = sum(cache.values()) * timing.arrangement.machine.dtype.itemsize
 
     def _figures(self) -> dict[str, Any]:
@@ -59,9 +60,10 @@ class DecodingFloorplan(WaferFloorplan):
         shares = ", ".join(f"{name} {format_seconds(s)}" for name, s in parts.items() if s)
         rate, alone = figures["tokens_per_second"], 1 / (figures["latency_seconds"] - parts["host"])
         digits = 0 if rate >= 100 else 2
+        held = "reloaded for every token" if self._timing.reloads else "kept on the wafer"
         return [
-            f"Cache:                {format_bytes(figures['cache_bytes'])} more, "
-            + ("reloaded for every token" if self._timing.reloads else "kept on the wafer"),
+            f"Cache:                {format_bytes(figures['cache_bytes'])} more for "
+            f"{self.context:,} tokens, {held}",
             f"Modelled latency:     {format_seconds(figures['latency_seconds'])} a token: {shares}",
             f"Modelled decoding:    {rate:,.{digits}f} tokens/s for one request, "
             f"or {alone:,.{digits}f} without the trips to the host",
@@ -88,7 +90,8 @@ def place_decoder(
     names = set(cache_inputs(model.inputs))
     cache = {name: w.size for name, w in graph.constants.items() if w.key in names}
     attending = [node for node in graph if node.op == "Attention" and node.input(4) in cache]
-    if len(attending) < sum(name.lower().count("encoder") == 0 for name in names) // 2:
+    readers = [node for name in cache for node in graph.consumers(name)]
+    if not attending or any(node.op in ("Concat", "TensorScatter") for node in readers):
         raise InvalidArgument(
             "the model's attention to its cache was not recognized; it must be "
             "GroupQueryAttention, MultiHeadAttention, Attention, or a softmax after a Concat"
@@ -100,18 +103,20 @@ def place_decoder(
         everything = replace(settings, placement=(("*", settings.device), *settings.placement))
         patterns = Patterns(everything.placement, model.graph)
         placements = assign(graph, patterns, everything, Backends(everything))
-    step = extract(graph, _wafer_nodes(graph, placements, settings.device, cache), "step")
+    step = extract(graph, _wafer_nodes(graph, placements, settings.device, readers), "step")
     arrangement = arrange_for_latency(at_fixed_sizes(step, sample_at(step, {})), wafer.machine)
-    return PlacedDecoder(graph, placements, DecodingFloorplan(Timing(arrangement, 1), cache))
+    # A cache of a fixed length overrides the context that was asked for.
+    held = max(graph.constants[node.inputs[4]].shape[2] for node in attending)
+    floorplan = DecodingFloorplan(Timing(arrangement, 1), cache, held + 1)
+    return PlacedDecoder(graph, placements, floorplan)
 
 
 def _wafer_nodes(
-    graph: Graph, placements: Mapping[Node, Placement], device: str, cache: Mapping[str, int]
+    graph: Graph, placements: Mapping[Node, Placement], device: str, readers: Sequence[Node]
 ) -> list[Node]:
     """A cache can stay on the wafer only if no other partition needs the wafer in between."""
     groups = group_by_label(graph, lambda node: placements[node].device)
     on_wafer = [nodes for label, nodes in groups if label == device]
-    readers = [node for name in cache for node in graph.consumers(name)]
     if len(on_wafer) == 1 and all(placements[node].device == device for node in readers):
         return on_wafer[0]
     between = [node for _, nodes in groups[1:-1] for node in nodes]

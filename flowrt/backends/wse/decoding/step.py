@@ -36,12 +36,21 @@ def decoding_step(model: Model, context: int, sizes: Mapping[str, int]) -> Graph
             "decoding needs a model with a key-value cache: inputs of four axes with names such as "
             f"past_key_values.0.key; this one has {', '.join(map(repr, graph.inputs[:5]))}"
         )
+    free = {repr(d) for v in graph.inputs for d in graph.spec(v).shape or () if isinstance(d, Size)}
+    if unknown := sizes.keys() - free:
+        listed = ", ".join(map(repr, sorted(free))) or "none"
+        raise InvalidArgument(f"no free size is named {min(unknown)!r}; the model has {listed}")
+    tokens = next((name for name in graph.inputs if name not in cache), cache[0])
     for name in list(graph.inputs):
         spec = with_sizes(graph.spec(name), sizes)
         graph.specs[name] = spec = _one_token(name, spec, context, name in cache)
         if spec.dtype == BOOL and spec.size == 1:  # A merged decoder's switch to its cached branch.
             graph.inputs.remove(name)
             graph.constants[name] = Weight.of(np.ones(spec.static_shape or (), BOOL))
+    if (graph.spec(tokens).shape or ())[:2] not in ((1,), (1, 1)):
+        raise InvalidArgument(
+            f"a step takes one token of one request, but {tokens!r} is {graph.spec(tokens)}"
+        )
     declared = zip(graph.outputs, model.outputs.values(), strict=True)
     graph.outputs = [value for value, spec in declared if spec.rank != 4]
     prune(graph)
