@@ -1,24 +1,23 @@
 """Feeds for a command: read from `--input`, and made up for commands that only inspect or time."""
 
-import math
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 
+from flowrt.api.made_up import make_up
 from flowrt.api.node_arg import NodeArg
 from flowrt.api.session import InferenceSession
 from flowrt.cli.output import notice
 from flowrt.device.work import ASSUMED_BATCH, ASSUMED_SIZE
 from flowrt.errors import InvalidArgument, NoSuchFile
-from flowrt_kernels.dtypes import STRING, Array, DType
+from flowrt_kernels.dtypes import Array
 from flowrt_kernels.specs import describe
 
 Feeds = dict[str, Array]
 
 _MOST_DIGITS = 10
-_MOST_ELEMENTS = 2**48
 
 
 def read_inputs(session: InferenceSession, arguments: Sequence[str] | None) -> Feeds:
@@ -139,21 +138,10 @@ def complete_inputs(
     declared = session._engine.model.inputs
     random = np.random.default_rng(0)
     made_up = {
-        name: _make_up(declared[name].dtype, shape, random)
+        name: make_up(declared[name].dtype, shape, random)
         for name, shape in input_shapes(session, dims, feeds).items()
     }
     if made_up:
         listed = ", ".join(f"{name} {describe(array)}" for name, array in made_up.items())
         notice(f"Made-up inputs: {listed}. Give real ones with --input.")
     return feeds | made_up
-
-
-def _make_up(dtype: DType | None, shape: tuple[int, ...], random: np.random.Generator) -> Array:
-    if math.prod(shape) > _MOST_ELEMENTS:
-        raise InvalidArgument(f"an input of shape {list(shape)} is too large to make up")
-    if dtype == STRING:
-        return np.full(shape, "text", STRING)
-    if dtype is not None and dtype.kind in "biu":
-        # Ones are valid as token ids, as masks and as most indices.
-        return np.ones(shape, dtype)
-    return np.asarray(random.standard_normal(shape), dtype)
