@@ -51,13 +51,15 @@ if TYPE_CHECKING:
 
 Feeds = Mapping[str, Any]
 
-_NOT_PICKLED = ("_runner", "_plain_run", "_profiler")
+_NOT_PICKLED = ("_runner", "_plain_run", "_profiler", "_watchers")
 
 
 class InferenceSession:
     """A model ready to run. Any number of threads may use one session at once."""
 
     _profiler: Profiler | None
+    _watchers: list[Callable[[Timeline], None]]
+    """Each is given the timeline of every run."""
 
     def __init__(
         self,
@@ -105,6 +107,7 @@ class InferenceSession:
         self._runner = runner_from(self._sess_options)
         self._plain_run = Run(RunContext(self._sess_options.num_threads or default_thread_count()))
         self._profiler = None
+        self._watchers = []
 
     def _open(
         self, model: Model, providers: Providers | None, provider_options: ProviderOptions | None
@@ -170,10 +173,13 @@ class InferenceSession:
         if run_options is not None:
             run = Run(replace(run.context, stopped=lambda: run_options.terminate))
             pruned = run_options.only_execute_path_to_fetches
-        if profiler is None:
+        if profiler is None and not self._watchers:
             return self._engine.run(names, feeds, run, self._runner, pruned, targets)
         results, timeline = self._timed_run(names, feeds, run, pruned, targets)
-        profiler.add(timeline)
+        if profiler is not None:
+            profiler.add(timeline)
+        for watcher in self._watchers:
+            watcher(timeline)
         return results
 
     def run_with_ort_values(
