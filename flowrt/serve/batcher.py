@@ -1,0 +1,196 @@
+"""A model's queue. A free thread takes the oldest request, and all others that can join it.
+
+Nothing waits for company: batches form only because requests arrive while the model is busy.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from time import perf_counter_ns
+from typing import Any
+
+from flowrt.api.options import RunOptions
+from flowrt.errors import FlowrtError
+from flowrt.serve.failures import overloaded
+from flowrt.serve.statistics import Statistics
+
+_MOST_THREADS = 32
+
+
+@dataclass(eq=False)
+class Job:
+    inputs: Mapping[str, Any]
+    rows: int
+    group: Hashable | None = None
+    """Jobs of one group may be merged. None runs alone."""
+    share: float = 1.0
+    """How much of a batch it fills."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Answer:
+    outputs: dict[str, Any]
+    tokens: int = 0
+    truncated: int = 0
+    """How many texts were cut short."""
+    queue_ns: int = 0
+    run_ns: int = 0
+    batch_requests: int = 1
+
+    def headers(self) -> dict[str, str]:
+        """Where the request's time went, in the form that browsers' tools show."""
+        queue, run = self.queue_ns / 1e6, self.run_ns / 1e6
+        timing = f"queue;dur={queue:.3f}, run;dur={run:.3f}, batch;desc={self.batch_requests}"
+        cut = {"Flowrt-Truncated-Rows": str(self.truncated)} if self.truncated else {}
+        return {"Server-Timing": timing, **cut}
+
+
+@dataclass(eq=False)
+class _Ticket:
+    job: Job
+    future: asyncio.Future[Answer]
+    queued_ns: int = field(default_factory=perf_counter_ns)
+
+    def settle(self, outcome: Answer | Exception) -> None:
+        def deliver() -> None:
+            if self.future.done():
+                return
+            if isinstance(outcome, Answer):
+                self.future.set_result(outcome)
+            else:
+                self.future.set_exception(outcome)
+
+        with suppress(RuntimeError):  # The event loop has closed.
+            self.future.get_loop().call_soon_threadsafe(deliver)
+
+
+class Batcher:
+    def __init__(
+        self,
+        run: Callable[[Sequence[Job], RunOptions], list[Answer]],
+        width: Callable[[], int],
+        most_waiting: int,
+        statistics: Statistics,
+    ) -> None:
+        """`run` answers the jobs of one batch. `width` is how many batches may run at once."""
+        self._run, self._ask_width = run, width
+        self._most_waiting, self._statistics = most_waiting, statistics
+        self._changed = threading.Condition()
+        self._waiting: list[_Ticket] = []
+        self._running: dict[RunOptions, Sequence[_Ticket]] = {}
+        self._threads: set[threading.Thread] = set()
+        self._width = 1
+        self._stopping = False
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def check_room(self) -> None:
+        if len(self._waiting) >= self._most_waiting:
+            raise overloaded(f"the model's queue is full, at {self._most_waiting:,} requests")
+
+    def stop(self) -> None:
+        """Finish the jobs, and end the threads. A later job starts one again."""
+        with self._changed:
+            self._stopping = True
+            self._changed.notify_all()
+            self._changed.wait_for(lambda: not self._threads)
+            self._stopping = False
+
+    async def submit(self, job: Job) -> Answer:
+        """Once cancelled, a job leaves the queue. A batch that nobody waits for is stopped."""
+        ticket = _Ticket(job, asyncio.get_running_loop().create_future())
+        with self._changed:
+            self.check_room()
+            self._waiting.append(ticket)
+            self._changed.notify()
+            if not self._threads:
+                self._add_thread()
+        try:
+            return await ticket.future
+        except asyncio.CancelledError:
+            with self._changed:
+                if ticket in self._waiting:
+                    self._waiting.remove(ticket)
+                for options, batch in self._running.items():
+                    options.terminate = all(each.future.cancelled() for each in batch)
+            raise
+
+    def _add_thread(self) -> None:
+        thread = threading.Thread(target=self._work, name="flowrt-batcher", daemon=True)
+        thread.start()
+        self._threads.add(thread)
+
+    def _work(self) -> None:
+        while self._run_next():
+            pass
+
+    def _run_next(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._waiting or self._stopping)
+            if not self._waiting or len(self._threads) > self._width:
+                self._threads.remove(threading.current_thread())
+                self._changed.notify_all()
+                return False
+            batch = self._take()
+        self._run_batch(batch)
+        # A cluster grows and shrinks. If it cannot be reached, the next batch reports that.
+        with suppress(FlowrtError):
+            self._resize(min(self._ask_width(), _MOST_THREADS))
+        return True
+
+    def _resize(self, width: int) -> None:
+        with self._changed:
+            self._width = width
+            while len(self._threads) < width and not self._stopping:
+                self._add_thread()
+
+    def _take(self) -> list[_Ticket]:
+        oldest, *others = self._waiting
+        batch, group, room = [oldest], oldest.job.group, 1 - oldest.job.share
+        self._waiting = []
+        for ticket in others:
+            if group is not None and ticket.job.group == group and ticket.job.share <= room + 1e-9:
+                batch.append(ticket)
+                room -= ticket.job.share
+            else:
+                self._waiting.append(ticket)
+        return batch
+
+    def _run_batch(self, batch: Sequence[_Ticket]) -> None:
+        """If it fails, its halves run apart, until each error is one job's own."""
+        options = RunOptions()
+        with self._changed:
+            batch = [ticket for ticket in batch if not ticket.future.cancelled()]
+            if not batch:
+                return
+            self._running[options] = batch
+        started = perf_counter_ns()
+        try:
+            answers = self._run([ticket.job for ticket in batch], options)
+        except Exception as error:
+            if len(batch) == 1:
+                batch[0].settle(error)
+                return
+        else:
+            self._deliver(batch, answers, started)
+            return
+        finally:
+            with self._changed:
+                del self._running[options]
+        self._run_batch(batch[: len(batch) // 2])
+        self._run_batch(batch[len(batch) // 2 :])
+
+    def _deliver(self, batch: Sequence[_Ticket], answers: Sequence[Answer], started: int) -> None:
+        run_ns = perf_counter_ns() - started
+        waits = [started - ticket.queued_ns for ticket in batch]
+        self._statistics.add_batch(sum(ticket.job.rows for ticket in batch), waits, run_ns)
+        for ticket, answer, wait in zip(batch, answers, waits, strict=True):
+            answer.queue_ns, answer.run_ns, answer.batch_requests = wait, run_ns, len(batch)
+            ticket.settle(answer)

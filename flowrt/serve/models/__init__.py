@@ -1,0 +1,1 @@
+"""Sessions and pipelines, each in the one form that the routes use."""

@@ -1,0 +1,1 @@
+"""The protocols. Each module turns requests into calls of a served model."""
