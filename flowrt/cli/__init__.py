@@ -5,7 +5,20 @@ import sys
 
 import typer
 
-from flowrt.cli import bench, demo, export_c, flags, map, place, plan, profile, run, verify, warm
+from flowrt.cli import (
+    bench,
+    demo,
+    export_c,
+    flags,
+    map,
+    place,
+    plan,
+    profile,
+    run,
+    serve,
+    verify,
+    warm,
+)
 from flowrt.cli.output import notice
 from flowrt.errors import FlowrtError
 from flowrt.version import __version__
@@ -13,7 +26,7 @@ from flowrt.version import __version__
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (
     *(demo.demo, run.run, plan.plan, profile.profile, verify.verify),
-    *(bench.bench, map.map, place.place, warm.warm, export_c.export_c),
+    *(bench.bench, map.map, serve.serve, place.place, warm.warm, export_c.export_c),
 ):
     app.command()(flags.with_session_flags(_command))
 
