@@ -147,6 +147,7 @@ class Pipeline:
         inputs = _as_mapping(self.preprocess(columns, **self._taken("preprocess", settings)), "pre")
         for name in filter(inputs.__contains__, self._runner.batched):
             _check_rows(inputs[name], rows, f"preprocess gave {name!r}")
+            inputs[name] = self._runner.tensors(name, inputs[name], padded=name in self.padding)
         tokens, truncated = (int(sum(inputs.get(name, ()))) for name in (TOKENS, TRUNCATED))
         return Request(rows, inputs, settings, tokens, truncated)
 

@@ -12,10 +12,9 @@ import numpy as np
 from flowrt.api.batches import Batching
 from flowrt.api.options import RunOptions
 from flowrt.api.session import InferenceSession
-from flowrt.errors import InvalidArgument
 from flowrt.partition.batching.proof import Interaction
-from flowrt.pipelines.columns import Columns
-from flowrt_kernels.dtypes import Array
+from flowrt.pipelines.columns import BadRow, Columns
+from flowrt_kernels.dtypes import STRING, Array, DType, display_name
 
 TOKENS, TRUNCATED = "flowrt.tokens", "flowrt.truncated"
 """`preprocess` may give these: each row's number of tokens, and whether it was cut short."""
@@ -55,6 +54,20 @@ class RowRunner:
             reason = f": {proof.reason}" if isinstance(proof, Interaction) else ""
             self.merge_refusal = f"the model's rows may interact{reason}"
 
+    def tensors(self, name: str, column: Any, *, padded: bool) -> Any:
+        """An input's rows as arrays, so that a bad one is found before it joins a batch."""
+        if isinstance(column, np.ndarray) and column.ndim > padded:
+            return column
+        rows = []
+        for row, values in enumerate(column):
+            try:
+                rows.append(_tensor(values, self.specs[name].dtype))
+            except (ValueError, TypeError, OverflowError) as error:
+                raise BadRow(f"input {name!r} is not a tensor: {error}", row) from error
+            if padded and not rows[-1].ndim:
+                raise BadRow(f"input {name!r} is one value, and must be a list of them", row)
+        return rows
+
     def batches(
         self, requests: Sequence[Request], padding: Mapping[str, Any], budget: int, most_rows: int
     ) -> Iterator[list[Row]]:
@@ -86,21 +99,15 @@ class RowRunner:
                 feeds[name] = value
         return feeds
 
-    def _stack(self, name: str, rows: Sequence[Any], fill: Any) -> Array:
-        spec = self.specs[name]
-        # An array of the wrong type is the session's to refuse. Lists have no type of their own.
-        dtype = getattr(rows[0], "dtype", spec.dtype)
-        try:
-            if fill is None:
-                return np.array(rows, dtype)
-            sizes = [n for axis, n in enumerate(spec.shape or ()) if axis != self.batched[name]]
-            stated = sizes[0] if sizes else None
-            length = max(*map(len, rows), stated if isinstance(stated, int) else 1)
-            stacked = np.full((len(rows), length, *np.shape(rows[0][:1])[1:]), fill, dtype)
-            for target, row in zip(stacked, rows, strict=True):
-                target[: len(row)] = row
-        except (ValueError, TypeError, OverflowError) as error:
-            raise InvalidArgument(f"input {name!r} is not a tensor: {error}") from error
+    def _stack(self, name: str, rows: Sequence[Array], fill: Any) -> Array:
+        if fill is None:
+            return np.stack([np.asarray(row, getattr(row, "dtype", STRING)) for row in rows])
+        shape = self.specs[name].shape or ()
+        stated = next((n for axis, n in enumerate(shape) if axis != self.batched[name]), None)
+        length = max(*map(len, rows), stated if isinstance(stated, int) else 1)
+        stacked = np.full((len(rows), length, *rows[0].shape[1:]), fill, rows[0].dtype)
+        for target, row in zip(stacked, rows, strict=True):
+            target[: len(row)] = row
         return stacked
 
     def run(self, feeds: Mapping[str, Any], rows: int, options: RunOptions | None) -> Columns:
@@ -117,13 +124,27 @@ class RowRunner:
         return {name: np.moveaxis(value, axis, 0) if axis else value for name, value, axis in found}
 
 
+def _tensor(values: Any, dtype: DType | None) -> Array:
+    """Python's values take the declared type. An array of another is the session's to refuse."""
+    if hasattr(values, "__array__") or dtype is None:
+        return np.asarray(values)
+    if dtype == STRING:
+        return np.array(values, dtype)
+    # NumPy would read "1" as a number, None as NaN, and 1.5 as the integer 1.
+    if (given := np.array(values)).dtype.kind not in "biuf":
+        raise TypeError("its values must be numbers")
+    with np.errstate(invalid="ignore"):
+        tensor = given.astype(dtype, copy=False)
+    if tensor is not given and dtype.kind in "biu" and not np.array_equal(tensor, given):
+        raise ValueError(f"{display_name(dtype)} cannot hold {given[tensor != given].flat[0]}")
+    return tensor
+
+
 def _forms(column: Any, padded: bool) -> list[Any]:
     """For each row, what must be equal among the rows of a batch."""
     if isinstance(column, np.ndarray):
         return [(column.dtype, column.shape[1 + padded :])] * len(column)
-    if padded:
-        return [getattr(row, "shape", ())[1:] for row in column]
-    return [(getattr(row, "dtype", None), np.shape(row)) for row in column]
+    return [(row.dtype, row.shape[padded:]) for row in column]
 
 
 def cut_by_length(lengths: Sequence[int], budget: int) -> Iterator[tuple[int, int]]:

@@ -1,6 +1,7 @@
 """A user's own pipeline, and the requests of many callers in one run."""
 
 import gc
+import json
 import pickle
 import subprocess
 import sys
@@ -66,6 +67,33 @@ def test_rows_on_another_axis_and_an_input_without_rows():
     scaled, x = Scaled(model), np.arange(6, dtype=np.float32).reshape(3, 2)
     first, second = scaled.run([scaled.prepare(x, k=2), scaled.prepare(x, k=3)])
     np.testing.assert_array_equal([first["y"], second["y"]], [2 * x, 3 * x])
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ([[1], [2, 3]], "not a tensor"),
+        (json.loads("[" * 150 + "]" * 150), "not a tensor"),
+        (3, "one value"),
+        ([1.5], "int8 cannot hold 1.5"),
+        ([300], "int8 cannot hold 300"),
+        (["1"], "must be numbers"),
+        ([None], "must be numbers"),
+    ],
+    ids=range(7),
+)
+def test_a_list_must_hold_values_of_the_inputs_type(row, message):
+    plain = Pipeline(parse("g (int8[b, n] x) => (int8[b, n] y) { y = Neg(x) }"))
+    plain.padding = {"x": 0}
+    assert plain({"x": [[1.0, 2], []]})["y"].tolist() == [[-1, -2], [0, 0]]
+    with pytest.raises(InvalidArgument, match=f"row 1: input 'x' .*{message}"):
+        plain.prepare({"x": [[1], row]})
+
+
+@pytest.mark.parametrize("form", [list, lambda texts: [*np.array(texts)], np.array])
+def test_a_model_that_takes_strings(form):
+    plain = Pipeline(parse("g (string[b] x) => (string[b] y) { y = Identity(x) }"))
+    assert plain({"x": form(["a", "longer"])})["y"].tolist() == ["a", "longer"]
 
 
 def test_a_step_that_loses_rows_is_refused():
