@@ -60,6 +60,9 @@ class TextInputs:
         self._pad_id = _pad_id(config, tokenizer)
         # SigLIP has no mask, and was trained on texts that are all padded to the longest.
         self._fills = str(config.get("model_type")).startswith("siglip")
+        # transformers passes only the inputs that the tokenizer names, and a model assumes zeros.
+        named = setting(tokenizer.config, "model_input_names", list, "tokenizer_config.json")
+        self._has_types = named is None or "token_type_ids" in named
         self._caches = {n: _empty_cache(n, s) for n, s in specs.items() if n.startswith(_CACHE)}
 
     def padding(self, *, pooled_by_model: bool) -> dict[str, int]:
@@ -86,7 +89,8 @@ class TextInputs:
         if "attention_mask" in self._names:
             inputs["attention_mask"] = [[1] * len(row.ids) for row in rows]
         if "token_type_ids" in self._names:
-            inputs["token_type_ids"] = [row.type_ids for row in rows]
+            types = [row.type_ids if self._has_types else [0] * len(row.ids) for row in rows]
+            inputs["token_type_ids"] = types
         if "position_ids" in self._names:
             inputs["position_ids"] = [range(len(row.ids)) for row in rows]
         return inputs | {name: empty.repeat(len(rows), 0) for name, empty in self._caches.items()}

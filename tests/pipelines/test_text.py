@@ -272,6 +272,13 @@ def test_rerank(opened):
         rerank(["ab", "cd"])
 
 
+def test_type_ids_are_zero_if_the_tokenizer_does_not_name_them(opened):
+    files = {"tokenizer_config.json": {"model_input_names": ["input_ids", "attention_mask"]}}
+    named, unnamed = (opened("rerank", each).prepare([("a", "a")]) for each in (None, files))
+    assert list(named.inputs["token_type_ids"][0]) == [0, 0, 0, 1, 1]
+    assert list(unnamed.inputs["token_type_ids"][0]) == [0] * 5
+
+
 def test_the_longer_of_a_pair_is_cut_first(opened):
     rerank = opened("rerank", max_length=10, activation="none")
     given, kept = [(2, 9), (9, 2), (8, 9), (9, 8), (9, 9)], [(2, 5), (5, 2), (3, 4), (4, 3), (3, 4)]
