@@ -140,6 +140,8 @@ def _logits(outputs: Columns) -> Array:
 
 
 def _saved_labels(config: Mapping[str, Any]) -> list[str]:
+    if isinstance(listed := config.get("label_names"), list):  # timm's
+        return [*map(str, listed)]
     labels = setting(config, "id2label", dict, "config.json") or {}
     try:
         return [str(labels[str(index)]) for index in range(len(labels))]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,9 +14,14 @@ from flowrt.errors import InvalidArgument
 from flowrt.pipelines.base import Pipeline, PipelineModel
 from flowrt.pipelines.columns import BadRow, Columns
 from flowrt.pipelines.folder import ModelFolder
+from flowrt.pipelines.images import pillow
+from flowrt.pipelines.pixels import PixelInputs
 from flowrt.pipelines.text import TextInputs
 from flowrt.pipelines.tokenizer import Tokenizer
-from flowrt_kernels.interrupts import import_whole
+from flowrt.schedule.overlap import overlapped
+from flowrt.schedule.tasks import Run
+from flowrt.schedule.threads import borrow_threads, return_threads
+from flowrt_kernels.dtypes import Array
 
 # Sorting this many texts leaves few batches that are short or padded.
 _TEXTS_AT_ONCE = 2048
@@ -48,8 +54,7 @@ class Encoder(Pipeline):
         elif [spec.rank or 4 for spec in specs.values()] == [4]:
             _refuse("images", max_length=max_length, tokenizer=tokenizer)
             [(self._input, spec)] = specs.items()
-            step = import_whole("flowrt.pipelines.pixels").PixelInputs
-            self._pixels = step(self.folder, spec, preprocessor or {}, self.defaults)
+            self._pixels = PixelInputs(self.folder, spec, preprocessor or {}, self.defaults)
             self.reads = ["image"]
         else:
             raise InvalidArgument(
@@ -74,13 +79,24 @@ class Encoder(Pipeline):
     def preprocess(self, columns: Columns) -> Columns:
         if self._text:
             return self._text(columns)
-        images = []
-        for row, image in enumerate(columns["image"]):
-            try:
-                images.append(self._pixels(self.load_image(image)))
-            except InvalidArgument as error:
-                raise BadRow(str(error), row) from error.__cause__
-        return {self._input: images}
+        images = columns["image"]
+        jobs = (partial(self._image_row, row, image) for row, image in enumerate(images))
+        run = self.session._plain_run
+        try:
+            # Decoding a photograph can take longer than the model. Pillow releases the GIL for it,
+            # but threads cannot share one of its images, which a caller may pass in many rows.
+            threads = min(borrow_threads(run.context.threads), len(images))
+            if threads == 1 or any(isinstance(image, pillow().Image) for image in images):
+                return {self._input: [job(run) for job in jobs]}
+            return {self._input: list(overlapped(jobs, run, lambda: threads))}
+        finally:
+            return_threads()
+
+    def _image_row(self, row: int, image: Any, _: Run) -> Array:
+        try:
+            return self._pixels(self.load_image(image))
+        except InvalidArgument as error:
+            raise BadRow(str(error), row) from error.__cause__
 
     def example(self) -> Columns:
         if self._text:

@@ -1,8 +1,9 @@
-"""The step before an image model: resize, crop and scale as `preprocessor_config.json` says."""
+"""The step before an image model: resize, crop and scale as its folder says."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,7 +18,8 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 _FILE = "preprocessor_config.json"
-_BILINEAR, _BICUBIC = 2, 3
+_FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # Pillow's numbers
+_BILINEAR, _BICUBIC = map(_FILTERS.index, ("bilinear", "bicubic"))
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _CLIP = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],
@@ -78,7 +80,12 @@ class PixelInputs:
         self._dtype = spec.dtype or np.dtype(np.float32)
         saved = {key: value for key, value in folder.json(_FILE).items() if value is not None}
         family = _family(saved)
-        if not saved:
+        timm = setting(folder.json("config.json"), "pretrained_cfg", dict, "config.json")
+        # The recipes that are not transformers' crop as torchvision does.
+        self._round: Callable[[float], int] = math.floor if saved else round
+        if not saved and timm:
+            saved = _from_timm(timm, defaults)
+        elif not saved:
             saved = _usual(shape[1:3] if self._channels_last else shape[2:], self._dtype, given)
             if shown := {key: value for key, value in saved.items() if key not in given}:
                 defaults.append(f"preprocessor={shown}")
@@ -105,7 +112,7 @@ class PixelInputs:
             size = scaled[0] if width == height else scaled
         self._size = size
         self._resample = setting(config, "resample", int, _FILE)
-        if self._resample not in range(6):
+        if self._resample not in range(len(_FILTERS)):
             raise InvalidArgument(f"'resample' in {_FILE} must be one of Pillow's filters, 0 to 5")
         # All the scaling comes down to one product and one sum.
         scale, shift = 1.0, 0.0
@@ -135,7 +142,8 @@ class PixelInputs:
             check_size(size, f"resized from {image.width:,} by {image.height:,}, the image")
             image = image.resize(size, self._resample)
         if self._crop:
-            left, top = (image.width - self._crop[0]) // 2, (image.height - self._crop[1]) // 2
+            sides = zip(image.size, self._crop, strict=True)
+            left, top = (self._round((whole - kept) / 2) for whole, kept in sides)
             image = image.crop((left, top, left + self._crop[0], top + self._crop[1]))
         planes = np.atleast_3d(image.convert("L") if self._is_grey else image).transpose(2, 0, 1)
         pixels: Array = np.ascontiguousarray(planes) * self._scale + self._shift
@@ -158,6 +166,27 @@ def _usual(sides: Any, dtype: Any, given: Mapping[str, Any]) -> dict[str, Any]:
     if dtype.kind in "iu":
         return usual | {"do_rescale": False, "do_normalize": False}
     return usual | _IMAGENET
+
+
+def _from_timm(config: Mapping[str, Any], defaults: list[str]) -> dict[str, Any]:
+    """timm keeps its recipe in config.json, under other names."""
+    share = setting(config, "crop_pct", float, "config.json") or 224 / 256
+    mode, interpolation = config.get("crop_mode", "center"), config.get("interpolation", "bicubic")
+    match config.get("input_size"):
+        case [_, int(height), int(width)] if interpolation in _FILTERS and 0.1 <= share <= 2:
+            size = {"height": int(height / share), "width": int(width / share)}
+        case _:
+            raise InvalidArgument(
+                "'pretrained_cfg' in config.json needs an input_size of three numbers, a crop_pct "
+                f"from 0.1 to 2, and an interpolation among {', '.join(_FILTERS)}"
+            )
+    if mode == "center" and height == width:
+        size = {"shortest_edge": size["height"]}
+    elif mode != "squash":
+        defaults.append(f"a plain resize and crop in place of timm's {mode!r}")
+    recipe = {"size": size, "resample": _FILTERS.index(interpolation), "do_center_crop": True}
+    scaling = {f"image_{key}": config[key] for key in ("mean", "std") if key in config}
+    return recipe | {"crop_size": [height, width]} | _IMAGENET | scaling
 
 
 def _size(config: Mapping[str, Any], key: str, is_square: bool) -> int | tuple[int, int]:

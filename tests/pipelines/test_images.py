@@ -2,6 +2,7 @@
 
 import io
 import struct
+import threading
 import zlib
 
 import fsspec
@@ -12,7 +13,7 @@ from PIL import Image
 from flowrt.errors import InvalidArgument
 from flowrt.pipelines import pipeline
 from tests.pipelines.folders import LABELS, image_folder
-from tests.support import parse
+from tests.support import options, parse
 
 PIXELS = np.random.default_rng(0).integers(256, size=(12, 20, 3), dtype=np.uint8)
 UNCHANGED = {"do_resize": False, "do_rescale": False, "do_normalize": False}
@@ -106,6 +107,28 @@ def test_resizing_and_scaling(fed, config, size, box):
     resized = np.asarray(Image.fromarray(PIXELS).resize(size, Image.BICUBIC).crop(box))
     expected = (resized / 255 - mean) / deviation
     np.testing.assert_allclose(fed(PIXELS, config, box[2] - box[0]), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("mode", "size", "box"), [("center", (15, 9), (4, 2, 10, 8)), ("squash", (9, 9), (2, 2, 8, 8))]
+)
+def test_a_timm_folder(tmp_path, caplog, mode, size, box):
+    recipe = {"input_size": [3, 6, 6], "crop_pct": 0.65, "crop_mode": mode, "mean": [0.1] * 3}
+    config = {"pretrained_cfg": recipe | {"std": [2] * 3}, "label_names": LABELS}
+    files = {"preprocessor_config.json": None, "config.json": config}
+    embed = pipeline("embed", image_folder(tmp_path, "pixels", files), normalize=False)
+    resized = np.asarray(Image.fromarray(PIXELS).resize(size, Image.BICUBIC).crop(box))
+    expected = (resized.transpose(2, 0, 1).ravel() / 255 - 0.1) / 2
+    np.testing.assert_allclose(embed([PIXELS])["embedding"], [expected], atol=1e-6)
+    assert pipeline("classify", image_folder(tmp_path, files=files)).labels == LABELS
+    assert caplog.messages == []
+
+
+def test_images_are_decoded_side_by_side_and_keep_their_order(tmp_path, monkeypatch):
+    classify = pipeline("classify", image_folder(tmp_path), options(num_threads=2))
+    meeting, load = threading.Barrier(2, timeout=120), classify.load_image
+    monkeypatch.setattr(classify, "load_image", lambda image: (meeting.wait(), load(image))[1])
+    assert classify([saved(plain(colour)) for colour in LABELS * 2])["label"] == LABELS * 2
 
 
 def test_a_lone_model_gets_the_usual_recipe_at_its_own_size(tmp_path, caplog):
