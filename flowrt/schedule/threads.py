@@ -9,7 +9,7 @@ from functools import cache
 from threading import get_ident
 from typing import Any
 
-from flowrt.schedule.cores import available_cores, requested_threads
+from flowrt_kernels.cores import available_cores, requested_threads
 from flowrt_kernels.locks import after_fork
 
 # How many threads each run under way keeps busy, by its caller's identity.

@@ -9,7 +9,8 @@ import flowrt
 from flowrt.backends.cpu import CpuBackend
 from flowrt.backends.cpu.runtime.blas import with_blas_threads
 from flowrt.device import backend
-from flowrt.schedule import cores, threads
+from flowrt.schedule import threads
+from flowrt_kernels import cores
 from tests.schedule.processes import printed
 from tests.support import normal, options, parse
 
@@ -19,6 +20,7 @@ V1 = {"cpu/job/cpu.cfs_quota_us": "250000\n", "cpu/job/cpu.cfs_period_us": "1000
 @pytest.fixture(autouse=True)
 def machine(monkeypatch, tmp_path):
     """Eight cores, and no limit on them."""
+    monkeypatch.setattr(os, "cpu_count", lambda: 8)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
     monkeypatch.setattr(cores, "_OWN_CGROUPS", tmp_path / "own")
     monkeypatch.setattr(cores, "_CGROUP_ROOT", tmp_path)
@@ -78,7 +80,7 @@ def test_a_local_cluster_made_before_the_import_changes_no_wish(in_shell, in_pro
     import dask, distributed
     for name, value in dask.config.get("distributed.nanny.pre-spawn-environ").items():
         os.environ.setdefault(name, str(value))  # What a nanny does before it starts its worker.
-    from flowrt.schedule.cores import requested_threads
+    from flowrt_kernels.cores import requested_threads
     print(requested_threads())
     """
     shell = {"MALLOC_TRIM_THRESHOLD_": in_shell, "OMP_NUM_THREADS": in_shell}

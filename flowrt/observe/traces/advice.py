@@ -15,9 +15,9 @@ from flowrt.observe.traces.measurements import Measurements
 from flowrt.observe.traces.modelled import Forecast
 from flowrt.observe.traces.roofline import weight_shapes
 from flowrt.observe.traces.timings import NodeTime
-from flowrt.schedule.cores import available_cores
 from flowrt.schedule.costs import Load, numpy_slowdown
 from flowrt.schedule.timeline import StepEvent
+from flowrt_kernels.cores import available_cores
 
 _MOST_ADVICE = 4
 _LEAST_SHARE = 0.03

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from flowrt.schedule.cores import available_cores
+from flowrt_kernels.cores import available_cores
 from flowrt_kernels.simd.compiler import host, integers
 from flowrt_kernels.simd.compiler.kernel import NativeCodeError
 

@@ -10,6 +10,7 @@ from flowrt.graph import Graph, Node
 from flowrt.graph.evaluate import failure
 from flowrt_kernels.caches import BoundedCache
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.simd.compiler.batch import load_expected
 from flowrt_kernels.simd.runtime.recording import Recording
 from flowrt_kernels.simd.runtime.repeats import RepeatingTape
 from flowrt_kernels.simd.runtime.view import View
@@ -133,6 +134,7 @@ class RecordingBuilder:
     def finish(self, outputs: Sequence[str]) -> SegmentRecording:
         fixed = [(i, self.arrays[name]) for i, name in enumerate(outputs) if name in self.arrays]
         computed = [self._views[name] for name in outputs if name not in self.arrays]
+        load_expected()
         return SegmentRecording(self._tape.finish(computed), tuple(self._sources), tuple(fixed))
 
     def _spec(self, name: str) -> Spec:

@@ -18,6 +18,11 @@ def directory() -> Path:
     return Path(import_whole("platformdirs").user_cache_dir("flowrt", appauthor=False))
 
 
+def made_directory() -> Path:
+    directory().mkdir(mode=0o755, parents=True, exist_ok=True)
+    return directory()
+
+
 def read(key: str) -> bytes | None:
     try:
         stored = (directory() / key).read_bytes()
@@ -30,8 +35,7 @@ def read(key: str) -> bytes | None:
 def write(key: str, code: bytes) -> None:
     """Others may read what is written, as when root warms an image. Only the owner may write."""
     try:
-        folder = directory()
-        folder.mkdir(mode=0o755, parents=True, exist_ok=True)
+        folder = made_directory()
         unfinished = folder / f"{key}.{os.urandom(8).hex()}.part"
         try:
             unfinished.touch(mode=0o644)

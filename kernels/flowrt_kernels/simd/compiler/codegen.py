@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import itertools
 import typing
 from collections.abc import Iterator
@@ -17,7 +18,10 @@ from typing import Any
 from llvmlite import binding as llvm
 from llvmlite import ir
 from numba.core import codegen, compiler, config, types
+from numba.core import typed_passes as typed
+from numba.core import untyped_passes as untyped
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
 from numba.core.types.containers import BaseTuple
 from numba.extending import typeof_impl
@@ -53,16 +57,22 @@ def object_code(function: FunctionType, direct: int | None) -> bytes:
     The first `direct` parameters are the entry's own, and its last points to a record of the
     rest. It returns what `function` does, 0 for None, and 1 if an exception was raised.
     """
-    with global_compiler_lock, _default_settings():
-        module = _whole_program(function, direct)
-        machine = host.target_machine()
+    with global_compiler_lock:
+        code: bytes = host.target_machine().emit_object(optimized(function, direct))
+        return code
+
+
+def optimized(function: FunctionType, direct: int | None) -> llvm.ModuleRef:
+    with global_compiler_lock, _default_settings(), _collector_paused():
+        module, machine = _whole_program(function, direct), host.target_machine()
+        # Numba writes for this machine, but nothing in a kernel differs between 64-bit targets.
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
         tuning = llvm.create_pipeline_tuning_options(speed_level=3)
         tuning.slp_vectorization = False
         passes = llvm.create_pass_builder(machine, tuning)
         passes.getModulePassManager().run(module, passes)
         _require_self_contained(function, module)
-        code: bytes = machine.emit_object(module)
-        return code
+        return module
 
 
 @contextlib.contextmanager
@@ -76,6 +86,18 @@ def _default_settings() -> Iterator[None]:
         yield
     finally:
         vars(config).update(saved)
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Numba makes millions of objects, and looking through them would add an eighth to its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _whole_program(function: FunctionType, direct: int | None) -> llvm.ModuleRef:
@@ -114,6 +136,22 @@ def _needed(library: Any, found: dict[Any, None]) -> dict[Any, None]:
     return found
 
 
+class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
+    """Numba's passes, without those for closures, arrays and other things that kernels lack."""
+
+    def define_pipelines(self) -> list[PassManager]:
+        passes = PassManager("kernel")
+        for step in (
+            *(untyped.TranslateByteCode, untyped.FixupArgs, untyped.IRProcessing),
+            *(untyped.GenericRewrites, untyped.DeadBranchPrune, untyped.ReconstructSSA),
+            *(typed.NopythonTypeInference, typed.PreLowerStripPhis, typed.IRLegalization),
+            *(typed.NativeLowering, typed.NoPythonBackend),
+        ):
+            passes.add_pass(step)
+        passes.finalize()
+        return [passes]
+
+
 @functools.cache
 def _lower(function: FunctionType, arguments: tuple[types.Type, ...]) -> Any:
     flags = compiler.Flags()
@@ -124,9 +162,8 @@ def _lower(function: FunctionType, arguments: tuple[types.Type, ...]) -> Any:
     result = numba_type(typing.get_type_hints(function).get("return"))
     if result in PAIRED:  # Whether it is one vector or a pair is left to inference.
         result = None
-    compiled = compiler.compile_extra(
-        cpu_target.typing_context, context, function, arguments, result, flags, {}, library
-    )
+    pipeline = _Pipeline(cpu_target.typing_context, context, library, arguments, result, flags, {})
+    compiled = pipeline.compile_extra(function)
     lowered = library.get_function(compiled.fndesc.llvm_func_name)
     lowered.add_function_attribute(vars(function)["linkage"])
     return compiled

@@ -19,8 +19,26 @@ import numpy as np
 from flowrt_kernels.simd.compiler import host
 
 
-def fingerprint(function: FunctionType) -> str:
-    return hashlib.sha256(_toolchain() + _digest(function).encode()).hexdigest()[:32]
+def fingerprints(function: FunctionType) -> list[str]:
+    """Of the code that would be compiled here, and then of code for this processor's family."""
+    own = host.CPU, sorted(host.FEATURES.items())
+    targets = [host.FAMILY] if host.PORTABLE else [own, host.FAMILY]
+    return [
+        hashlib.sha256(repr((_toolchain(), target, _digest(function))).encode()).hexdigest()[:32]
+        for target in targets
+    ]
+
+
+def code_size(function: FunctionType) -> int:
+    """The bytes of bytecode in it and its helpers, which tell roughly how long it compiles."""
+    found, pending = {function}, [function]
+    while pending:
+        caller = pending.pop()
+        for value in map(caller.__globals__.get, caller.__code__.co_names):
+            if isinstance(value, FunctionType) and hasattr(value, "linkage") and value not in found:
+                found.add(value)
+                pending.append(value)
+    return sum(len(each.__code__.co_code) for each in found)
 
 
 @functools.cache
@@ -33,10 +51,10 @@ def _toolchain() -> bytes:
     # Importing Numba, or the package metadata, would cost more than loading every kernel.
     files = [Path(numba.origin).with_name("_version.py")]
     files += sorted(Path(__file__).parent.rglob("*.py"))
-    features = sorted(host.FEATURES.items()), host.DISABLED_FEATURES
-    machine = (host.TRIPLE, host.CPU, features, host.LANES)
-    versions = (sys.version, llvmlite.__version__)
-    return repr((machine, versions)).encode() + b"".join(file.read_bytes() for file in files)
+    machine = host.ARCHITECTURE, sys.platform, host.DISABLED_FEATURES, host.LANES
+    versions = (sys.version_info[:2], llvmlite.__version__)
+    sources = b"".join(file.read_bytes() for file in files)
+    return hashlib.sha256(repr((machine, versions)).encode() + sources).digest()
 
 
 @functools.cache

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import os
 
+from flowrt_kernels.simd.compiler import arm
+from flowrt_kernels.simd.compiler.families import ARM, FAMILIES, X86, architecture_of, family_of
+
 TRIPLE = CPU = ""
 FEATURES: dict[str, bool] = {}
 try:
@@ -16,6 +19,25 @@ try:
     _problem = None
 except (ImportError, OSError, RuntimeError) as error:  # Models can still run on NumPy.
     _problem = error
+
+ARCHITECTURE = architecture_of(TRIPLE)
+if ARCHITECTURE == ARM:
+    FEATURES |= arm.features()
+_OWN_FEATURES = {name for name, present in FEATURES.items() if present}
+
+PORTABLE = os.environ.get("FLOWRT_PROCESSOR", "")
+"""The family to make code for, in place of this very processor."""
+if PORTABLE and TRIPLE:
+    if PORTABLE not in FAMILIES:
+        raise ValueError(f"FLOWRT_PROCESSOR must be one of {', '.join(FAMILIES)}, got {PORTABLE!r}")
+    ARCHITECTURE, CPU, _features = FAMILIES[PORTABLE]
+    FEATURES = dict.fromkeys(_features, True)
+    if architecture_of(TRIPLE) != ARCHITECTURE:
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
+        TRIPLE = f"{ARCHITECTURE}-{TRIPLE.partition('-')[2]}"
+FAMILY = family_of(FEATURES)
+IS_X86, IS_ARM = ARCHITECTURE == X86, ARCHITECTURE == ARM
 
 
 def _lanes() -> int:
@@ -55,7 +77,7 @@ def target_machine() -> llvm.TargetMachine:
         cpu=CPU,
         features=",".join(f"{'+' if on else '-'}{name}" for name, on in sorted(FEATURES.items())),
         opt=3,
-        reloc="static" if TRIPLE.startswith("x86") else "default",
+        reloc="static" if IS_X86 else "default",
         codemodel="jitdefault",
         jit=True,
     )
@@ -63,6 +85,8 @@ def target_machine() -> llvm.TargetMachine:
 
 def link(object_code: bytes, symbol: str) -> int:
     """Load object code for the life of the process, and return the address of `symbol`."""
+    if lacking := sorted(name for name in FEATURES.keys() - _OWN_FEATURES if FEATURES[name]):
+        raise RuntimeError(f"FLOWRT_PROCESSOR is {PORTABLE}, but this one lacks {lacking[0]}")
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine())
     engine.add_object_file(llvm.ObjectFileRef.from_data(object_code))
     engine.finalize_object()

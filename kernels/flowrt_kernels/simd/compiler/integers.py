@@ -22,8 +22,14 @@ from flowrt_kernels.simd.compiler.language import (
     Vector,
 )
 
-HAS_BYTE_PRODUCTS = host.has("avx512vnni") or (LANES < 16 and host.has("avxvnni"))
-"""Whether `add_byte_products` is one instruction. Otherwise it takes about seven."""
+HAS_VNNI = host.has("avx512vnni") or (LANES < 16 and host.has("avxvnni"))
+HAS_DOT_PRODUCTS = LANES == 4 and host.has("dotprod")
+
+HAS_BYTE_PRODUCTS = HAS_VNNI or HAS_DOT_PRODUCTS
+"""Whether one instruction multiplies bytes. Otherwise `add_byte_products` takes about seven."""
+
+SIGNED_BYTES_ONLY = HAS_DOT_PRODUCTS and not host.has("i8mm")
+"""Whether that instruction is `add_signed_byte_products`. `add_byte_products` then takes four."""
 
 HAS_BFLOAT16_PRODUCTS = host.has("avx512bf16")
 """Whether `add_bfloat16_products` is one instruction. Otherwise float32 products are faster."""
@@ -138,7 +144,10 @@ def add_byte_products(sums: Int32Vector, unsigned: ByteVector, signed: ByteVecto
 def add_small_byte_products(
     sums: Int32Vector, unsigned: ByteVector, signed: ByteVector
 ) -> Int32Vector:
-    """Faster without `HAS_BYTE_PRODUCTS`, but each pair's products must sum within 16 bits."""
+    """Faster on many processors, but `unsigned` must be below 128."""
+
+
+def add_signed_byte_products(sums: Int32Vector, a: ByteVector, b: ByteVector) -> Int32Vector: ...
 
 
 def add_int16_products(sums: Int32Vector, a: Int16Vector, b: Int16Vector) -> Int32Vector: ...

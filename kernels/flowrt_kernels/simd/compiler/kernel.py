@@ -6,9 +6,7 @@ With a warm cache, a process loads object code through llvmlite and never import
 from __future__ import annotations
 
 import ctypes
-import importlib
 import logging
-import pkgutil
 import typing
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -18,12 +16,17 @@ from typing import Any, ClassVar, TypeVar
 from flowrt_kernels.interrupts import uninterrupted
 from flowrt_kernels.locks import cached_property
 from flowrt_kernels.simd.compiler import cache, host
-from flowrt_kernels.simd.compiler.fingerprint import fingerprint
+from flowrt_kernels.simd.compiler.fingerprint import fingerprints
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _log = logging.getLogger("flowrt.compile")
-_by_module: defaultdict[str, list[Compiled]] = defaultdict(list)
+
+BY_MODULE: defaultdict[str, list[Compiled]] = defaultdict(list)
+"""All that has been declared so far. A module's kernels share helpers, so they compile together."""
+
+EXPECTED: set[str] = set()
+"""Modules whose kernels a model may need, if not for this shape then for another."""
 
 
 def inline(function: _Function) -> _Function:
@@ -53,41 +56,49 @@ class Compiled:
         self.name = f"{function.__module__.rpartition('.')[2]}.{function.__name__.lstrip('_')}"
         self._address = 0
         self._problem = ""
-        _by_module[function.__module__].append(self)
+        BY_MODULE[function.__module__].append(self)
 
-    def load(self) -> int:
-        """The address of the machine code.
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self._address)
 
-        A module's kernels load together, so that a shape which picks another of them later
-        does not stop to compile.
-        """
+    def expect(self) -> None:
+        """Have this kernel's module compiled with the rest of the model: see `batch`."""
         if not self._address:
-            for sibling in _by_module[self.function.__module__]:
-                if not sibling._address:
-                    uninterrupted(sibling._link)
+            EXPECTED.add(self.function.__module__)
+
+    def load(self, may_compile: bool = True) -> int:
+        """The address of the machine code. 0 if it is not in the cache and may not be compiled."""
+        if not self._address:
+            uninterrupted(self._link, may_compile)
         return self._address
 
-    def _link(self) -> None:
+    def _link(self, may_compile: bool) -> None:
         """A failure is remembered, since each attempt may compile for seconds."""
         if self._problem:
             raise NativeCodeError(self._problem)
         try:
             host.require_llvm()
-            self._address = self._address or host.link(self._code(), "entry")
+            if not self._address and (code := self.cached() or (may_compile and self.compile())):
+                self._address = host.link(code, "entry")
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             self._problem = f"the {self.name} kernel cannot be compiled or loaded ({cause})"
             raise NativeCodeError(self._problem) from error
 
-    def _code(self) -> bytes:
-        key = f"{self.name}-{fingerprint(self.function)}"
-        code = cache.read(key)
-        if code is None:
-            _log.info("compiling the %s kernel for this processor (first use only)", self.name)
-            from flowrt_kernels.simd.compiler.codegen import object_code
+    def _keys(self) -> list[str]:
+        return [f"{self.name}-{digest}" for digest in fingerprints(self.function)]
 
-            code = object_code(self.function, self.direct)
-            cache.write(key, code)
+    def cached(self) -> bytes | None:
+        return next(filter(None, map(cache.read, self._keys())), None)
+
+    def compile(self) -> bytes:
+        """Make the object code, and keep it in the cache."""
+        _log.info("compiling the %s kernel for this processor (first use only)", self.name)
+        from flowrt_kernels.simd.compiler.codegen import object_code
+
+        code = object_code(self.function, self.direct)
+        cache.write(self._keys()[0], code)
         return code
 
 
@@ -112,6 +123,9 @@ class Routine(Compiled):
 
     @cached_property
     def call(self) -> Callable[..., int]:
+        # A routine may be needed where compiling would be too late, as while Python exits.
+        for sibling in BY_MODULE[self.function.__module__]:
+            sibling.load()
         words = [ctypes.c_void_p] * self.function.__code__.co_argcount
         return ctypes.CFUNCTYPE(ctypes.c_int64, *words)(self.load())
 
@@ -134,14 +148,3 @@ def _words(hint: Any) -> Iterator[type]:
         yield hint
     for field in fields(hint):
         yield from _words(field)
-
-
-def warm() -> int:
-    """Compile every kernel that the cache lacks, and return how many kernels there are."""
-    package = importlib.import_module("flowrt_kernels.simd")
-    modules = pkgutil.walk_packages(package.__path__, f"{package.__name__}.")
-    # The compiler's own modules hold no kernels, and would import Numba.
-    names = [found.name for found in modules if not found.name.startswith(__package__)]
-    for name in names:
-        importlib.import_module(name)
-    return len([compiled.load() for name in names for compiled in _by_module[name]])

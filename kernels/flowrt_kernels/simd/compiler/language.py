@@ -15,6 +15,9 @@ from flowrt_kernels.simd.compiler import host
 LANES = host.LANES
 """How many float32 values a `Vector` holds: 4, 8 or 16."""
 
+REGISTERS = 32 if LANES == 16 or (host.IS_ARM and LANES == 4) else 16
+"""How many vectors fit in the processor's registers."""
+
 LINE = 16
 """How many float32 values a cache line holds."""
 

@@ -71,11 +71,11 @@ class RepeatingTape(Tape):
                     buffers[old] = self._counterpart(old, launch.held, held)
                 self._link(position + shift, buffers[old])
                 link = next(links, None)
-            address, record, jobs, rounds, _ = self._calls[
+            kernel, record, jobs, rounds, _ = self._calls[
                 number * CALL_WORDS : (number + 1) * CALL_WORDS
             ]
             problem = self._problems.get(number, "")
-            self._append_call(address, record + shift, jobs, rounds, self._works[number], problem)
+            self._append_call(kernel, record + shift, jobs, rounds, self._works[number], problem)
         view = launch.result
         buffer = buffers.get(view.buffer) or self._counterpart(view.buffer, launch.held, held)
         if view.buffer.replaces is not None and view.buffer not in launch.given:

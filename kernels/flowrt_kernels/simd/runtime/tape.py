@@ -66,7 +66,7 @@ class Tape:
 
     def __init__(self, planned: Container[Hashable] = ()) -> None:
         self._words = [0] * HEADER_WORDS
-        self._calls: list[int] = []
+        self._calls: list[Any] = []  # Each starts with its kernel, until `finish` has loaded that.
         self._links: list[tuple[int, Buffer, int]] = []  # A word, its buffer and its call.
         self._inputs: list[tuple[Shape, DType]] = []
         self._growing: dict[View, int] = {}  # The axis whose length may change between runs.
@@ -212,19 +212,19 @@ class Tape:
         the last has ended. The jobs are numbered through all of them, and a thread with a queue
         to itself takes its part of a round in one run.
         """
-        address = kernel.load()
+        kernel.expect()
         if jobs <= 0:
             return
         record = len(self._words)
         self._write_record(kernel, _flatten(arguments, []))
-        self._append_call(address, record, jobs, rounds, work, problem)
+        self._append_call(kernel, record, jobs, rounds, work, problem)
 
     def _append_call(
-        self, address: int, record: int, jobs: int, rounds: int, work: int, problem: str
+        self, kernel: Kernel, record: int, jobs: int, rounds: int, work: int, problem: str
     ) -> None:
         if problem:
             self._problems[len(self._works)] = problem
-        self._calls += address, record, jobs, rounds, max(1, min(jobs, work // WORK_PER_THREAD))
+        self._calls += kernel, record, jobs, rounds, max(1, min(jobs, work // WORK_PER_THREAD))
         self._works.append(work)
 
     def finish(self, outputs: Sequence[View]) -> Recording:
@@ -236,6 +236,7 @@ class Tape:
         results = [self._as_output(view, allocations) for view in outputs]
         arena_bytes = self._place_temporaries()
         words, calls = self._words, self._calls
+        calls[::CALL_WORDS] = map(Kernel.load, calls[::CALL_WORDS])
         links: list[int] = []
         for position, buffer, _ in self._links:
             words[position] += buffer.start

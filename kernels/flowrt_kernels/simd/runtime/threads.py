@@ -5,6 +5,18 @@ each thread. A thread empties its own queue first, so from call to call it keeps
 are in its cache. Then it steals from the others. The caller waits only for jobs that a thread has
 claimed, so a worker that is asleep or has no core does not hold it up. If another caller is using
 the pool, this one does its jobs alone.
+
+Arm may reorder plain reads and writes, so each is fenced by an atomic operation, and all of those
+are sequentially consistent:
+
+- The caller writes the call and its inputs before the addition that opens a queue. A worker reads
+  them after its swap on that queue. Only `_CLAIMS` is read earlier, and either value of it is safe.
+- A worker writes results and `_FAILED` before it adds to `_DONE`. The caller reads them after it
+  has loaded the full count, and later calls follow from there.
+- The state passes between callers through `_TAKEN`. Until its owner opens them, the queues have no
+  jobs, so nobody else writes them.
+- A sleeper raises its flag and then loads the queue. A caller opens the queue and then loads the
+  flag. These four are in one order for all threads, so at least one of the two sees the other.
 """
 
 import atexit

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import subprocess
 import sys
 import types
@@ -9,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from flowrt_kernels.simd.compiler import cache, fingerprint, host
-from flowrt_kernels.simd.compiler.kernel import warm
+from flowrt_kernels.simd.compiler import batch, cache, families, fingerprint, host
 
 SOURCE = """
 from typing import NamedTuple
@@ -69,11 +69,40 @@ def test_a_change_to_anything_that_it_uses_compiles_again(answer, old, new, expe
     assert answer(SOURCE.replace(old, new)) == (expected, True)
 
 
-@pytest.mark.parametrize(("name", "value"), [("LANES", 2), ("CPU", "generic")])
-def test_another_machine_has_other_keys(monkeypatch, name, value):
+def test_another_width_has_other_keys(monkeypatch):
     here = fingerprint._toolchain()
-    monkeypatch.setattr(host, name, value)
+    monkeypatch.setattr(host, "LANES", 2)
     assert fingerprint._toolchain.__wrapped__() != here
+
+
+def test_another_processor_compiles_again(answer, monkeypatch):
+    monkeypatch.setattr(host, "PORTABLE", "")
+    answer()
+    monkeypatch.setattr(host, "FEATURES", host.FEATURES | {"sse4a": False, "sve": False})
+    assert answer() == (21, True)
+
+
+def test_code_for_a_family_serves_its_members_and_no_others(answer, monkeypatch):
+    with monkeypatch.context() as building:
+        building.setattr(host, "PORTABLE", host.FAMILY)
+        assert answer() == (21, True)
+    assert answer() == (21, False)
+    monkeypatch.setattr(host, "FAMILY", "another")
+    assert answer() == (21, True)
+
+
+def test_a_processor_belongs_to_the_best_family_whose_features_it_has():
+    for name, family in families.FAMILIES.items():
+        features = dict.fromkeys(family.features, True)
+        assert families.family_of(features | {"other": True}) == name
+        for lacking in features:
+            assert families.family_of(features | {lacking: False}) != name
+
+
+def test_the_families_name_every_feature_that_kernels_ask_about():
+    named = {feature for family in families.FAMILIES.values() for feature in family.features}
+    source = "".join(file.read_text() for file in Path(host.__file__).parents[1].rglob("*.py"))
+    assert {"f16c"} <= set(re.findall(r'host\.has\("([\w.]+)"\)', source)) <= named
 
 
 @pytest.mark.parametrize("damage", [lambda b: b"", lambda b: b[:-9], lambda b: b[:-1] + b"?"])
@@ -119,8 +148,9 @@ def test_the_usual_folder_follows_xdg(monkeypatch, tmp_path):
 
 
 def test_after_warming_no_kernel_needs_numba():
-    program = f"import sys, {warm.__module__} as k; print(k.warm(), 'numba' in sys.modules)"
-    count = warm()
+    program = f"import sys, {batch.__name__} as b; n = b.load_modules(b.all_modules())"
+    program += "; print(n, 'numba' in sys.modules)"
+    count = batch.compile_modules(batch.all_modules())
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout.split() == [str(count), "False"], done.stderr
 

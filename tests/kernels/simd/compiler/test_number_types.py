@@ -71,6 +71,7 @@ def _integers(lo: int, hi: int, thread: int, x: Int32s, y: Int32s, z: Int32s, si
         results[10] = i.load_integers(Bytes(x) + at, count)
         results[11] = i.load_integers(v.Int16s(x) + at, count)
         results[12] = i.Int32Vector(i.splat_word(y)) + i.integer_total(i.Int32Vector(-1))
+        i.store_integers(z + 15 * size + at, i.add_signed_byte_products(a, unsigned, signed), count)
         for row in range(13):
             i.store_integers(z + row * size + at, results[row], count)
         i.store_integers(Bytes(z + 13 * size) + at, a, count)
@@ -82,7 +83,7 @@ def _integers(lo: int, hi: int, thread: int, x: Int32s, y: Int32s, z: Int32s, si
 @pytest.mark.parametrize("size", [1, 15, 16, 203])
 def test_integer_operations(run, rng, size):
     def launch(tape, a, b):
-        z = tape.empty((15, size), a.dtype)
+        z = tape.empty((16, size), a.dtype)
         tape.call(_integers, 1, a, b, z, size, work=0)
         return z
 
@@ -105,6 +106,7 @@ def test_integer_operations(run, rng, size):
         np.full(size, b[0] - LANES),
         np.concatenate([a.astype("u1"), b.astype("u1"), a.astype("i2").view("u1")]).view("i4"),
         b,
+        products(a.view("i1"), b.view("i1")),
     ]
     assert_array_equal(run(launch, a, b), expected)
 

@@ -12,7 +12,7 @@ from flowrt_kernels.simd.compiler import host
 from flowrt_kernels.simd.compiler.llvm.primitives import Builder, Value, like
 from flowrt_kernels.simd.compiler.llvm.types import I16, I32
 
-_HAS_FLOAT16 = host.has("f16c") or host.TRIPLE.startswith(("aarch64", "arm64"))
+_HAS_FLOAT16 = host.has("f16c") or host.IS_ARM
 _FLOAT = ir.FloatType()
 _INFINITY, _MAGNITUDE = 0x7F800000, 0x7FFFFFFF
 

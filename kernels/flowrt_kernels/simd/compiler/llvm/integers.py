@@ -14,6 +14,7 @@ from flowrt_kernels.simd.compiler.llvm.floats import reduction
 from flowrt_kernels.simd.compiler.llvm.memory import load_lanes, store_lanes
 from flowrt_kernels.simd.compiler.llvm.primitives import (
     Builder,
+    Emitter,
     Value,
     intrinsic,
     lanewise,
@@ -175,6 +176,14 @@ def _look_up(builder: Builder, table: Value, codes: Value) -> Value:
         name = "llvm.x86.avx512.vpermi2var.qi.512"
         halves = [(entries(at, 64), codes, entries(at + 64, 64)) for at in (0, 128)]
         parts = [intrinsic(builder, name, BYTES, *half) for half in halves]
+    elif LANES == 4 and host.has("neon"):  # It gives 0 for a code past its four registers.
+        found = BYTES(None)
+        for start in range(0, 256, 64):
+            rows = [entries(at, 16) for at in range(start, start + 64, 16)]
+            index = builder.xor(codes, _repeated(BYTES, start))
+            part = intrinsic(builder, "llvm.aarch64.neon.tbl4.v16i8", BYTES, *rows, index)
+            found = builder.or_(found, part)
+        return found
     elif host.has(_FEATURE):
         name, low = f"llvm.x86.{_BYTE_SHUFFLE}", builder.and_(codes, _repeated(BYTES, 15))
         parts = [intrinsic(builder, name, BYTES, entries(at, 16), low) for at in range(0, 256, 16)]
@@ -195,7 +204,7 @@ def _look_up(builder: Builder, table: Value, codes: Value) -> Value:
 
 @primitive(integers.add_int16_products)
 def _add_int16_products(builder: Builder, sums: Value, a: Value, b: Value) -> Value:
-    if integers.HAS_BYTE_PRODUCTS:
+    if integers.HAS_VNNI:
         return intrinsic(builder, f"llvm.x86.avx512.vpdpwssd.{_BITS}", INT32S, sums, a, b)
     if host.has(_FEATURE):
         return builder.add(sums, intrinsic(builder, f"llvm.x86.{_HALF_PAIRS}", INT32S, a, b))
@@ -204,23 +213,52 @@ def _add_int16_products(builder: Builder, sums: Value, a: Value, b: Value) -> Va
     return builder.add(sums, builder.add(even, odd))
 
 
+def _arm_dot(builder: Builder, instruction: str, *operands: Value) -> Value:
+    return intrinsic(builder, f"llvm.aarch64.neon.{instruction}.v4i32.v16i8", INT32S, *operands)
+
+
+def _halves(builder: Builder, x: Value, shift: Emitter) -> tuple[Value, Value]:
+    """The even bytes and the odd ones, widened to 16 bits by `shift`."""
+    pairs, eight = builder.bitcast(x, INT16S), _repeated(INT16S, 8)
+    return shift(builder, builder.shl(pairs, eight), eight), shift(builder, pairs, eight)
+
+
+def _add_widened(builder: Builder, sums: Value, a: Value, widen: Emitter, signed: Value) -> Value:
+    for pair in zip(
+        _halves(builder, a, widen), _halves(builder, signed, Builder.ashr), strict=True
+    ):
+        sums = _add_int16_products(builder, sums, *pair)
+    return sums
+
+
+@primitive(integers.add_signed_byte_products)
+def _add_signed_byte_products(builder: Builder, sums: Value, a: Value, b: Value) -> Value:
+    if integers.HAS_DOT_PRODUCTS:
+        return _arm_dot(builder, "sdot", sums, a, b)
+    return _add_widened(builder, sums, a, Builder.ashr, b)
+
+
 @primitive(integers.add_byte_products)
 def _add_byte_products(builder: Builder, sums: Value, unsigned: Value, signed: Value) -> Value:
-    if integers.HAS_BYTE_PRODUCTS:
+    if integers.HAS_VNNI:
         name = f"llvm.x86.avx512.vpdpbusd.{_BITS}"
         return intrinsic(builder, name, INT32S, sums, unsigned, signed)
-    a, b = builder.bitcast(unsigned, INT16S), builder.bitcast(signed, INT16S)
-    eight = _repeated(INT16S, 8)
-    low = builder.and_(a, _repeated(INT16S, 255)), builder.ashr(builder.shl(b, eight), eight)
-    high = builder.lshr(a, eight), builder.ashr(b, eight)
-    return _add_int16_products(builder, _add_int16_products(builder, sums, *low), *high)
+    if integers.SIGNED_BYTES_ONLY:  # u * s = (u - 128) * s - (-128) * s
+        top = _repeated(BYTES, 128)
+        sums = builder.sub(sums, _arm_dot(builder, "sdot", INT32S(None), top, signed))
+        return _arm_dot(builder, "sdot", sums, builder.xor(unsigned, top), signed)
+    if integers.HAS_DOT_PRODUCTS:
+        return _arm_dot(builder, "usdot", sums, unsigned, signed)
+    return _add_widened(builder, sums, unsigned, Builder.lshr, signed)
 
 
 @primitive(integers.add_small_byte_products)
 def _add_small_byte_products(
     builder: Builder, sums: Value, unsigned: Value, signed: Value
 ) -> Value:
-    if integers.HAS_BYTE_PRODUCTS or not host.has(_FEATURE):
+    if integers.HAS_DOT_PRODUCTS:
+        return _arm_dot(builder, "sdot", sums, unsigned, signed)
+    if integers.HAS_VNNI or not host.has(_FEATURE):
         return _add_byte_products(builder, sums, unsigned, signed)
     pairs = intrinsic(builder, f"llvm.x86.{_BYTE_PAIRS}", INT16S, unsigned, signed)
     return _add_int16_products(builder, sums, pairs, _repeated(INT16S, 1))

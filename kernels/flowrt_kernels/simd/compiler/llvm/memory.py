@@ -251,8 +251,10 @@ def _compare_and_swap(builder: Builder, slot: Value, expected: Value, new: Value
 
 @primitive(language.pause)
 def _pause(builder: Builder) -> None:
-    if host.TRIPLE.startswith("x86_64"):
+    if host.IS_X86:
         intrinsic(builder, "llvm.x86.sse2.pause", ir.VoidType())
+    elif host.IS_ARM:  # Arm's `yield` does nothing on most cores, but `isb` waits about as long.
+        intrinsic(builder, "llvm.aarch64.isb", ir.VoidType(), I32(15))
 
 
 @primitive(language.call_address)

@@ -96,7 +96,7 @@ def convolve_directly(
 
     `multiply` takes the place of `_direct`.
     """
-    _direct.load()
+    _direct.expect()
     channels, filters = x.shape[1], y.shape[1]
     groups, pixels = filters // weights.columns, y.size // filters
     # Joining copies padded rows, whose length would follow a huge stride and not the data.

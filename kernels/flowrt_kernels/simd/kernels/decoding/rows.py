@@ -7,6 +7,7 @@ Memory bounds these loops. So a tile of rows shares each load, and each load pre
 from flowrt_kernels.simd.compiler.kernel import inline, noinline
 from flowrt_kernels.simd.compiler.language import (
     LANES,
+    REGISTERS,
     AnyFloats,
     Bytes,
     Floats,
@@ -25,8 +26,8 @@ from flowrt_kernels.simd.compiler.language import (
 from flowrt_kernels.simd.kernels.pointwise.functions import exp_of_negative, tanh
 from flowrt_kernels.simd.kernels.products.batched import Matrix
 
-# A tile has four sums for each row: 16 of AVX-512's 32 registers, or 12 of AVX2's 16.
-_ROWS = 4 if LANES == 16 else 3
+# A tile has four sums for each row: 16 of 32 registers, or 12 of 16.
+_ROWS = 4 if REGISTERS == 32 else 3
 _SUMS = 4 * _ROWS
 
 

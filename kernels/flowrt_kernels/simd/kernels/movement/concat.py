@@ -51,7 +51,7 @@ def concatenate(
         return tape.empty(shape, first.dtype)
     parts = [part for part in parts if part.size]
     lengths = [part.shape[axis] for part in parts]
-    _interleave.load()
+    _interleave.expect()
     result = tape.reserved.get((concat, shape))
     if result and concat and (axis, tuple(lengths)) == (1, concat.channels):
         for part, place in zip(parts, result.split(axis, lengths), strict=True):

@@ -26,7 +26,7 @@ _SHORT_LOOP = 16
 
 def contiguous(tape: Tape, x: View, order: Sequence[int] | None = None) -> View:
     """`x` without gaps, with its axes in memory in `order`, outermost first. C's by default."""
-    _copy.load()
+    _copy.expect()
     if (x if order is None else x.transpose(order)).is_contiguous:
         strides = dense_strides(x.shape, order)
         return x if strides == x.strides else View(x.buffer, x.offset, x.shape, strides, x.dtype)
@@ -36,7 +36,7 @@ def contiguous(tape: Tape, x: View, order: Sequence[int] | None = None) -> View:
 
 
 def reshape(tape: Tape, x: View, shape: Shape) -> View:
-    _copy.load()
+    _copy.expect()
     return x.reshaped(shape) or contiguous(tape, x).restrided(shape, dense_strides(shape))
 
 
@@ -49,13 +49,13 @@ def as_rows(tape: Tape, x: View) -> View:
 
 def with_dense_rows(tape: Tape, x: View) -> View:
     """`x` with its last axis contiguous. The other strides may be anything."""
-    _copy.load()
+    _copy.expect()
     return x if x.strides[-1] == 1 or x.shape[-1] < 2 else contiguous(tape, x)
 
 
 def copy(tape: Tape, source: View, target: View) -> None:
     """Write `source`, broadcast, into `target`. They must not overlap."""
-    _copy.load()
+    _copy.expect()
     if source.dtype != target.dtype:
         raise ValueError(f"cannot copy {source} into {target}")
     source = source.broadcast_to(target.shape)

@@ -12,6 +12,7 @@ from flowrt_kernels.simd.compiler.kernel import inline, noinline
 from flowrt_kernels.simd.compiler.language import (
     LANES,
     LINE,
+    REGISTERS,
     AnyFloats,
     Floats,
     Vector,
@@ -35,9 +36,9 @@ from flowrt_kernels.simd.kernels.pointwise.activation import (
 )
 
 # A tile of 6 rows by 2 vectors keeps 12 sums, 2 vectors of B and 1 value of A in 15 of AVX2's 16
-# registers. AVX-512 has 32, and a tile twice as tall reads half as much of B from the L2 cache.
+# registers. AVX-512 and Arm have 32, and a tile twice as tall reads half as much of B.
 SHORT_TILE = 6
-TILE_ROWS = 2 * SHORT_TILE if LANES == 16 else SHORT_TILE
+TILE_ROWS = 2 * SHORT_TILE if REGISTERS == 32 else SHORT_TILE
 PANEL = 2 * LANES
 _SUMS = 2 * TILE_ROWS
 _UNROLL = 4

@@ -10,7 +10,7 @@ from flowrt_kernels.ops.microsoft.qlinear import softmax_weights
 from flowrt_kernels.simd.compiler.integers import (
     ByteVector,
     Int32Vector,
-    add_small_byte_products,
+    add_byte_products,
     integer_total,
     larger,
     load_bytes,
@@ -115,6 +115,6 @@ def _weigh(
             if width - at < _STEP:
                 weights &= tail
             store_bytes(plane + at, weights)
-            sums = add_small_byte_products(sums, weights, ByteVector(1))
+            sums = add_byte_products(sums, weights, ByteVector(1))
         total += integer_total(sums)
     return total

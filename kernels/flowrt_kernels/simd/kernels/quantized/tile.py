@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 from flowrt_kernels.simd.compiler.integers import (
     HAS_BYTE_PRODUCTS,
+    SIGNED_BYTES_ONLY,
     ByteVector,
     Int16Vector,
     Int32Vector,
     Int32Vectors,
     add_byte_products,
     add_int16_products,
+    add_signed_byte_products,
     integer_total,
     load_bytes,
     load_integers,
@@ -48,6 +50,11 @@ ROW_ZERO, ROW_SCALE, ROW_OUTLIER, ROW_OUTLIER_AT = range(4)
 large for a byte, and the byte at that place is the zero point.
 """
 
+# Where bytes can be multiplied only if both are signed, prepared codes are lower by this much.
+# Their zero point is too, so the results are the same.
+_OFFSET = 128 if SIGNED_BYTES_ONLY else 0
+_TAKES_PLAIN_CODES = HAS_BYTE_PRODUCTS and not SIGNED_BYTES_ONLY
+
 # The processor's own prefetcher lets a panel arrive late from the second-level cache.
 _LEAD = 8 * PANEL
 
@@ -67,7 +74,7 @@ class CodeRows(NamedTuple):
 
 def needs_preparing(weights: PackedCodes) -> bool:
     """Otherwise, unsigned rows that lie anywhere can be multiplied in place."""
-    return weights.has_zero_points or weights.depth % 4 > 0 or not HAS_BYTE_PRODUCTS
+    return weights.has_zero_points or weights.depth % 4 > 0 or not _TAKES_PLAIN_CODES
 
 
 def prepared_pitch(depth: int) -> int:
@@ -82,8 +89,11 @@ def _plane_words(words: int) -> int:
 
 @inline
 def prepare_rows(rows: CodeRows, count: int, depth: int) -> None:
-    """Give copied rows their totals, and widen them: even codes stay, and odd ones follow."""
-    if HAS_BYTE_PRODUCTS and not rows.has_totals:
+    """Give copied rows their totals, and the form that this processor multiplies.
+
+    Without byte products they are widened: even codes stay, and odd ones follow.
+    """
+    if _TAKES_PLAIN_CODES and not rows.has_totals:
         return
     for index in range(count):
         row, total = rows.start + index * rows.pitch, Int32Vector(0)
@@ -91,12 +101,14 @@ def prepare_rows(rows: CodeRows, count: int, depth: int) -> None:
         for at in range(0, depth, VECTOR_BYTES):
             codes = load_bytes(row + at)
             total = add_byte_products(total, codes, ByteVector(1))
+            if SIGNED_BYTES_ONLY:
+                store_bytes(row + at, codes ^ _OFFSET)
             if not HAS_BYTE_PRODUCTS:
                 odd = row + 4 * _plane_words(rows.words) + at
                 store_bytes(row + at, ByteVector(Int16Vector(codes) & 255))
                 store_bytes(odd, ByteVector((Int16Vector(codes) >> 8) & 255))
         if rows.has_totals:
-            Int32s(row)[rows.words] = integer_total(total)
+            Int32s(row)[rows.words] = integer_total(total) - _OFFSET * depth
 
 
 @inline
@@ -117,6 +129,7 @@ def multiply_panel(
     own scales and zero points need a float output, and a panel without zero points.
     """
     start, pitch, words, zero, has_totals = rows
+    zero -= _OFFSET
     sums, extra = Int32Vectors(stack(_SUMS)), panel + words * PANEL
     left, right = load_integers(extra) * zero, load_integers(extra + LANES) * zero
     if bias:
@@ -251,6 +264,8 @@ def _weights(words: Int32s, odd: bool) -> ByteVector:
 
 @inline
 def _add_products(sums: Int32Vector, codes: ByteVector, weights: ByteVector) -> Int32Vector:
+    if SIGNED_BYTES_ONLY:
+        return add_signed_byte_products(sums, codes, weights)
     if HAS_BYTE_PRODUCTS:
         return add_byte_products(sums, codes, weights)
     return add_int16_products(sums, Int16Vector(codes), Int16Vector(weights))

@@ -1,5 +1,6 @@
 """How many cores this process is meant to use: affinity, cgroup quotas and OMP_NUM_THREADS."""
 
+import ctypes
 import math
 import os
 import sys
@@ -16,10 +17,29 @@ _SET_BY_DASK = ("MALLOC_TRIM_THRESHOLD_", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 def available_cores() -> int:
-    """The cores in the affinity mask, or fewer if a container's CPU quota is lower."""
+    return min(core_limits().values())
+
+
+def core_limits() -> dict[str, int]:
+    """How many cores each thing that limits this process would leave it."""
+    limits = {"the machine's cores": os.cpu_count() or 1}
     if hasattr(os, "sched_getaffinity"):
-        return min([len(os.sched_getaffinity(0)), *_quotas()])
-    return os.cpu_count() or 1
+        limits["the affinity mask"] = len(os.sched_getaffinity(0))
+    if quotas := list(_quotas()):
+        limits["the container's CPU quota"] = min(quotas)
+    # Every kernel call would wait for Apple's slower efficiency cores.
+    if sys.platform == "darwin" and (fast := sysctl("hw.perflevel0.logicalcpu")):
+        limits["the performance cores"] = fast
+    return limits
+
+
+def sysctl(name: str) -> int:
+    """An integer that macOS knows by this name, or 0 if it knows none."""
+    count, size = ctypes.c_int(0), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+    failed = ctypes.CDLL(None).sysctlbyname(
+        name.encode(), ctypes.byref(count), ctypes.byref(size), None, None
+    )
+    return 0 if failed else count.value
 
 
 def requested_threads() -> int | None:

@@ -1,0 +1,60 @@
+"""Helper processes share the compiling, and nothing depends on them."""
+
+import logging
+import sys
+
+import pytest
+
+from flowrt_kernels.simd.compiler import batch, cache
+from flowrt_kernels.simd.compiler.kernel import BY_MODULE
+from flowrt_kernels.simd.kernels.products import storage, subnormals
+
+MODULES = [storage.__name__, subnormals.__name__]
+
+
+@pytest.fixture
+def compiled_here(monkeypatch, tmp_path, caplog):
+    """Fills an empty cache while this process claims nothing, and counts what it compiled."""
+    monkeypatch.setenv("FLOWRT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(batch, "available_cores", lambda: 2)
+    monkeypatch.setattr(batch, "_BYTES_PER_HELPER", 1)
+    monkeypatch.setattr(batch, "_claimed", lambda *_: [])
+    caplog.set_level(logging.INFO, "flowrt.compile")
+
+    def compiled_here():
+        assert batch.compile_modules(MODULES) == 2
+        assert all(kernel.cached() for module in MODULES for kernel in BY_MODULE[module])
+        assert len(list(cache.directory().iterdir())) == 2
+        return caplog.text.count("compiling the")
+
+    return compiled_here
+
+
+def test_a_helper_leaves_its_kernels_in_the_cache(compiled_here):
+    assert compiled_here() == 0
+
+
+def test_what_a_helper_fails_to_compile_is_compiled_here(compiled_here, monkeypatch):
+    monkeypatch.setenv("FLOWRT_LANES", "3")
+    assert compiled_here() == 2
+
+
+def test_a_missing_interpreter_only_costs_time(compiled_here, monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
+    assert compiled_here() == 2
+
+
+def test_a_frozen_program_is_not_started_again(compiled_here, monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    assert compiled_here() == 2
+
+
+def test_one_thread_asked_for_means_one_process(compiled_here, monkeypatch):
+    monkeypatch.setattr(batch, "requested_threads", lambda: 1)
+    assert compiled_here() == 2
+
+
+def test_each_module_is_claimed_once(tmp_path):
+    first, second = (batch._claimed(tmp_path, "abc") for _ in range(2))
+    assert [next(first), next(second), *first, *second] == ["a", "b", "c"]
