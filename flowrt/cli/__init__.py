@@ -8,6 +8,7 @@ import typer
 from flowrt.cli import (
     bench,
     demo,
+    doctor,
     export_c,
     flags,
     map,
@@ -26,7 +27,8 @@ from flowrt.version import __version__
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (
     *(demo.demo, run.run, plan.plan, profile.profile, verify.verify),
-    *(bench.bench, map.map, serve.serve, place.place, warm.warm, export_c.export_c),
+    *(bench.bench, map.map, serve.serve, place.place),
+    *(warm.warm, doctor.doctor, export_c.export_c),
 ):
     app.command()(flags.with_session_flags(_command))
 
