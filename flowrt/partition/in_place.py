@@ -11,24 +11,33 @@ from flowrt_kernels.registry import OVERWRITE
 def overwritable(graph: Graph) -> Iterator[tuple[Node, int, str]]:
     """Each node that can write over one of the graph's inputs: that input's index, and the result.
 
-    Nothing else may see the old elements. A view, a Transfer or a subgraph counts as a reader.
+    If later nodes can write over that result in turn, the result is the last one's.
     """
     for name in graph.inputs:
-        readers = [node for node in graph.consumers(name) if node.operator.kind != "shape"]
-        if name in graph.outputs or len(readers) != 1 or readers[0].reads.count(name) != 1:
-            continue
+        if chain := [*_writers(graph, name)]:
+            yield *chain[0][:2], chain[-1][2]
+
+
+def _writers(graph: Graph, value: str) -> Iterator[tuple[Node, int, str]]:
+    """No other reader may see the old elements, be it a view, a Transfer or a subgraph."""
+    while value and value not in graph.outputs:
+        readers = [node for node in graph.consumers(value) if node.operator.kind != "shape"]
+        if len(readers) != 1 or readers[0].reads.count(value) != 1:
+            return
         [node] = readers
-        for index, output in (node.operator.in_place or {}).items():
-            if node.input(index) == name and output < len(node.outputs):
-                yield node, index, node.outputs[output]
+        outputs = {i: o for i, o in (node.operator.in_place or {}).items() if o < len(node.outputs)}
+        if (index := next((i for i in outputs if node.input(i) == value), None)) is None:
+            return
+        value = node.outputs[outputs[index]]
+        yield node, index, value
 
 
 def allow_overwriting(
     graph: Graph, placements: dict[Node, Placement], state: Collection[str]
 ) -> None:
     allowed: dict[Node, list[int]] = {}
-    for node, index, _ in overwritable(graph):
-        if node.inputs[index] in state:
+    for name in filter(state.__contains__, graph.inputs):
+        for node, index, _ in _writers(graph, name):
             allowed.setdefault(node, []).append(index)
     for node, indices in allowed.items():
         writer = replace(node, attributes={**node.attributes, OVERWRITE: tuple(indices)})

@@ -319,7 +319,7 @@ def test_every_product_has_a_rule_and_a_case():
 
 def test_paged_attention_counts_every_page_of_a_table():
     """No rewrite of a plain session makes it."""
-    inputs = [(2, 4, 3, 8), (2, 2, 3, 8), (2, 2, 3, 5), (9, 2, 13 * 64), (2, 7), (2,)]
+    inputs = [(2, 4, 3, 8), (2, 2, 3, 8), (2, 2, 3, 5), (9, 2 * 13 * 64), (2, 7), (2,)]
     flops = require_operator("PagedAttention", "flowrt").flops(Shapes(inputs, (2, 4, 3, 5), {}))
     assert flops == 2 * (2 * 4 * 3) * (7 * 64) * (8 + 5)
 

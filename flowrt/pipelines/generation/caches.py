@@ -8,13 +8,13 @@ from typing import Protocol
 import numpy as np
 
 from flowrt.api.session import InferenceSession
-from flowrt.pipelines.generation.names import LOGITS, STARTS, TABLES, present_name
+from flowrt.pipelines.generation.names import LOGITS, NEW_PAGES, PAGES, STARTS, TABLES, present_name
 from flowrt_kernels.dtypes import Array, DType
-from flowrt_kernels.ops.internal.paged_attention import PAGE
+from flowrt_kernels.ops.internal.paged_attention import PAGE, keys_and_values
 from flowrt_kernels.simd.runtime.memory import aligned
 
-# Memory is only committed as it is written, but each larger pool needs new recordings.
-_FIRST_PAGES = 64
+# Memory is only committed as it is written, but each larger buffer needs new recordings.
+_FIRST_PAGES, _FIRST_BYTES = 64, 2**28
 
 
 @dataclass(eq=False)
@@ -45,26 +45,27 @@ class Cache(Protocol):
 
 
 @dataclass(frozen=True)
-class Pool:
-    """One layer's pages, which stand for the model's inputs `keys` and `values`."""
+class Layer:
+    """One attention's part of each page, which stands for the inputs `keys` and `values`."""
 
-    name: str
     keys: str
     values: str
+    offset: int
     heads: int
     depth: int
     width: int
 
+    @property
+    def end(self) -> int:
+        return self.offset + self.heads * (self.depth + self.width) * PAGE
+
 
 class PagedCache:
-    """Written in place. Sequences share the full pages of a common prefix."""
+    """One buffer, written in place. Sequences share the full pages of a common prefix."""
 
-    def __init__(self, session: InferenceSession, pools: Sequence[Pool]) -> None:
-        self._session, self._pools = session, pools
-        self._outputs = [LOGITS, *(present_name(pool.name) for pool in pools)]
-        self._pages: dict[str, Array] = {}
-        self._targets: dict[str, Array] = {}
-        self._capacity = 0
+    def __init__(self, session: InferenceSession, layers: Sequence[Layer]) -> None:
+        self._session, self._layers = session, layers
+        self._pages: Array = np.empty((0, layers[-1].end), np.float32)
         self._free: list[int] = []
         self._users = Counter[int]()
 
@@ -75,30 +76,26 @@ class PagedCache:
         length = 1 << (max(len(slot.pages) for slot in slots) - 1).bit_length()
         tables = np.array([slot.pages + [0] * (length - len(slot.pages)) for slot in slots], "i8")
         starts = np.array([len(slot.tokens) for slot in slots], np.int64)
-        feeds = feeds | self._pages | {TABLES: tables, STARTS: starts}
-        logits, *results = self._session._run(self._outputs, feeds, None, self._targets)
-        for result, pages in zip(results, self._pages.values(), strict=True):
-            if result is not pages:  # The session could not write in place.
-                pages[...] = result
+        feeds = feeds | {PAGES: self._pages, TABLES: tables, STARTS: starts}
+        logits, self._pages = self._session._run(None, feeds, None, {NEW_PAGES: self._pages})
         return np.asarray(logits)
 
     def store(self, slot: Slot, presents: Mapping[str, Array], count: int) -> None:
         self._reserve(slot, count)
         index, place = np.divmod(np.arange(count), PAGE)
         page = np.array(slot.pages)[index]
-        for pool in self._pools:
-            pages, middle = self._pages[pool.name], pool.depth * PAGE
-            keys = pages[..., :middle].reshape(-1, pool.heads, pool.depth, PAGE)
-            values = pages[..., middle:].reshape(-1, pool.heads, PAGE, pool.width)
-            keys[page, :, :, place] = presents[present_name(pool.keys)][0].swapaxes(0, 1)
-            values[page, :, place] = presents[present_name(pool.values)][0].swapaxes(0, 1)
+        for layer in self._layers:
+            sizes = layer.heads, layer.depth, layer.width
+            keys, values = keys_and_values(self._pages, layer.offset, *sizes)
+            keys[page, :, :, place] = presents[present_name(layer.keys)][0].swapaxes(0, 1)
+            values[page, :, place] = presents[present_name(layer.values)][0].swapaxes(0, 1)
 
     def fork(self, source: Slot, count: int) -> Slot:
         shared = source.pages[: count // PAGE]
         own = [self._take()] if count % PAGE else []
         self._users.update(shared)
-        for pages in self._pages.values() if own else ():
-            pages[own[0]] = pages[source.pages[len(shared)]]
+        if own:
+            self._pages[own[0]] = self._pages[source.pages[len(shared)]]
         return Slot(source.tokens[:count], shared + own)
 
     def release(self, slot: Slot) -> None:
@@ -115,22 +112,18 @@ class PagedCache:
 
     def _take(self) -> int:
         if not self._free:
-            self._grow(max(2 * self._capacity, _FIRST_PAGES))
+            self._grow()
         page = self._free.pop()
         self._users[page] = 1
         return page
 
-    def _grow(self, capacity: int) -> None:
-        grown = {}
-        for pool in self._pools:
-            size = (pool.depth + pool.width) * PAGE
-            grown[pool.name] = aligned(capacity * pool.heads * size).reshape(-1, pool.heads, size)
-        for name, pages in grown.items():
-            if self._capacity:
-                pages[: self._capacity] = self._pages[name]
-            self._pages[name] = self._targets[present_name(name)] = pages
-        self._free += reversed(range(self._capacity, capacity))
-        self._capacity = capacity
+    def _grow(self) -> None:
+        count, size = self._pages.shape
+        capacity = 2 * count or min(_FIRST_PAGES, -(-_FIRST_BYTES // (4 * size)))
+        grown = aligned(capacity * size).reshape(capacity, size)
+        grown[:count] = self._pages
+        self._pages = grown
+        self._free += reversed(range(count, capacity))
 
 
 @dataclass(frozen=True)

@@ -32,8 +32,8 @@ class Decoder:
         self._layout, self._first, self._encoder = layout, first, encoder
         self._inputs = _inputs(session)
         self._cache: Cache = (
-            PagedCache(session, layout.pools)
-            if layout.pools
+            PagedCache(session, layout.layers)
+            if layout.layers
             else CopiedCache(session, layout.pasts)
         )
         self._kept: list[Slot] = []
@@ -93,7 +93,7 @@ class Decoder:
             self._cache.store(slots[0], outputs, added)
             logits = outputs[names.LOGITS]
         else:
-            if self._layout.pools or self._layout.pasts:
+            if self._layout.layers or self._layout.pasts:
                 feeds = _token_feeds(self._inputs, tokens, [len(slot.tokens) for slot in slots])
             else:
                 feeds = _token_feeds(self._inputs, [[*slots[0].tokens, *tokens[0]]], [0])

@@ -12,7 +12,7 @@ from flowrt.errors import InvalidArgument
 from flowrt.graph.model import Model
 from flowrt.pipelines.folder import ModelFolder
 from flowrt.pipelines.generation import names
-from flowrt.pipelines.generation.caches import Past, Pool
+from flowrt.pipelines.generation.caches import Layer, Past
 from flowrt.pipelines.generation.config import Config
 from flowrt.pipelines.generation.graphs import FIXED_INPUTS, NEW, renamed, simplified, token_axis
 from flowrt.pipelines.generation.paging import NotPageable, with_pages
@@ -29,9 +29,9 @@ _DYNAMIC_QUANTIZERS = "DynamicQuantizeLinear", "com.microsoft.DynamicQuantizeMat
 
 @dataclass(frozen=True)
 class Layout:
-    """How a prepared decoder is to be run. With neither pools nor pasts, it has no cache."""
+    """How a prepared decoder is to be run. With neither layers nor pasts, it has no cache."""
 
-    pools: list[Pool] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
     pasts: dict[str, Past] = field(default_factory=dict)
     batching: Literal["any length", "equal length", "none"] = "none"
     prompts: Literal["chunks", "tokens", "whole"] = "whole"
@@ -119,10 +119,10 @@ def _prepare(
         wanted = cross if encoder else outputs
         first = simplify(first, wanted, use_cache=False, new=NEW) if wanted else None
     try:
-        if options.device != "cpu":
-            raise NotPageable("only the CPU has a paged cache")
-        step, pools, mixes_lengths = with_pages(step, pasts)
-        layout = Layout(pools)
+        if options.device != "cpu" or options.placement or options.stages != 1:
+            raise NotPageable("a paged cache needs the whole model on the CPU, in one stage")
+        step, layers, mixes_lengths = with_pages(step, pasts)
+        layout = Layout(layers)
     except NotPageable as reason:
         described = {name: _describe_past(name, step, config) for name in pasts}
         layout = Layout(pasts=described, notices=(f"each token copies its cache, since {reason}",))

@@ -10,12 +10,13 @@ USE_CACHE = "use_cache_branch"
 LOGITS = "logits"
 
 # What a paged cache adds.
+PAGES, NEW_PAGES = "cache_pages", "new_cache_pages"
 TABLES = "page_tables"
-STARTS = "past_lengths"
+STARTS = "cached_lengths"
 
 
 def is_past(name: str) -> bool:
-    return name.startswith("past") and name != STARTS
+    return name.startswith("past")
 
 
 def is_cross(name: str) -> bool:

@@ -19,11 +19,10 @@ from flowrt.passes.matching import is_op, producer
 from flowrt.passes.rules.attention_ops import Heads, Operands, as_heads, joined_heads
 from flowrt.passes.rules.shapes import SizeSources
 from flowrt.pipelines.generation import names
-from flowrt.pipelines.generation.caches import Pool
+from flowrt.pipelines.generation.caches import Layer
 from flowrt.pipelines.generation.graphs import PAST, add_nodes, as_model
 from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import FLOAT32, INT64
-from flowrt_kernels.ops.internal.paged_attention import PAGE
 from flowrt_kernels.specs import Spec
 
 _PAGED, _GROUPED = "flowrt.PagedAttention", "com.microsoft.GroupQueryAttention"
@@ -36,7 +35,7 @@ class NotPageable(Exception):
 
 class Paged(NamedTuple):
     model: Model
-    pools: list[Pool]
+    layers: list[Layer]
     mixes_lengths: bool
     """Whether sequences of different lengths can share a run."""
 
@@ -49,12 +48,16 @@ def with_pages(model: Model, pasts: list[str]) -> Paged:
     added = {
         names.MASK: Spec(INT64, (tokens[0], PAST + tokens[1])),
         names.POSITIONS: Spec(INT64, tokens),
+        names.PAGES: Spec(
+            FLOAT32, (sizes.symbol("pages", least=1), sizes.symbol("page_size", least=1))
+        ),
         names.STARTS: Spec(INT64, tokens[:1]),
         names.TABLES: Spec(INT64, (tokens[0], sizes.symbol("table_length", least=1))),
     }
     for name in [name for name in added if name not in graph.inputs]:
         _add_input(graph, name, added[name])
-    pools, graph.outputs = [], graph.outputs[:1]
+    layers: list[Layer] = []
+    graph.outputs = [graph.outputs[0], names.PAGES]
     for node in graph.ordered():
         first = {_GROUPED: 3, cached_attention.CACHED: 4}.get(node.op)
         caches = [_uncast(graph, node.input(first + i)) for i in (0, 1)] if first else []
@@ -62,14 +65,13 @@ def with_pages(model: Model, pasts: list[str]) -> Paged:
             given = [_uncast(graph, presents[names.present_name(past)]) for past in caches]
             if given != list(node.outputs[1:3]) or any(node.outputs[3:]):
                 raise NotPageable(f"the results of {node} are not the model's presents")
-            pools.append(_page(graph, node, f"past_pages.{len(pools)}", *caches))
+            layers.append(_page(graph, node, layers[-1].end if layers else 0, *caches))
     prune(graph)
-    _require_replaced(graph, pasts, pools)
+    _require_replaced(graph, pasts, layers)
     infer_graph(graph)
     mixes_lengths = _mixes_lengths(graph, pasts)
     _remove_pasts(graph, pasts)
-    outputs = [names.LOGITS, *(names.present_name(pool.name) for pool in pools)]
-    return Paged(as_model(model, graph, outputs), pools, mixes_lengths)
+    return Paged(as_model(model, graph, [names.LOGITS, names.NEW_PAGES]), layers, mixes_lengths)
 
 
 def _add_input(graph: Graph, name: str, spec: Spec) -> None:
@@ -85,7 +87,8 @@ def _uncast(graph: Graph, value: str) -> str:
     return cast.inputs[0] if cast else value
 
 
-def _page(graph: Graph, node: Node, name: str, keys: str, values: str) -> Pool:
+def _page(graph: Graph, node: Node, offset: int, keys: str, values: str) -> Layer:
+    """The graph's last output is the pages so far, which each layer passes on to the next."""
     new, get = Builder(graph, node), node.attribute
     options: dict[str, Any] = {"softcap": get("softcap")}
     if node.op == _GROUPED:
@@ -99,18 +102,14 @@ def _page(graph: Graph, node: Node, name: str, keys: str, values: str) -> Pool:
     if any(graph.spec(value).dtype != FLOAT32 for value in node.inputs[:3] if value):
         raise NotPageable(f"{node} does not compute in float32")
     scale = get("scale") or 1 / math.sqrt(heads.q.width)
-    inputs = *(x.value for x in heads), name, names.TABLES, names.STARTS, *extra
-    y, pages = new.add_many(_PAGED, 2, *inputs, scale=scale, **options)
+    inputs = *(x.value for x in heads), graph.outputs[-1], names.TABLES, names.STARTS, *extra
+    y, graph.outputs[-1] = new.add_many(_PAGED, 2, *inputs, scale=scale, offset=offset, **options)
     result = joined_heads(new, y, heads) if node.op == _GROUPED else y
     proposal = new.replace([node], result, *[""] * len(node.outputs[1:]), main=y)
     new.nodes = [replace(each, origins=node.origins) for each in proposal.new]
     graph.remove(node)
     add_nodes(graph, new, node.position)
-    pool = Pool(name, keys, values, heads.k.count, heads.k.width, heads.v.width)
-    shape = sizes.symbol("pages", least=1), pool.heads, (pool.depth + pool.width) * PAGE
-    _add_input(graph, name, Spec(FLOAT32, shape))
-    graph.outputs.append(pages)
-    return pool
+    return Layer(keys, values, offset, heads.k.count, heads.k.width, heads.v.width)
 
 
 def _operands(node: Node, parts: Iterable[Heads | None]) -> Operands:
@@ -162,8 +161,8 @@ def _grouped_operands(graph: Graph, new: Builder, node: Node) -> Operands:
     return Operands(prepared(q, node.input(14)), prepared(k, node.input(15)), v)
 
 
-def _require_replaced(graph: Graph, pasts: list[str], pools: list[Pool]) -> None:
-    replaced = {past for pool in pools for past in (pool.keys, pool.values)}
+def _require_replaced(graph: Graph, pasts: list[str], layers: list[Layer]) -> None:
+    replaced = {past for layer in layers for past in (layer.keys, layer.values)}
     for past in pasts:
         if past not in replaced or any(n.operator.kind != "shape" for n in graph.consumers(past)):
             raise NotPageable(f"what reads its input {past!r} is not a known form of attention")

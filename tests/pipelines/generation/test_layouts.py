@@ -60,7 +60,7 @@ def test_greedy_tokens(case, tmp_path, monkeypatch, caplog):
     folder = optimum_folder(tmp_path, form, files=files) if files else genai_folder(tmp_path)
     wanted = [reference_tokens(prompt, 6, form) for prompt in PROMPTS]
     with flowrt.pipeline("generate", folder, max_sequences=3) as chat:
-        assert bool(chat._layout.pools) == paged
+        assert bool(chat._layout.layers) == paged
         assert ("slower than it could be" in caplog.text) != (paged and mixes)
         runs = spy_on_runs(chat, monkeypatch)
         # The first ends early, so that the last joins a batch that is under way.
@@ -95,8 +95,8 @@ def test_the_cache_is_written_in_place_and_logits_are_for_the_last_token(make, t
         seen, real = [], chat.session._run
 
         def run(names, feeds, options, targets):
-            logits, *pages = results = real(names, feeds, options, targets)
-            seen.append((logits.shape, all(map(np.shares_memory, pages, targets.values()))))
+            logits, pages = results = real(names, feeds, options, targets)
+            seen.append((logits.shape, pages is targets["new_cache_pages"]))
             return results
 
         chat.session._run = run

@@ -63,7 +63,7 @@ def test_the_same_tokens_as_transformers(repository, exporter, model_folder):
     texts = tokenizer.batch_decode(wanted, True, False)
     folder = model_folder(repository, exporter)
     with flowrt.pipeline("generate", folder, **lengths) as chat:
-        assert chat._layout.pools
+        assert chat._layout.layers
         assert chat._layout.batching == "any length"
         together = [chat.submit(prompt) for prompt in prompts]
         assert [each.result() for each in together] == texts

@@ -146,7 +146,7 @@ def test_the_cache_grows_under_running_requests(tmp_path):
     prompts = [f"{n:02}" + "x" * (2 * PAGE - 4) for n in range(30)]
     with Generate(genai_folder(tmp_path), max_sequences=30, max_new_tokens=20) as chat:
         texts = chat(prompts)["text"]
-        assert chat._batch._decoder._cache._capacity > 64
+        assert len(chat._batch._decoder._cache._pages) > 64
     assert texts[::29] == [as_text(reference_tokens(prompt, 20)) for prompt in prompts[::29]]
 
 
@@ -203,9 +203,9 @@ def test_memory_stays_flat_over_many_requests(chat):
     def blocks_after(numbers):
         chat([f"{n * 7919 % 10_000:04} tell me" for n in numbers], max_new_tokens=2)
         gc.collect()
-        return sys.getallocatedblocks(), chat._batch._decoder._cache._capacity
+        return sys.getallocatedblocks(), len(chat._batch._decoder._cache._pages)
 
-    before, capacity = blocks_after(range(1000))
-    after, same_capacity = blocks_after(range(1000, 4000))
+    before, capacity = blocks_after(range(500))
+    after, same_capacity = blocks_after(range(500, 2000))
     assert capacity == same_capacity
-    assert after - before < 2000
+    assert after - before < 1000

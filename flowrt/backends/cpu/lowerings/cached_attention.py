@@ -182,14 +182,15 @@ def attention_with_pages(site: Site) -> Lowered:
     site.require_float32(0, 1, 2, 3, 6, 7)
     site.require_type(INT64, 4, 5)
     scoring = Scoring(*map(site.node.attribute, ("scale", "softcap", "left", "right")))
-    in_place = site.may_overwrite(3)
+    offset, in_place = site.node.attribute("offset"), site.may_overwrite(3)
 
     def launch(tape: Tape, q: View, k: View, v: View, given: View, *rest: Any) -> list[View]:
         tables, starts, bias, sinks = rest
         pages = given
         if not in_place:
             copy(tape, given, pages := tape.empty(given.shape))
-        return [paged_attention(tape, q, k, v, pages, tables, starts, scoring, bias, sinks), pages]
+        y = paged_attention(tape, q, k, v, pages, tables, starts, scoring, bias, sinks, offset)
+        return [y, pages]
 
     return Lowered(launch, site.inputs(*range(8)), growing=_growing(site, (), 6))
 

@@ -14,6 +14,16 @@ PAGE = 64
 """The tokens in a page. One head's keys and values then take about as much as the L1 cache."""
 
 
+def keys_and_values(
+    pages: Array, offset: int, heads: int, depth: int, width: int
+) -> tuple[Array, Array]:
+    """Views of one layer's part, as [pages, heads, depth, PAGE] and [pages, heads, PAGE, width]."""
+    count, size = len(pages), (depth + width) * PAGE
+    own = pages[:, offset : offset + heads * size].reshape(count, heads, size)
+    keys, values = np.split(own, [depth * PAGE], axis=2)
+    return keys.reshape(count, heads, depth, PAGE), values.reshape(count, heads, PAGE, width)
+
+
 def _infer(call: Call) -> list[Spec]:
     shape = *core.dims_of(call[0], 4)[:3], core.dims_of(call[2], 4)[3]
     return [Spec(call[0].dtype, shape), Spec(call[3].dtype, call[3].shape)]
@@ -38,6 +48,7 @@ def paged_attention(
     /,
     *,
     scale: float,
+    offset: int = 0,
     left: int = -1,
     right: int = -1,
     softcap: float = 0.0,
@@ -46,13 +57,12 @@ def paged_attention(
     """Write each sample's new keys and values after its first `starts` tokens, and attend to all.
 
     q, k and v are [batch, heads, tokens, width]. A row of `tables` lists a sample's pages in order.
-    `pages` is [pages, heads, floats]: for each, the keys as [width, PAGE], and then the values as
-    [PAGE, width]. `bias` is padded on the left, so its last column is each sample's last token.
+    `pages` is [pages, floats]. This node's part of a page starts at `offset`, so that layers can
+    share the buffer. `bias` is padded on the left, so its last column is each sample's last token.
     """
     pages = pages if overwrite else pages.copy()
     heads, added, depth = k.shape[1:]
-    keys = pages[..., : depth * PAGE].reshape(len(pages), heads, depth, PAGE)
-    values = pages[..., depth * PAGE :].reshape(len(pages), heads, PAGE, v.shape[3])
+    keys, values = keys_and_values(pages, offset, heads, depth, v.shape[3])
     results = np.empty((*q.shape[:3], v.shape[3]), q.dtype)
     for sample, start in enumerate(starts.tolist()):
         index, place = np.divmod(np.arange(start + added), PAGE)

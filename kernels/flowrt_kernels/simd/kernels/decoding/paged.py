@@ -5,22 +5,28 @@ its result is the same to the last bit whatever else is in the call: alone or in
 prompt's chunk or as a new token. Keys are stored transposed, so neither product packs anything.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
 from flowrt_kernels.ops.internal.paged_attention import PAGE
-from flowrt_kernels.simd.compiler.kernel import inline, kernel, noinline
+from flowrt_kernels.simd.compiler.kernel import inline, kernel
 from flowrt_kernels.simd.compiler.language import (
     LANES,
     LINE,
     Floats,
     Ints,
     address_of,
+    at_least,
     fma,
+    lane,
+    largest,
     load,
+    select,
     splat,
     store,
+    total,
 )
 from flowrt_kernels.simd.kernels.decoding.cache import convert_rows
 from flowrt_kernels.simd.kernels.decoding.masks import (
@@ -41,9 +47,9 @@ from flowrt_kernels.simd.kernels.decoding.rows import (
     scalar_exp,
 )
 from flowrt_kernels.simd.kernels.movement.copy import contiguous, with_dense_rows
+from flowrt_kernels.simd.kernels.pointwise.functions import LOG2_E, exp2_of_negative
 from flowrt_kernels.simd.kernels.products.batched import Matrix
 from flowrt_kernels.simd.kernels.products.gemm import product_work
-from flowrt_kernels.simd.kernels.statistics.softmax import adjust_scores, exponentiate
 from flowrt_kernels.simd.runtime.memory import round_up
 from flowrt_kernels.simd.runtime.tape import Scratch, Tape, thread_scratch
 from flowrt_kernels.simd.runtime.view import View
@@ -58,6 +64,8 @@ _LOWEST = float(np.finfo(np.float32).min)
 class _Cache(NamedTuple):
     pages: Floats
     count: int
+    page_size: int
+    offset: int
     tables: Ints
     table_length: int
     starts: Ints
@@ -70,6 +78,7 @@ class _Cache(NamedTuple):
 class _Plan(NamedTuple):
     """Row `token * group + member` of a key head is that token's query for one of its heads."""
 
+    all_heads: int  # The key heads of all samples.
     group: int
     rows: int
     blocks: int
@@ -88,27 +97,30 @@ def paged_attention(
     scoring: Scoring,
     bias: View | None = None,
     sinks: View | None = None,
+    offset: int = 0,
 ) -> View:
     """It writes to `pages`, which is dense. The result is [B,H,S,Dv], laid out as [B,S,H,Dv]."""
-    _check_shapes(q, k, v, pages, tables, starts, sinks)
+    _check_shapes(q, k, v, tables, starts, sinks)
     (batch, heads, added, depth), width, group = k.shape, v.shape[3], q.shape[1] // k.shape[1]
+    if pages.ndim != 2 or not 0 <= offset <= pages.shape[1] - heads * (depth + width) * PAGE:
+        raise ValueError(f"{pages} have no room for {k} and {v} from {offset} on")
     q, k, v = (with_dense_rows(tape, x) for x in (q, k, v))
     places = contiguous(tape, tables), tables.shape[1], contiguous(tape, starts)
-    cache = pages, pages.shape[0], places, (heads, added, depth, width)
+    cache = pages, pages.shape, offset, places, (heads, added, depth, width)
     tape.call(
         _append,
         batch * heads,
         (cache, k, k.strides[:3], v, v.strides[:3]),
         tape.length(bias, -1) if bias and bias.shape else None,
-        work=4 * k.size + v.size,
+        work=k.size * (16 if added == 1 else 4),  # A lone token misses the cache for each float.
         problem="each sample's table must list pages for all its tokens, and a bias cover them",
     )
     rows = group * added
     blocks = -(-rows // _BLOCK_ROWS)
     parts = tables.shape[1] if blocks == 1 else 1
-    plan = _Plan(group, rows, blocks, parts, round_up(width + 2, LINE))
+    plan = _Plan(batch * heads, group, rows, blocks, parts, round_up(width + 2, LINE))
     sums = tape.empty((batch * heads, parts, rows, plan.pitch))
-    scratch = tape.scratch(_BLOCK_ROWS * (PAGE + round_up(depth, LINE) + plan.pitch))
+    scratch = tape.scratch(_BLOCK_ROWS * (PAGE + round_up(depth, LINE) + plan.pitch + 6))
     tape.call(
         _attend,
         batch * heads * blocks * parts,
@@ -127,7 +139,7 @@ def paged_attention(
 
 
 def _check_shapes(
-    q: View, k: View, v: View, pages: View, tables: View, starts: View, sinks: View | None
+    q: View, k: View, v: View, tables: View, starts: View, sinks: View | None
 ) -> None:
     if q.ndim == k.ndim == v.ndim == 4 and tables.ndim == 2:
         batch, heads, added, depth = k.shape
@@ -135,12 +147,11 @@ def _check_shapes(
             heads
             and q.shape == (batch, q.shape[1] // heads * heads, added, depth)
             and v.shape[:3] == k.shape[:3]
-            and pages.shape[1:] == (heads, (depth + v.shape[3]) * PAGE)
             and starts.shape == tables.shape[:1] == (batch,)
             and (sinks is None or sinks.shape == q.shape[1:2])
         ):
             return
-    raise ValueError(f"{q}, {k} and {v} do not fit each other and {pages}, {tables} and {starts}")
+    raise ValueError(f"{q}, {k} and {v} do not fit each other, {tables} and {starts}")
 
 
 @inline
@@ -148,7 +159,7 @@ def _keys(cache: _Cache, head: int, index: int) -> Floats:
     """In the page that a sample has at `index`. `head` counts through all samples."""
     page = cache.tables[head // cache.heads * cache.table_length + index]
     size = (cache.depth + cache.width) * PAGE
-    return cache.pages + (page * cache.heads + head % cache.heads) * size
+    return cache.pages + page * cache.page_size + cache.offset + head % cache.heads * size
 
 
 @kernel
@@ -204,6 +215,8 @@ def _attend(
     scores = Matrix(thread_scratch(scratch, thread), PAGE, 1)
     page_sums = Matrix(row_at(scores, _BLOCK_ROWS), plan.pitch, 1)
     query = Matrix(row_at(page_sums, _BLOCK_ROWS), -(-depth // LINE) * LINE, 1)
+    # For each row: the first key that it sees, the end of those, and its row of the bias.
+    masks = Ints(row_at(query, _BLOCK_ROWS))
     for job in range(lo, hi):
         head, part = job // (plan.parts * plan.blocks), job % plan.parts
         row = job // plan.parts % plan.blocks * _BLOCK_ROWS
@@ -217,23 +230,30 @@ def _attend(
         for i in range(rows):
             terms = _terms(bias, _offset(bias_strides, cache, plan, head, row + i), length)
             seen = window(scoring, start + (row + i) // plan.group, length)
+            masks[3 * i], masks[3 * i + 1] = seen
+            masks[3 * i + 2] = address_of(terms.start)
             high = max(high, unhidden_end(terms, seen))
             source = q + _offset(q_strides, cache, plan, head, row + i)
             add_scaled(source, scoring.scale, row_at(query, i), depth, False)
-            _start_sums(row_at(sums, i), width)
+            clear(row_at(sums, i), width)
+            row_at(sums, i)[width], row_at(sums, i)[width + 1] = _LOWEST, 0.0
         pages = -(-high // PAGE)
-        for index in range(
-            max(part, low // PAGE), min(pages, part + 1 if plan.parts > 1 else pages)
-        ):
+        end = min(pages, part + 1) if plan.parts > 1 else pages
+        for index in range(max(part, low // PAGE), end):
             keys, first = _keys(cache, head, index), index * PAGE
             values, count = keys + depth * PAGE, min(PAGE, high - first)
             clear(scores.start, rows * PAGE)
             multiply_rows(query, keys, PAGE, scores, (rows, depth, PAGE), False, 4 * depth * PAGE)
+            clear(page_sums.start, rows * plan.pitch)
             for i in range(rows):
-                terms = _terms(bias, _offset(bias_strides, cache, plan, head, row + i), length)
-                seen = window(scoring, start + (row + i) // plan.group, length)
-                _weigh(row_at(scores, i), first, seen, terms, scoring, row_at(page_sums, i), width)
-            ahead = address_of(_keys(cache, head, min(index + 1, pages - 1))) - address_of(values)
+                span = masks[3 * i] - first, masks[3 * i + 1] - first
+                terms = Bias(Floats(masks[3 * i + 2]), bias.length)
+                totals = row_at(page_sums, i) + width
+                _weigh(row_at(scores, i), first, span, terms, scoring.softcap, totals)
+            coming = _keys(cache, min(head + 1, plan.all_heads - 1), 0)
+            if index + 1 < pages:
+                coming = _keys(cache, head, index + 1)
+            ahead = address_of(coming) - address_of(values)
             multiply_rows(scores, values, width, page_sums, (rows, count, width), False, ahead)
             for i in range(rows):
                 _fold(row_at(sums, i), row_at(page_sums, i), width)
@@ -256,51 +276,50 @@ def _terms(bias: Bias, row: int, length: int) -> Bias:
 
 
 @inline
-def _start_sums(sums: Floats, width: int) -> None:
-    clear(sums, width)
-    sums[width], sums[width + 1] = _LOWEST, 0.0
+def _weigh(
+    line: Floats, first: int, seen: tuple[int, int], bias: Bias, softcap: float, totals: Floats
+) -> None:
+    """Turn one row's scores for the page at `first` into weights, and note their peak and total.
+
+    `seen` counts from the start of the page.
+    """
+    if softcap > 0:
+        cap_scores(line, PAGE, softcap)
+    begin = min(PAGE, max(0, seen[0]))
+    end = max(begin, min(PAGE, seen[1]))
+    if bias.start and bias.length[0] == 1:
+        for at in range(PAGE):
+            line[at] += bias.start[0]
+    elif bias.start:
+        add_scaled(bias.start + first + begin, 1.0, line + begin, end - begin, True)
+    for at in range(0, begin, LANES):
+        store(line + at, splat(-math.inf), begin - at)
+    for at in range(end, PAGE, LANES):
+        store(line + at, splat(-math.inf), PAGE - at)
+    peaks = splat(_LOWEST)
+    for at in range(0, PAGE, LANES):
+        peaks = at_least(peaks, load(line + at))
+    peak, weights = largest(peaks), splat(0.0)
+    for at in range(0, PAGE, LANES):
+        weight = exp2_of_negative((load(line + at) - peak) * LOG2_E)
+        store(line + at, weight)
+        weights += weight
+    totals[0], totals[1] = peak, total(weights)
 
 
 @inline
-def _weigh(
-    line: Floats,
-    first: int,
-    seen: tuple[int, int],
-    bias: Bias,
-    scoring: Scoring,
-    sums: Floats,
-    width: int,
-) -> None:
-    """Turn one row's scores for the page at `first` into weights, and start that page's sums."""
-    begin = min(PAGE, max(0, seen[0] - first))
-    end = max(begin, min(PAGE, seen[1] - first))
-    scores, size, terms = line + begin, end - begin, Floats(0)
-    if scoring.softcap > 0:
-        cap_scores(scores, size, scoring.softcap)
-    if bias.start and bias.length[0] == 1:
-        for at in range(size):
-            scores[at] += bias.start[0]
-    elif bias.start:
-        terms = bias.start + first + begin
-    peak = max(_LOWEST, adjust_scores(scores, 1.0, terms, scores, size))
-    clear(sums, width)
-    sums[width], sums[width + 1] = peak, exponentiate(scores, size, peak)
-    clear(line, begin)
-    clear(line + end, PAGE - end)
-
-
-@noinline
 def _fold(sums: Floats, more: Floats, width: int) -> None:
-    """Add a later page's sums. Those with the lower peak are scaled down to the higher."""
-    rises = more[width] > sums[width]
-    high, low = (more, sums) if rises else (sums, more)
-    peak, factor = high[width], splat(scalar_exp(low[width] - high[width]))
-    weight = fma(load(low + width + 1, 1), factor, load(high + width + 1, 1))
+    """Add a later page's sums. Those with the lower peak are scaled down to the higher.
+
+    Every step is written out, so that both kernels round alike.
+    """
+    before, now = splat(sums[width]), splat(more[width])
+    factor, rises = exp2_of_negative(-abs(before - now) * LOG2_E), now > before
+    old, new = select(rises, factor, 1.0), select(rises, 1.0, factor)
+    weight = fma(more[width + 1], new, old * sums[width + 1])
     for at in range(0, width, LANES):
-        count = width - at
-        store(sums + at, fma(load(low + at, count), factor, load(high + at, count)), count)
-    sums[width] = peak
-    store(sums + width + 1, weight, 1)
+        store(sums + at, fma(load(more + at), new, load(sums + at) * old))
+    sums[width], sums[width + 1] = lane(at_least(before, now), 0), lane(weight, 0)
 
 
 @kernel
