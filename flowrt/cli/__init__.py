@@ -11,6 +11,7 @@ from flowrt.cli import (
     doctor,
     export_c,
     flags,
+    generate,
     map,
     place,
     plan,
@@ -27,7 +28,7 @@ from flowrt.version import __version__
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (
     *(demo.demo, run.run, plan.plan, profile.profile, verify.verify),
-    *(bench.bench, map.map, serve.serve, place.place),
+    *(bench.bench, map.map, generate.generate, serve.serve, place.place),
     *(warm.warm, doctor.doctor, export_c.export_c),
 ):
     app.command()(flags.with_session_flags(_command))
