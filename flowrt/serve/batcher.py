@@ -6,6 +6,7 @@ Nothing waits for company: batches form only because requests arrive while the m
 from __future__ import annotations
 
 import asyncio
+import math
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
@@ -14,11 +15,13 @@ from time import perf_counter_ns
 from typing import Any
 
 from flowrt.api.options import RunOptions
-from flowrt.errors import FlowrtError
+from flowrt.errors import Fail, FlowrtError
 from flowrt.serve.failures import overloaded
 from flowrt.serve.statistics import Statistics
 
 _MOST_THREADS = 32
+# With fewer requests than this for each core, one batch on all the cores answers them sooner.
+_LEAST_FOR_A_CORE = 2
 
 
 @dataclass(eq=False)
@@ -76,14 +79,21 @@ class Batcher:
         width: Callable[[], int],
         most_waiting: int,
         statistics: Statistics,
+        cores: int = 1,
     ) -> None:
-        """`run` answers the jobs of one batch. `width` is how many batches may run at once."""
-        self._run, self._ask_width = run, width
+        """`run` answers the jobs of one batch. `width` is how many batches may run at once.
+
+        With `cores`, a crowd of small jobs is divided evenly, into a smaller batch for each core.
+        """
+        self._run, self._ask_width, self._cores = run, width, cores
         self._most_waiting, self._statistics = most_waiting, statistics
         self._changed = threading.Condition()
         self._waiting: list[_Ticket] = []
+        self._taken: list[Sequence[_Ticket]] = []
+        """The batch of each busy thread."""
         self._running: dict[RunOptions, Sequence[_Ticket]] = {}
-        self._threads: set[threading.Thread] = set()
+        """What each of them runs now, which after a failure is a part of its batch."""
+        self._threads = 0
         self._width = 1
         self._stopping = False
 
@@ -109,9 +119,7 @@ class Batcher:
         with self._changed:
             self.check_room()
             self._waiting.append(ticket)
-            self._changed.notify()
-            if not self._threads:
-                self._add_thread()
+            self._wake()
         try:
             return await ticket.future
         except asyncio.CancelledError:
@@ -122,10 +130,24 @@ class Batcher:
                     options.terminate = all(each.future.cancelled() for each in batch)
             raise
 
-    def _add_thread(self) -> None:
-        thread = threading.Thread(target=self._work, name="flowrt-batcher", daemon=True)
-        thread.start()
-        self._threads.add(thread)
+    def _wake(self) -> None:
+        if not self._may_start():
+            return
+        if self._threads > len(self._taken):
+            self._changed.notify()
+        else:
+            threading.Thread(target=self._work, name="flowrt-batcher", daemon=True).start()
+            self._threads += 1
+
+    def _may_start(self) -> bool:
+        return bool(self._waiting) and len(self._taken) < max(self._width, self._division()[0])
+
+    def _division(self) -> tuple[int, int]:
+        """Among how many batches the jobs are to be divided, and how many each may take."""
+        jobs, cores = len(self._waiting) + sum(map(len, self._taken)), self._cores
+        if jobs < _LEAST_FOR_A_CORE * cores or self._waiting[0].job.share * cores > 1:
+            return 1, jobs
+        return cores, math.ceil(jobs / cores)
 
     def _work(self) -> None:
         while self._run_next():
@@ -133,30 +155,30 @@ class Batcher:
 
     def _run_next(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._stopping)
-            if not self._waiting or len(self._threads) > self._width:
-                self._threads.remove(threading.current_thread())
-                self._changed.notify_all()
-                return False
-            batch = self._take()
+            while not self._may_start():
+                if self._stopping and not self._waiting:
+                    self._threads -= 1
+                    self._changed.notify_all()
+                    return False
+                self._changed.wait()
+            self._taken.append(batch := self._take())
+            self._wake()
         self._run_batch(batch)
+        with self._changed:
+            self._taken.remove(batch)
         # A cluster grows and shrinks. If it cannot be reached, the next batch reports that.
         with suppress(FlowrtError):
-            self._resize(min(self._ask_width(), _MOST_THREADS))
+            self._width = min(self._ask_width(), _MOST_THREADS)
         return True
 
-    def _resize(self, width: int) -> None:
-        with self._changed:
-            self._width = width
-            while len(self._threads) < width and not self._stopping:
-                self._add_thread()
-
     def _take(self) -> list[_Ticket]:
+        parts, most = self._division()
         oldest, *others = self._waiting
-        batch, group, room = [oldest], oldest.job.group, 1 - oldest.job.share
+        batch, group, room = [oldest], oldest.job.group, 1 / parts - oldest.job.share
         self._waiting = []
         for ticket in others:
-            if group is not None and ticket.job.group == group and ticket.job.share <= room + 1e-9:
+            fits = len(batch) < most and ticket.job.share <= room + 1e-9
+            if fits and group is not None and ticket.job.group == group:
                 batch.append(ticket)
                 room -= ticket.job.share
             else:
@@ -174,9 +196,9 @@ class Batcher:
         started = perf_counter_ns()
         try:
             answers = self._run([ticket.job for ticket in batch], options)
-        except Exception as error:
+        except BaseException as error:  # Even a library's panic must not end this thread.
             if len(batch) == 1:
-                batch[0].settle(error)
+                batch[0].settle(_ordinary(error))
                 return
         else:
             self._deliver(batch, answers, started)
@@ -194,3 +216,12 @@ class Batcher:
         for ticket, answer, wait in zip(batch, answers, waits, strict=True):
             answer.queue_ns, answer.run_ns, answer.batch_requests = wait, run_ns, len(batch)
             ticket.settle(answer)
+
+
+def _ordinary(error: BaseException) -> Exception:
+    """A future cannot hold StopIteration, and SystemExit would end the event loop."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    failure = Fail(f"the run raised {error!r}")
+    failure.__cause__ = error
+    return failure

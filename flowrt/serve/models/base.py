@@ -107,11 +107,13 @@ class QueuedModel(ServedModel):
     rows_lead = True
     """Whether every input and output has a row for each row of the batch, on its first axis."""
 
-    def __init__(self, entry: ModelEntry, session: InferenceSession, limits: Limits) -> None:
+    def __init__(
+        self, entry: ModelEntry, session: InferenceSession, limits: Limits, cores: int = 1
+    ) -> None:
         super().__init__(entry, session, limits)
         self.batch_rows = entry.max_batch_size or self.limits.batch_rows
         width = session._runner.width
-        self._batcher = Batcher(self._run, width, self.limits.queue, self.statistics)
+        self._batcher = Batcher(self._run, width, self.limits.queue, self.statistics, cores)
 
     @property
     def waiting(self) -> int:

@@ -10,6 +10,7 @@ from flowrt.pipelines import Pipeline
 from flowrt.pipelines.classify import Classify, Rerank
 from flowrt.pipelines.columns import concatenate, row_count
 from flowrt.pipelines.embed import Embed
+from flowrt.schedule.local.runner import LocalRunner
 from flowrt.serve.batcher import Answer, Job
 from flowrt.serve.limits import Limits
 from flowrt.serve.models.base import ModelEntry, QueuedModel
@@ -27,7 +28,7 @@ _CHARACTERS_PER_TOKEN = 4
 
 class ServedPipeline(QueuedModel):
     def __init__(self, entry: ModelEntry, pipeline: Pipeline, limits: Limits) -> None:
-        super().__init__(entry, pipeline.session, limits)
+        super().__init__(entry, pipeline.session, limits, _cores(pipeline))
         self.pipeline = pipeline
         pipeline.allow_paths = False
         self.batch_rows = min(self.batch_rows, pipeline.rows_at_once)
@@ -106,3 +107,10 @@ class ServedPipeline(QueuedModel):
     def _row_shape(self, tensor: Array) -> Sequence[int]:
         """A user's pipeline may give each row a size of its own."""
         return tensor.shape[1:] if self.does("embed") else [-1] * (tensor.ndim - 1)
+
+
+def _cores(pipeline: Pipeline) -> int:
+    """Texts are cut by length into small runs, which go faster side by side than on all cores."""
+    session = pipeline.session
+    is_local = isinstance(session._runner, LocalRunner)
+    return session._plain_run.context.threads if pipeline.padding and is_local else 1
