@@ -41,6 +41,10 @@ class NodeFailure(RuntimeException, Fail):
     """ONNX Runtime raises one base or the other, depending on the operator."""
 
 
+class ClusterUnavailable(Fail):
+    """A cluster cannot be reached, or has no workers. The same call may pass later."""
+
+
 class EPFail(FlowrtError):
     """A back end failed. Programs written for ONNX Runtime catch this, to fall back to the CPU."""
 

@@ -15,7 +15,7 @@ from time import perf_counter_ns
 from typing import Any
 
 from flowrt.api.options import RunOptions
-from flowrt.errors import Fail, FlowrtError
+from flowrt.errors import ClusterUnavailable, Fail, FlowrtError
 from flowrt.serve.failures import overloaded
 from flowrt.serve.statistics import Statistics
 
@@ -197,8 +197,9 @@ class Batcher:
         try:
             answers = self._run([ticket.job for ticket in batch], options)
         except BaseException as error:  # Even a library's panic must not end this thread.
-            if len(batch) == 1:
-                batch[0].settle(_ordinary(error))
+            if len(batch) == 1 or isinstance(error, ClusterUnavailable):
+                for ticket in batch:
+                    ticket.settle(_ordinary(error))
                 return
         else:
             self._deliver(batch, answers, started)

@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from flowrt.display.names import shorten
-from flowrt.errors import Fail, InvalidArgument, NodeFailure
+from flowrt.errors import ClusterUnavailable, Fail, InvalidArgument, NodeFailure
 
 _log = logging.getLogger("flowrt")
 
@@ -27,6 +27,8 @@ def status_of(error: BaseException) -> int:
         return error.status_code
     if isinstance(error, ClientDisconnect | asyncio.CancelledError | GeneratorExit):
         return CLIENT_LEFT
+    if isinstance(error, ClusterUnavailable):
+        return 503
     causes = [*_causes(error)]
     if any(isinstance(cause, OSError) and cause.filename for cause in causes):
         return 500
@@ -42,6 +44,9 @@ def explain(error: Exception) -> tuple[int, str]:
         return status, error.detail
     if status < 500:
         return status, shorten(str(error), _LONGEST_MESSAGE)
+    if status == 503:
+        _log.error("a request failed: %s", error)
+        return status, "the cluster cannot be reached, or has no workers; try again later"
     _log.error("a request failed: %s: %s", type(error).__name__, error, exc_info=error)
     return status, "the server could not run the request; its log has the cause"
 

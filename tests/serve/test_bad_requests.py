@@ -182,6 +182,19 @@ async def test_an_output_that_fits_in_no_memory():
         assert_refused(await client.infer(shape=[2**25, 2**25]), "memory")
 
 
+@pytest.mark.parametrize("kind", [StopIteration, SystemExit, asyncio.CancelledError])
+async def test_no_exception_of_a_step_stops_the_queue(kind):
+    class Raises(flowrt.Pipeline):
+        def preprocess(self, columns):
+            if columns["ids"] == [[0]]:
+                raise kind
+            return columns
+
+    async with serving(Raises(lookup())) as client, asyncio.timeout(240):
+        bad, good = [await client.post("/pipelines/m", json={"ids": [[i]]}) for i in (0, 1)]
+    assert (bad.status_code, good.status_code) == (500, 200)
+
+
 async def test_a_fault_of_the_server_is_only_logged(tmp_path, caplog):
     class Reads(flowrt.Pipeline):
         def preprocess(self, columns):
@@ -255,6 +268,7 @@ GOOD = {
     "/pipelines/e": {"text": ["a"], "parameters": {"normalize": True, "prompt": "a "}},
     "/pipelines/c": {"text": ["a"], "parameters": {"top_k": 1, "activation": "none"}},
     "/pipelines/i": {"image": [PIXEL]},
+    "/pipelines/p": {"ids": [[1, 2]]},
     "/pipelines/g": {"text": ["a"], "parameters": {"top_k": 2, "stop_tokens": [1]}},
     "/v1/completions": {
         "prompt": "a",

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import flowrt
+from flowrt.errors import ClusterUnavailable
 from flowrt.serve import Limits, ModelEntry
 from tests.serve.support import TABLE, Gate, batch_of, centre, lookup, outputs_of, serving
 from tests.support import normal, parse
@@ -108,6 +109,25 @@ async def test_bad_input_fails_only_its_own_request():
             np.testing.assert_array_equal(outputs_of(reply)["y"], TABLE[[[i]]])
         else:
             assert reply.status_code == 400 and "Gather" in reply.json()["error"]
+
+
+async def test_an_outage_fails_a_batch_at_once_and_only_delays_readiness():
+    session = flowrt.InferenceSession(lookup())
+    run, calls = session.run, []
+
+    def unsteady(names, feeds, options=None):
+        calls.append(feeds["ids"].tolist())
+        if len(calls) == 1 or [9] in calls[-1]:
+            raise ClusterUnavailable("no answer from tcp://scheduler")
+        return run(names, feeds, options)
+
+    session.run = unsteady
+    async with serving(session) as client:
+        waiting = [client.infer(ids=[[9]]) for _ in range(4)]
+        replies = await Gate(session).together(client, client.infer(ids=[[0]]), waiting)
+    assert calls[-2:] == [[[0]], [[9]] * 4]
+    assert [reply.status_code for reply in replies] == [503] * 4
+    assert "cluster" in replies[0].text and "tcp" not in replies[0].text
 
 
 async def test_a_full_queue_refuses_at_once_and_then_recovers():

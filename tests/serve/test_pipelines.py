@@ -1,5 +1,6 @@
 """Pipelines over OpenAI's embeddings, /rerank, the route of columns, and tensors."""
 
+import asyncio
 import base64
 import io
 
@@ -25,14 +26,21 @@ from tests.serve.support import (
     lookup,
     outputs_of,
     serving,
+    until,
 )
 
 pytestmark = pytest.mark.anyio
 
 
+def embedder(folder, threads=1):
+    options = flowrt.SessionOptions()
+    options.intra_op_num_threads = threads
+    return flowrt.pipeline("embed", folder, options)
+
+
 @pytest.fixture
 def embed(tmp_path):
-    return flowrt.pipeline("embed", text_folder(tmp_path / "embed"))
+    return embedder(text_folder(tmp_path / "embed"))
 
 
 def embedding(client, text, **fields):
@@ -106,11 +114,35 @@ async def test_texts_merge_up_to_a_budget_of_tokens(embed):
     assert [*map(batch_of, replies)] == [3, 1, 3, 3]
 
 
+async def test_a_crowd_of_texts_is_divided_among_the_cores(tmp_path):
+    embed, texts = embedder(text_folder(tmp_path), threads=2), sentences(12)
+
+    async def two_are_running():
+        return len(gate.feeds) == 2
+
+    async with serving(embed) as client:
+        gate = Gate(embed.session)
+        calls = [await gate.hold(embedding(client, texts[0]))]
+        calls += [asyncio.create_task(embedding(client, text)) for text in texts[1:3]]
+        await client.until_waiting(2)
+        assert len(gate.feeds) == 1
+        calls.append(asyncio.create_task(embedding(client, texts[3])))
+        await until(two_are_running)
+        calls += [asyncio.create_task(embedding(client, text)) for text in texts[4:]]
+        await client.until_waiting(9)
+        gate.opened.set()
+        replies = await asyncio.gather(*calls)
+    sizes = [*map(batch_of, replies)]
+    assert sizes[:3] == [1, 2, 2] and max(sizes) in (5, 6)
+    got = np.concatenate([*map(vectors_of, replies)])
+    np.testing.assert_allclose(got, embeddings_of(texts), atol=1e-5)
+
+
 async def test_a_pipeline_whose_rows_interact_is_never_merged(tmp_path):
     model = encoder(
         edit=lambda text: text.replace("Tanh(products)", "Softmax <axis = 0> (products)")
     )
-    embed = flowrt.pipeline("embed", text_folder(tmp_path, files={"onnx/model.onnx": model}))
+    embed = embedder(text_folder(tmp_path, files={"onnx/model.onnx": model}))
     texts = ["a cat", "the dog", "a sofa"]
     alone = np.concatenate([embed([text])["embedding"] for text in texts])
     async with serving(embed) as client:

@@ -11,7 +11,7 @@ from typing import Any
 
 from flowrt.api.options import RunOptions
 from flowrt.api.session import InferenceSession
-from flowrt.errors import InvalidArgument
+from flowrt.errors import ClusterUnavailable, InvalidArgument
 from flowrt.pipelines import Pipeline
 from flowrt.serve.batcher import Answer, Batcher, Job
 from flowrt.serve.limits import Limits
@@ -20,6 +20,8 @@ from flowrt.serve.tensors import TensorInfo
 from flowrt_kernels.dtypes import Array
 
 log = logging.getLogger("flowrt")
+
+_RETRY_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class ServedModel(ABC):
         self.warming = True
         self._has_run = False
         self._entry = entry
+        self._stopped = threading.Event()
         self._warm_up_thread = threading.Thread(target=self._become_ready, name="flowrt-warm-up")
 
     @property
@@ -83,11 +86,23 @@ class ServedModel(ABC):
         self._warm_up_thread.start()
 
     def stop(self) -> None:
+        self._stopped.set()
         self._warm_up_thread.join()
 
     def _become_ready(self) -> None:
+        """A cluster's workers may start long after the server."""
+        while not self._try_warm_up():
+            if self._stopped.wait(_RETRY_SECONDS) or not threading.main_thread().is_alive():
+                break
+        self.warming = False
+
+    def _try_warm_up(self) -> bool:
+        """False if it is worth another try."""
         try:
             self._warm_up()
+        except ClusterUnavailable as error:
+            log.warning("%s is not ready yet: %s", self.label, error)
+            return False
         except Exception as error:
             log.warning(
                 "%s is not ready until a request passes, because its first run failed: %s\n"
@@ -98,7 +113,7 @@ class ServedModel(ABC):
         else:
             self._has_run = True
             log.info("%s is ready", self.label)
-        self.warming = False
+        return True
 
 
 class QueuedModel(ServedModel):

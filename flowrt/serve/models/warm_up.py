@@ -6,7 +6,7 @@ import numpy as np
 
 from flowrt.api.made_up import make_up
 from flowrt.api.session import InferenceSession
-from flowrt.errors import FlowrtError
+from flowrt.errors import ClusterUnavailable, FlowrtError
 from flowrt_kernels import sizes
 from flowrt_kernels.specs import Spec, Value
 
@@ -24,6 +24,8 @@ def warm_up(session: InferenceSession) -> None:
     def passes(rows: int, size: int) -> bool:
         try:
             session.run(None, made_up_feeds(session, rows, size))
+        except ClusterUnavailable:
+            raise
         except FlowrtError as error:
             errors.append(error)
             return False
