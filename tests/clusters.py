@@ -109,6 +109,12 @@ class Cluster:
         asked = [m for topic in topics if topic.startswith("flowrt-") for _, m in topics[topic]]
         return len([message for message in asked if message["key"] not in message["wanted"]])
 
+    def gathers(self):
+        """How often results have passed through the scheduler."""
+        return sum(
+            message.get("action") == "gather" for _, message in self.client.get_events("all")
+        )
+
     def tasks_run(self, name):
         """How many tasks the dashboard has shown under this name, over the cluster's whole life."""
         return sum(key_split(task["key"]) == name for task in self.client.get_task_stream())

@@ -32,13 +32,19 @@ _VARIANTS_KEPT = 16
 class Engine:
     """Checks feeds and picks a variant to run. Copies of a session in one process share it."""
 
-    def __init__(self, model: Model, settings: Settings, backends: Backends | None = None) -> None:
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        backends: Backends | None = None,
+        weights: WeightStore | None = None,
+    ) -> None:
         self.model = model
         self.settings = settings
         self.backends = backends or Backends(settings)
         self.backends.close_with(self)
         self.feeds = FeedChecker(model)
-        self._weights = WeightStore()
+        self._weights = weights or WeightStore()
         self._output_index = {name: index for index, name in enumerate(model.outputs)}
         self._variants = BoundedCache[Executable](_VARIANTS_KEPT)
         self._compiling = ForkSafeLock()

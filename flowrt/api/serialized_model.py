@@ -12,6 +12,7 @@ from typing import Any
 
 from flowrt.api.engine import Engine
 from flowrt.errors import Fail
+from flowrt.graph.weights import WeightStore
 from flowrt.schedule import serialization
 from flowrt.schedule.local.runner import LocalRunner
 from flowrt.schedule.runner import Runner
@@ -49,7 +50,7 @@ class SerializedModel:
                 self._linger(engine)
             return self._content
 
-    def constructor(self) -> Callable[[], Engine]:
+    def constructor(self) -> Callable[[WeightStore], Engine]:
         engine = self.open()
         return partial(Engine, engine.model, engine.settings, engine.backends)
 

@@ -17,6 +17,7 @@ from typing import Any, Protocol
 import cloudpickle
 
 from flowrt.errors import Fail
+from flowrt.graph.weights import WeightStore
 from flowrt_kernels.locks import ForkSafeLock
 from flowrt_kernels.registry import Operator
 
@@ -39,8 +40,8 @@ class PortableModel(Protocol):
     def open(self) -> Any:
         """The engine in this process."""
 
-    def constructor(self) -> Callable[[], Any]:
-        """A function that makes the engine again, for `dumps` to pickle."""
+    def constructor(self) -> Callable[[WeightStore], Any]:
+        """A function that makes the engine again on a store, for `dumps` to pickle."""
 
 
 def dumps(value: object, set_aside: Callable[[object], object] = lambda _: None) -> bytes:

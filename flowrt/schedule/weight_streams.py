@@ -1,5 +1,6 @@
 """Move a pickled value's weights in pieces, so that neither end holds them all in memory."""
 
+import math
 import pickle
 import tempfile
 import threading
@@ -79,18 +80,21 @@ class WeightFile:
             if piece.offset + len(piece.content) == piece.total:
                 self.complete[piece.key] = piece.total
 
-    def read(self, key: str, dtype: DType, shape: tuple[int, ...]) -> Array:
-        array = np.empty(shape, dtype)
+    def read(self, key: str, dtype: DType, start: int, stop: int) -> Array:
+        """A range of the flat elements."""
+        array = np.empty(stop - start, dtype)
         with self._lock:
-            self._file.seek(self._starts[key])
-            self._file.readinto(array.reshape(-1).view(np.uint8).data)
+            self._file.seek(self._starts[key] + start * dtype.itemsize)
+            self._file.readinto(array.view(np.uint8).data)
         return array
 
     def header(self, key: str) -> tuple[bytes, dict[str, int]]:
         """A stream's pickle, and the bytes of each weight that it needs."""
-        content = self.read(key, np.dtype(np.uint8), (self.complete[key],))
+        content = self.read(key, np.dtype(np.uint8), 0, self.complete[key])
         payload, sizes = pickle.loads(content.data)
         return payload, sizes
 
     def weight(self, identity: tuple[str, DType, tuple[int, ...]]) -> Weight:
-        return Weight(*identity, partial(self.read, *identity))
+        key, dtype, shape = identity
+        read = partial(self.read, key, dtype)
+        return Weight(*identity, lambda: read(0, math.prod(shape)).reshape(shape), load_range=read)

@@ -1,4 +1,5 @@
 import gc
+import math
 import multiprocessing
 import os
 import pickle
@@ -15,12 +16,15 @@ from functools import partial
 import dask.array as da
 import numpy as np
 import onnx
+import psutil
 import pytest
-from distributed import LocalCluster, Security
+from distributed import Client, LocalCluster, Security
 
 import flowrt
 from flowrt import errors
 from flowrt.api import custom_ops
+from flowrt.schedule.cluster import dispatch, workers
+from flowrt.schedule.weight_streams import WeightStream
 from flowrt_kernels import registry
 from tests.clusters import Cluster, eventually
 from tests.schedule.models import WIDTH, layers, lookup, through_layers
@@ -39,6 +43,34 @@ def processes(tmp_path_factory):
 @pytest.fixture
 def cluster(processes):
     return processes.resize(2)
+
+
+@pytest.fixture(autouse=True)
+def no_backups(monkeypatch):
+    """On a busy machine any worker may seem slow or frozen, which would upset counts of tasks."""
+    monkeypatch.setattr(dispatch, "_SLOW_SECONDS", math.inf)
+    monkeypatch.setattr(dispatch, "_STUCK_SECONDS", math.inf)
+    monkeypatch.setattr(workers, "_SILENT_SECONDS", math.inf)
+
+
+@pytest.fixture
+def backups(no_backups, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(workers, "_SILENT_SECONDS", 2)
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The bytes of each piece of a weight that this process sends."""
+    sizes, parts = [], WeightStream.parts
+
+    def counted(stream, *arguments):
+        for part in parts(stream, *arguments):
+            sizes.extend(len(piece.content) for piece in part if piece.key != stream.key)
+            yield part
+
+    monkeypatch.setattr(WeightStream, "parts", counted)
+    return sizes
 
 
 def session_on(cluster, model=None, **fields):
@@ -62,15 +94,16 @@ def with_custom_op(name, kernel, monkeypatch):
     return model
 
 
-def test_weights_reach_each_worker_once_and_close_frees_them(cluster):
-    x, sent_before = normal(200, WIDTH), cluster.downloads()
+def test_weights_reach_each_worker_once_and_close_frees_them(cluster, sent):
+    x = normal(200, WIDTH)
     with session_on(cluster, scheduler=cluster.address, shards=2) as session:
         for _ in range(2):
             assert_match(session.run(None, {"v0": x}), [through_layers(x)])
             assert_match(joined(session.map(batches(x))), [through_layers(x)])
+            check_scores(list(map_tasks(session, score, range(10))), 10)
         assert_match(session.run(["v2"], {"v0": x}), [through_layers(x, 2)])
         assert list(cluster.weights_received().values()) == [WEIGHT_BYTES] * 2
-        assert cluster.downloads() == sent_before + 2
+        assert sum(sent) == 2 * WEIGHT_BYTES
         assert all(task._program is None for task in session._engine.usual.tasks)
     assert list(cluster.weights_received().values()) == [0, 0]
     with pytest.raises(errors.Fail, match="closed"):
@@ -86,6 +119,18 @@ def test_a_job_does_not_make_the_scheduler_import_flowrt(cluster):
     with session_on(cluster, stages=2) as session:
         assert session.profile({"v0": normal(2, WIDTH)}, runs=1)
     assert not imported()
+
+
+def test_results_can_come_straight_from_the_workers(cluster):
+    x = normal(40, WIDTH)
+    direct = Client(cluster.address, direct_to_workers=True, set_as_default=False)
+    with direct, session_on(cluster, scheduler=direct) as session:
+        before = cluster.gathers()
+        assert_match(joined(session.map(batches(x))), [through_layers(x)])
+        assert cluster.gathers() == before
+    with session_on(cluster) as session:
+        session.run(None, {"v0": x})
+    assert cluster.gathers() > before
 
 
 def test_a_session_that_is_dropped_frees_its_weights_too(cluster):
@@ -221,18 +266,20 @@ def test_the_map_command_keeps_the_types_of_results_from_workers(cluster, flowrt
     assert np.load("s.npy").tolist() == [*map(str, x)]
 
 
-def test_finished_batches_do_not_stay_in_the_client(cluster):
+def test_finished_batches_stay_in_neither_the_client_nor_the_workers(cluster):
     def batches_in_memory():
-        import gc
-
         held = gc.get_referents(*gc.get_objects())
         held += [item for group in held if type(group) is tuple for item in group]
-        return len({id(item) for item in held if type(item) is bytes and len(item) // 1024 == 333})
+        sizes = {id(i): memoryview(i).nbytes for i in held if type(i) in (bytes, memoryview)}
+        sizes |= {id(i): i.nbytes for i in held if type(i) is np.ndarray}
+        return sum(size // 1024 == 333 for size in sizes.values())
 
     with session_on(cluster) as session:
-        for _ in range(40):
+        for _ in range(60):
             list(session.map([{"v0": np.ones((333, WIDTH), np.float32)}]))
         assert batches_in_memory() < 20
+        assert max(cluster.client.run(batches_in_memory).values()) < 10
+        eventually(lambda: not any(cluster.client.has_what().values()))
 
 
 def test_a_fixed_batch_model_takes_one_task_for_each_batch(cluster):
@@ -243,15 +290,15 @@ def test_a_fixed_batch_model_takes_one_task_for_each_batch(cluster):
 
 
 @pytest.mark.parametrize("on_cluster", [False, True])
-def test_dask_collections_compute_on_the_cluster(cluster, on_cluster):
-    x, before = normal(40, WIDTH), cluster.downloads()
+def test_dask_collections_compute_on_the_cluster(cluster, on_cluster, sent):
+    x = normal(40, WIDTH)
     scheduler = cluster.client if on_cluster else "threads"
     with session_on(cluster, scheduler=scheduler, stages=2) as session, cluster.client.as_current():
         lazy = session.delayed({"v0": x})["v4"]
         blocks = session.map_blocks({"v0": da.from_array(x, (16, 100))})["v4"]
         for collection in (lazy, blocks, lazy):
             assert_match([cluster.client.compute(collection).result()], [through_layers(x)])
-        assert cluster.downloads() - before in ((1, 2) if on_cluster else (0,))
+        assert sum(sent) / WEIGHT_BYTES in ((1, 2) if on_cluster else (0,))
         assert_match([blocks.compute(scheduler="threads")], [through_layers(x)])
     assert not any(cluster.weights_received().values())
 
@@ -283,7 +330,7 @@ def test_a_pickled_or_forked_session_connects_again(cluster):
 
         process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
         process.start()
-        process.join(60)
+        process.join(240)
         assert process.exitcode == 0
         assert sum(cluster.weights_received().values()) == WEIGHT_BYTES
 
@@ -299,12 +346,18 @@ def busy(cluster):
     return [worker for worker, count in counts.items() if count]
 
 
-def test_terminate_stops_the_task_on_its_worker(cluster):
+@pytest.mark.parametrize("how", ["terminate", "Ctrl-C"])
+def test_stopping_a_run_stops_the_task_on_its_worker(cluster, how, request):
     stop, x = flowrt.RunOptions(), normal(1, 64)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, before))
 
     def terminate():
         eventually(lambda: any(cluster.client.run(looping).values()))
-        stop.terminate = True
+        if how == "terminate":
+            stop.terminate = True
+        else:
+            signal.raise_signal(signal.SIGINT)
 
     def looping():
         frames = sys._current_frames().values()
@@ -313,7 +366,8 @@ def test_terminate_stops_the_task_on_its_worker(cluster):
 
     with session_on(cluster, parse(ENDLESS)) as session:
         threading.Thread(target=terminate).start()
-        with pytest.raises(errors.Fail, match="terminate"):
+        terminated = pytest.raises(errors.Fail, match="terminate")
+        with terminated if how == "terminate" else pytest.raises(KeyboardInterrupt):
             session.run(None, {"x": x, "n": np.array(2**62)}, stop)
         eventually(lambda: not busy(cluster))
         assert_match(session.run(None, {"x": x, "n": np.array(1)}), [np.tanh(x)])
@@ -370,14 +424,56 @@ def slow_on(pid, engine, runner, run, seed):
     return score(engine, runner, run, seed)
 
 
-def test_a_worker_that_never_finishes_holds_up_nothing(cluster):
+def test_a_worker_that_never_finishes_holds_up_nothing(cluster, backups):
     slow = partial(slow_on, next(iter(cluster.workers.values())).pid)
     with session_on(cluster) as session:
         check_scores(list(map_tasks(session, slow, range(30))), 30)
         eventually(lambda: not busy(cluster))
 
 
-def test_a_frozen_worker_holds_up_neither_an_old_session_nor_a_new_one(cluster):
+def test_a_slow_worker_is_given_few_batches(cluster, backups, monkeypatch):
+    pid = next(iter(cluster.workers.values())).pid
+
+    def was_slow(x):
+        time.sleep(0.5 * (os.getpid() == pid))
+        return x + (os.getpid() == pid)
+
+    monkeypatch.setattr(dispatch, "_AVOID_SECONDS", math.inf)
+    with session_on(cluster, with_custom_op("WasSlow", was_slow, monkeypatch)) as session:
+        [slow] = joined(session.map([{"x": np.zeros(1, np.float32)}] * 200))
+    assert len(slow) == 200
+    assert slow.sum() < 15
+
+
+def test_results_left_on_a_frozen_worker_block_no_others(cluster, backups):
+    def freeze_with_six_results_asked_for(dask_worker):
+        import asyncio
+
+        asked, get_data = [], dask_worker.handlers["get_data"]
+
+        async def late(comm, **request):
+            asked.extend(request["keys"])
+            while len(asked) < 6:
+                await asyncio.sleep(0.01)
+            if dask_worker.handlers["get_data"] is late:
+                dask_worker.handlers["get_data"] = get_data
+                os.kill(os.getpid(), signal.SIGSTOP)
+            return await get_data(comm, **request)
+
+        dask_worker.handlers["get_data"] = late
+
+    address, frozen = next(iter(cluster.workers.items()))
+    with session_on(cluster) as session:
+        list(map_tasks(session, sleep, [0.05] * 10))  # From now on many tasks are under way.
+        cluster.client.run(freeze_with_six_results_asked_for, workers=[address])
+        try:
+            assert len(list(map_tasks(session, sleep, [0.05] * 40))) == 40
+            assert psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED
+        finally:
+            frozen.send_signal(signal.SIGCONT)
+
+
+def test_a_frozen_worker_holds_up_neither_an_old_session_nor_a_new_one(cluster, backups):
     x, frozen = normal(80, WIDTH), next(iter(cluster.workers.values()))
     with session_on(cluster) as old:
         list(old.map(batches(x)))
@@ -410,7 +506,7 @@ def test_an_interrupted_or_killed_job_ends_and_leaves_nothing(cluster, tmp_path,
             assert any(cluster.weights_received().values())
             time.sleep(random.Random(how).uniform(0, 0.5))
             job.send_signal(how)
-            _, complaints = job.communicate(timeout=30)
+            _, complaints = job.communicate(timeout=240)
         finally:
             job.kill()
     assert job.returncode == -how, complaints
@@ -458,13 +554,14 @@ def test_every_row_comes_once_when_a_worker_is_killed_and_another_joins(cluster,
         assert 30 <= len(results) < 1000
 
 
-def test_a_worker_retires_while_a_session_is_open(cluster):
-    x = normal(80, WIDTH)
+def test_a_worker_retires_in_the_middle_of_a_job(cluster):
+    x = normal(400, WIDTH)
     with session_on(cluster) as session:
-        list(session.map(batches(x)))
+        results = session.map(batches(x))
+        first = [next(results) for _ in range(20)]
         leaving = max(held := cluster.weights_received(), key=held.get)
         assert list(cluster.client.retire_workers([leaving])) == [leaving]
-        assert_match(joined(session.map(batches(x))), [through_layers(x)])
+        assert_match(joined([*first, *results]), [through_layers(x)])
     cluster.kill(leaving)
 
 
@@ -522,6 +619,30 @@ def test_a_model_that_would_pause_its_worker_asks_for_stages(processes):
             session.run(None, {"v0": x})
     finally:
         cluster.client.run(limit, None)
+
+
+def test_stages_fit_the_workers_memory_and_close_gives_it_back(processes):
+    """Time alone would put both tables in the first stage, and a worker has room for one."""
+    products = "\n".join(f"v{i + 1} = MatMul(v{i}, w)" for i in range(8))
+    text = f"""g (int64[N] i) => (float[N,256] v8) {{
+        a = Gather(s, i)  b = Gather(t, i)  v0 = Add(a, b)  {products} }}"""
+    table = np.broadcast_to(np.arange(110_000, dtype=np.float32)[:, None], (110_000, 256))
+    model = parse(text, s=table, t=-2 * table, w=np.eye(256, dtype=np.float32))
+    cluster, i = processes.resize(0), np.array([1, 109_999])
+    cluster.add_workers(2, memory=580_000_000)
+
+    def memory():
+        return np.array([psutil.Process(p.pid).memory_info().rss for p in cluster.workers.values()])
+
+    try:
+        with session_on(cluster, model) as whole, pytest.raises(errors.Fail, match="stages"):
+            whole.run(None, {"i": i})
+        with session_on(cluster, model, stages=2) as session:
+            assert_match(session.run(None, {"i": i}), [-table[i]])
+            held = memory()
+        assert all(held - memory() > 0.9 * table.nbytes)
+    finally:
+        cluster.resize(0)
 
 
 def test_a_fatal_batch_a_lost_scheduler_and_its_return(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The cluster's decisions that need no processes."""
 
 import ast
+import asyncio
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -42,9 +43,11 @@ def test_a_worker_takes_two_devices_only_if_they_fit():
 
 @pytest.mark.parametrize("ahead", [0, 10**15])
 def test_another_machines_clock_is_moved_to_ours(ahead):
-    workers = SimpleNamespace(ask=lambda *_: {"w": time.perf_counter_ns() + ahead})
-    start = time.perf_counter_ns()
-    event = Clocks(workers).shifted(TaskEvent("t", "cpu:0", ahead, worker="w"), lambda: None)
+    async def ask(*_):
+        return {"w": time.perf_counter_ns() + ahead}
+
+    clocks, start = Clocks(SimpleNamespace(ask=ask)), time.perf_counter_ns()
+    event = asyncio.run(clocks.shifted(TaskEvent("t", "cpu:0", ahead, worker="w")))
     assert abs(event.start_ns) <= (time.perf_counter_ns() - start if ahead else 0)
 
 

@@ -3,7 +3,6 @@
 import time
 from dataclasses import replace
 
-from flowrt.schedule.cluster.connection import Check
 from flowrt.schedule.cluster.workers import Workers
 from flowrt.schedule.timeline import TaskEvent
 
@@ -17,11 +16,11 @@ class Clocks:
         self._workers = workers
         self._offsets: dict[str, tuple[int | None, float]] = {}
 
-    def shifted(self, event: TaskEvent, check: Check) -> TaskEvent | None:
+    async def shifted(self, event: TaskEvent) -> TaskEvent | None:
         """The event on the caller's clock, or None if its worker left before it could be asked."""
         offset, expiry = self._offsets.get(event.worker, (None, 0.0))
         if time.monotonic() > expiry:
-            measured = self._measure(event.worker, check)
+            measured = await self._measure(event.worker)
             offset = offset if measured is None else measured
             self._offsets[event.worker] = offset, time.monotonic() + _VALID_SECONDS
         if offset is None:
@@ -33,12 +32,12 @@ class Clocks:
         start, end = event.start_ns + offset, event.end_ns + offset
         return replace(event, start_ns=start, end_ns=end, steps=steps)
 
-    def _measure(self, worker: str, check: Check) -> int | None:
+    async def _measure(self, worker: str) -> int | None:
         """The worker reads its clock between two readings of ours, which bounds the difference."""
         lows, highs = [], []
         for _ in range(_READINGS):
             before = time.perf_counter_ns()
-            reading = self._workers.ask(time.perf_counter_ns, [worker], check).get(worker)
+            reading = (await self._workers.ask(time.perf_counter_ns, [worker])).get(worker)
             if not isinstance(reading, int):
                 return None
             lows.append(before - reading)

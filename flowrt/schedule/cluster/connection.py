@@ -1,14 +1,15 @@
-"""A session's own Dask client, whose every wait can be interrupted."""
+"""A session's own Dask client. Coroutines on its event loop do the talking, and threads wait."""
 
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import operator
 import pickle
-import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
+from contextlib import suppress
+from itertools import islice
+from queue import Empty, SimpleQueue
 from typing import Any
 
 import cloudpickle
@@ -29,6 +30,7 @@ _MESSAGES_KEPT = 8
 
 Check = Callable[[], None]
 """Called now and then during a wait. It ends the wait by raising."""
+_Work = Callable[..., Coroutine[Any, Any, Any]]
 
 
 class Address(str):
@@ -58,7 +60,7 @@ class Connection:
 
     def __init__(self, address: Address) -> None:
         self.address = address
-        self.client = _connect(address)
+        self.client: Any = _connect(address)
         self._stream = self.client.scheduler_comm
 
     @property
@@ -68,18 +70,38 @@ class Connection:
 
     def check(self) -> None:
         if self.lost:
-            raise Fail(f"the connection to the Dask scheduler at {self.address} is closed or lost")
+            raise self._loss()
 
-    def deadline(self, seconds: float, check: Check = lambda: None) -> Check:
-        """The same check, which also fails once this time has passed."""
-        end = time.monotonic() + seconds
+    def as_completed(
+        self, work: _Work, items: Iterable[Any], width: Callable[[], int], check: Check
+    ) -> Generator[tuple[Any, Any], None, None]:
+        """Each item with `await work(item)`, `width()` at a time. Leaving cancels the rest."""
+        finished = SimpleQueue[Any]()
+        pending: dict[Any, Any] = {}
+        loop, items = self.client.loop.asyncio_loop, iter(items)
+        try:
+            while True:
+                for item in islice(items, max(0, width() - len(pending))):
+                    self.check()
+                    pending[answer := asyncio.run_coroutine_threadsafe(work(item), loop)] = item
+                    answer.add_done_callback(finished.put)
+                if not pending:
+                    return
+                done = None
+                with suppress(Empty):
+                    done = finished.get(timeout=POLL_SECONDS)
+                self.check()
+                check()
+                if done:
+                    yield pending.pop(done), done.result()
+        finally:
+            for answer in pending:
+                answer.cancel()
 
-        def check_in_time() -> None:
-            check()
-            if time.monotonic() > end:
-                raise Fail(f"the cluster at {self.address} gave no answer in {seconds} s")
-
-        return check_in_time
+    def wait(self, work: _Work, *arguments: Any, check: Check = lambda: None) -> Any:
+        """`await work(*arguments)`, for a thread."""
+        [(_, result)] = self.as_completed(lambda _: work(*arguments), [None], lambda: 1, check)
+        return result
 
     def submit(
         self, name: str, call: bytes, needs: Sequence[Any] = (), workers: Any = None, **options: Any
@@ -88,48 +110,52 @@ class Connection:
 
         The last future is the task's. Any others carry the parts of a large `call`.
         """
-        self.check()
         options |= {"workers": workers, "allow_other_workers": bool(workers)}
 
-        def submit(name: str, function: Any, *arguments: Any) -> Future[Any]:
-            key = f"{name}-{uuid.uuid4().hex}"  # A reused key would give a stale result.
-            return self.client.submit(function, *arguments, key=key, **options)
+        def submit(name: str, *task: Any) -> Any:
+            # A reused key would give a stale result.
+            return self.client.submit(*task, key=f"{name}-{uuid.uuid4().hex}", **options)
 
         starts = range(0, len(call), PART_BYTES) if len(call) > PART_BYTES else ()
-        parts: list[Any] = [
-            submit("send", bytes, call[start : start + PART_BYTES]) for start in starts
-        ]
+        parts = [submit("send", bytes, call[start : start + PART_BYTES]) for start in starts]
         # The scheduler unpickles every task. Left as bytes, this one does not need flowrt there.
         checked = Task(None, pickle.loads, _CHECKED_CALL)
         return [*parts, submit(name, operator.call, checked, parts or [call], *needs)]
 
-    def start(self, call: Callable[[], Any]) -> concurrent.futures.Future[Any]:
-        """Await `call()` on the client's event loop."""
+    async def gather(self, futures: Sequence[Future[Any]]) -> list[Any]:
+        """The tasks' results, without any that were lost or cancelled."""
+        for future in futures:
+            if await future.exception():
+                await future.result()  # It raises the error with the worker's traceback.
+        if self.client.direct_to_workers:
+            return list(await asyncio.shield(self.client.gather(futures, errors="skip")))
+        # `Client.gather` merges requests and sends five at a time. A frozen worker can block all.
+        reply = await self.request("gather", keys=[future.key for future in futures])
+        return [reply["data"][future.key] for future in futures if reply["status"] == "OK"]
 
-        async def on_the_loop() -> Any:
-            return await call()
+    async def request(self, method: str, **arguments: Any) -> Any:
+        """Call a method of the scheduler."""
+        try:
+            return await getattr(self.client.scheduler, method)(**arguments)
+        except OSError as error:
+            raise self._loss() from error
 
-        self.check()
-        loop: Any = self.client.loop
-        return asyncio.run_coroutine_threadsafe(on_the_loop(), loop.asyncio_loop)
-
-    def start_on(self, worker: str, call: bytes) -> concurrent.futures.Future[Any]:
-        """Call the pickled function in a thread of the worker, ahead of its tasks."""
+    async def run_on(self, worker: str, call: bytes) -> dict[str, Any]:
+        """What the pickled function returns or raises, by address. It runs ahead of any tasks."""
 
         async def in_thread() -> Any:
-            return await asyncio.to_thread(pickle.loads(call))
+            try:
+                return await asyncio.to_thread(pickle.loads(call))
+            except Exception as error:
+                return error
 
-        return self.start(lambda: self.client.run(in_thread, workers=[worker], on_error="return"))
-
-    def wait(self, answer: concurrent.futures.Future[Any], check: Check) -> Any:
-        # Never cancelled: the client merges requests, so that would cancel other threads' too.
-        while not concurrent.futures.wait([answer], POLL_SECONDS).done:
-            self.check()
-            check()
         try:
-            return answer.result()
+            return dict(await self.client.run(in_thread, workers=[worker], on_error="ignore"))
         except OSError as error:
-            raise Fail(f"lost the Dask scheduler at {self.address}: {error}") from error
+            raise self._loss() from error
+
+    def _loss(self) -> Fail:
+        return Fail(f"the connection to the Dask scheduler at {self.address} is closed or lost")
 
 
 def _connect(address: Address) -> Client:

@@ -1,31 +1,26 @@
-"""Submit tasks, a bounded number at a time, and collect their results.
+"""Submit a batch's tasks, and collect their results.
 
 Dask runs a lost worker's tasks again. It cannot take tasks back from a worker that is frozen, nor
 one that a slow worker has begun. Those get a backup copy, and the first result counts.
 """
 
-from __future__ import annotations
-
-import concurrent.futures
+import asyncio
 import math
 import pickle
 import statistics
-import sys
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
-from queue import Empty, SimpleQueue
 from typing import Any
 
 from distributed import Future, KilledWorker
 
 from flowrt.errors import Fail
-from flowrt.schedule.cluster.connection import POLL_SECONDS, Check, Connection
+from flowrt.schedule.cluster.connection import Check, Connection
 from flowrt.schedule.cluster.downloads import Misplaced
+from flowrt.schedule.cluster.tasks import Step, StepResult, run_step
 from flowrt.schedule.cluster.workers import Holders, WorkerInfo, Workers
 from flowrt_kernels.caches import BoundedCache
 
@@ -35,23 +30,10 @@ _QUEUED = 2
 # than the least are not queued that deep, since the client could not feed more workers anyway.
 _QUEUED_SECONDS, _LEAST_SECONDS = 10, 0.02
 _QUEUED_BYTES, _MOST_QUEUED = 64_000_000, 4096
-# A worker is slow if it finishes nothing in this many usual task times, and this many seconds.
-_SLOW_FACTOR, _SLOW_SECONDS = 4, 2
-_AVOID_SECONDS, _MOST_COPIES = 10, 4
-
-
-@dataclass(frozen=True)
-class Step:
-    """One Dask task. Its result has the `seconds` that it took."""
-
-    name: str
-    device: str
-    call: Callable[[Mapping[str, Sequence[str]]], bytes]
-    """Its pickled function, given the workers that are to hold each device."""
-    needs: Sequence[int] = ()
-    """The earlier steps whose results it takes."""
-    wanted: bool = True
-    """Whether its result comes to the client."""
+# A slow task takes this many times the usual. It must also take the first of these times to count
+# against its worker, and the second to get a backup.
+_SLOW_FACTOR, _SLOW_SECONDS, _STUCK_SECONDS = 4, 0.2, 2
+_AVOID_SECONDS, _MOST_STUCK_WORKERS = 10, 3
 
 
 @dataclass(eq=False)
@@ -61,29 +43,14 @@ class Job:
     """The bytes of each device's weights."""
     kind: Hashable
     """Jobs of one kind take about equally long."""
-    item: Any = None
-    futures: list[list[Future[Any]]] = field(default_factory=list)
-    """Those of each copy that has been submitted."""
-    stuck_on: list[WorkerInfo] = field(default_factory=list)
-    submitted: float = 0
-    sent_bytes: int = 0
-
-    def release(self) -> None:
-        """Dask then cancels the tasks, and those that are running stop at their next step."""
-        for futures in self.futures:
-            while futures:
-                futures.pop().release()
-
-
-_Answer = concurrent.futures.Future[Any]
-_Finished = SimpleQueue[tuple[Job, int, _Answer]]
+    keys: Sequence[Any] = ()
+    """Those of its latest copy's tasks."""
+    stuck_on: set[WorkerInfo] = field(default_factory=set)
 
 
 class Dispatcher:
-    """Any number of threads may each have jobs under way."""
-
-    def __init__(self, connection: Connection, workers: Workers, wait: float) -> None:
-        self._connection, self._workers, self._wait = connection, workers, wait
+    def __init__(self, connection: Connection, workers: Workers) -> None:
+        self._connection, self._workers = connection, workers
         self._seconds = BoundedCache[list[float]](256)
         self._recent: deque[tuple[float, int]] = deque([(0, 0)], maxlen=8)
 
@@ -98,118 +65,88 @@ class Dispatcher:
         deep = min(math.ceil(threads * _QUEUED_SECONDS / seconds), affordable, _MOST_QUEUED)
         return max(width, deep)
 
-    def wait_for_workers(self, sizes: Mapping[str, int], check: Check) -> Holders:
-        since, request = time.monotonic(), None
-        while not (holders := self._workers.holders(sizes, check)):
-            # An adaptive cluster starts a worker only for a task.
-            request = request or self._connection.submit("start-worker", pickle.dumps(int))
-            self._check_patience(since)
-            time.sleep(POLL_SECONDS)
-            check()
-        return holders
-
-    def results(self, jobs: Iterable[Job], check: Check) -> Generator[tuple[Job, Any], None, None]:
-        """Each job with the results of its wanted steps, as they finish."""
-        finished: _Finished = SimpleQueue()
-        pending: dict[Job, None] = {}
-        waiting, review_at, short_since = iter(jobs), 0.0, 0.0
+    async def run(self, job: Job) -> list[Any]:
+        """The values of its wanted steps. If this is cancelled, its tasks stop on the workers."""
+        start, copies = time.monotonic(), [asyncio.create_task(self._run_copy(job))]
+        wait = partial(asyncio.wait, copies, return_when=asyncio.FIRST_COMPLETED)
         try:
-            while True:
-                for job in islice(waiting, max(0, self.width(check) - len(pending))):
-                    pending[job] = None
-                    self._submit(job, self.wait_for_workers(job.sizes, check), finished)
-                if not pending:
-                    return
-                done = None
-                with suppress(Empty):
-                    done, copy, answer = finished.get(timeout=POLL_SECONDS)
-                self._connection.check()
-                check()
-                if done in pending and _must_repeat(answer):
-                    self._workers.refresh_at = 0
-                    done.futures[copy].clear()
-                    self._submit(done, self.wait_for_workers(done.sizes, check), finished)
-                elif done in pending:
-                    results = self._collect(done, copy, answer)
-                    del pending[done]
-                    yield done, results
-                if pending and time.monotonic() > review_at:
-                    if holders := self._workers.holders(next(iter(pending)).sizes, check):
-                        short_since = 0
-                        self._back_up(pending, holders, finished)
-                    else:
-                        self._check_patience(short_since := short_since or time.monotonic())
-                    review_at = self._workers.refresh_at
+            while not (done := (await wait(timeout=2 * self._workers.interval))[0]):
+                holders = await self._workers.holders(job.sizes, start)
+                if holders and (stuck := self._stuck_on(job, holders)):
+                    job.stuck_on |= stuck
+                    copies.append(asyncio.create_task(self._run_copy(job)))
+            for worker in () if copies[0] in done else job.stuck_on:
+                worker.avoided_until = time.monotonic() + _AVOID_SECONDS
+            return [result.value for result in done.pop().result()]
         finally:
-            for job in pending:
-                job.release()
+            for copy in copies:
+                copy.cancel()
 
-    def _check_patience(self, since: float) -> None:
-        if time.monotonic() >= since + self._wait:
-            address = self._connection.address
-            raise Fail(
-                f"the cluster at {address} has {self._workers.shortage()} after a wait of "
-                f"{self._wait:g} s; start one with `dask worker {address}`, or raise "
-                "options.worker_wait"
-            )
+    async def _run_copy(self, job: Job) -> list[StepResult]:
+        while True:
+            futures: list[Future[Any]] = []
+            try:
+                wanted, sent = self._submit(job, await self._workers.wait_for(job.sizes), futures)
+                if len(results := await self._connection.gather(wanted)) == len(wanted):
+                    self._record(job, results, sent)
+                    return results
+            except Misplaced:
+                self._workers.refresh_at = 0
+            except KilledWorker as error:
+                raise Fail(
+                    f"the batch lost its worker {error.allowed_failures + 1} times; it may need "
+                    "more memory than a worker has, so try fewer rows or more stages"
+                ) from error
+            except ImportError as error:
+                if error.name == "flowrt":
+                    raise Fail(str(error)) from None
+                raise
+            finally:
+                for future in futures:
+                    future.release()
 
-    def _submit(self, job: Job, holders: Holders, finished: _Finished) -> None:
-        copy, job.submitted = len(job.futures), time.monotonic()
-        job.futures.append(futures := [])
-        # Any worker with room may hold a lone device, and then tasks need not list the workers.
-        anywhere = [*map(len, holders.values())] == [len(self._workers.usable())]
+    def _submit(
+        self, job: Job, holders: Holders, futures: list[Future[Any]]
+    ) -> tuple[list[Future[Any]], int]:
+        """The wanted tasks, and the bytes sent. `futures` receives all that must be released."""
+        everyone, now, sent = self._workers.known.values(), time.monotonic(), 0
+        # If every worker may hold the only device, tasks need not list them.
+        anywhere = [*map(len, holders.values())] == [sum(w.usable for w in everyone)]
         listed = {} if anywhere else {d: [w.address for w in holders[d]] for d in holders}
         tasks: list[Future[Any]] = []
         for step in job.steps:
-            able = [w for w in holders[step.device] if w not in job.stuck_on]
-            best = [w for w in able if w.avoided_until < job.submitted] or able
+            able = holders[step.function.device]
+            fresh = [w for w in able if w not in job.stuck_on] or able
+            best = [w.address for w in fresh if w.avoided_until < now] or [w.address for w in fresh]
             # Dask queues an unrestricted task, and gives it to whichever worker comes free.
-            free = anywhere and len(best) == len(self._workers.all())
-            workers = None if free else [w.address for w in best or holders[step.device]]
-            call, needs = step.call(listed), [tasks[index] for index in step.needs]
-            futures += self._connection.submit(step.name, call, needs, workers, priority=copy)
+            workers = None if len(best) == len(everyone) else best
+            call = pickle.dumps(partial(run_step, step, listed), pickle.HIGHEST_PROTOCOL)
+            needs, priority = [tasks[index] for index in step.needs], len(job.stuck_on)
+            futures += self._connection.submit(step.name, call, needs, workers, priority=priority)
             tasks.append(futures[-1])
-            job.sent_bytes += len(call)
-        wanted = [task for task, step in zip(tasks, job.steps, strict=True) if step.wanted]
-        gather = partial(self._connection.client.gather, wanted, asynchronous=True)
-        self._connection.start(gather).add_done_callback(lambda a: finished.put((job, copy, a)))
+            sent += len(call)
+        job.keys = [future.key for future in futures]
+        return [task for task, step in zip(tasks, job.steps, strict=True) if step.wanted], sent
 
-    def _collect(self, job: Job, copy: int, answer: _Answer) -> list[Any]:
-        if isinstance(error := answer.exception(), KilledWorker):
-            raise Fail(
-                f"the batch lost its worker {error.allowed_failures + 1} times; it may need more "
-                "memory than a worker has, so try fewer rows or more stages"
-            ) from error
-        if isinstance(error, ImportError) and error.name == "flowrt":
-            raise Fail(str(error))
-        results = list(answer.result())
-        job.release()
-        for worker in job.stuck_on if copy else ():
-            worker.avoided_until = time.monotonic() + _AVOID_SECONDS
-        seconds = max(result.seconds for result in results)
+    def _record(self, job: Job, results: Sequence[StepResult], sent: int) -> None:
+        seconds, address = max((result.seconds, result.worker) for result in results)
+        if worker := self._workers.known.get(address):
+            slow = seconds > max(_SLOW_SECONDS, self._slow_seconds(job))
+            if slow and worker.was_slow:
+                worker.avoided_until = time.monotonic() + _AVOID_SECONDS
+            worker.was_slow = slow
         self._seconds.put(job.kind, [*(self._seconds.get(job.kind) or ())[-14:], seconds])
-        self._recent.append((seconds, job.sent_bytes + sum(map(sys.getsizeof, results))))
-        return results
+        self._recent.append((seconds, sent + sum(result.nbytes for result in results)))
 
-    def _back_up(self, jobs: Iterable[Job], holders: Holders, finished: _Finished) -> None:
-        workers, now = self._workers.all().values(), time.monotonic()
-        places = {key: worker for worker in workers for key in worker.tasks}
-        any_silent = not all(worker.responsive for worker in workers)
-        for job in [job for job in jobs if sum(map(bool, job.futures)) < _MOST_COPIES]:
-            # A job that is slow twice is itself the cause.
-            usual = self._seconds.get(job.kind) if len(job.futures) == 1 else None
-            since = now - max(_SLOW_SECONDS, _SLOW_FACTOR * statistics.median(usual or [math.inf]))
-            on = [places[future.key] for future in job.futures[-1] if future.key in places]
-            stuck = [w for w in on if w.progressed < since or not (w.responsive and w.running)]
-            # A finished task's result may lie on a silent worker too.
-            overdue = any_silent and now > job.submitted + _SLOW_SECONDS
-            if (stuck or (overdue and any(future.done() for future in job.futures[-1]))) and all(
-                any(w.progressed >= since for w in found) for found in holders.values()
-            ):
-                job.stuck_on += stuck
-                self._submit(job, holders, finished)
+    def _slow_seconds(self, job: Job) -> float:
+        return _SLOW_FACTOR * statistics.median_low(self._seconds.get(job.kind) or [math.inf])
 
-
-def _must_repeat(answer: _Answer) -> bool:
-    cancelled = concurrent.futures.CancelledError
-    return answer.cancelled() or isinstance(answer.exception(), Misplaced | cancelled)
+    def _stuck_on(self, job: Job, holders: Holders) -> set[WorkerInfo]:
+        """The workers that hold up the job's latest copy, if a backup could do better."""
+        on = {self._workers.by_task[key] for key in job.keys if key in self._workers.by_task}
+        since = time.monotonic() - max(_STUCK_SECONDS, self._slow_seconds(job))
+        stuck = {worker for worker in on if not worker.usable}
+        if all(any(w.progressed >= since for w in found) for found in holders.values()):
+            # A job that is slow on a second worker is itself the cause.
+            stuck |= {w for w in on & (job.stuck_on or on) if w.progressed < since}
+        return stuck if len(job.stuck_on | stuck) <= _MOST_STUCK_WORKERS else set()

@@ -12,12 +12,12 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import psutil
-from distributed import Reschedule, get_worker
+from distributed import Reschedule, Status, get_worker
 
 from flowrt.device.backend import RunContext
 from flowrt.errors import Fail
@@ -42,14 +42,15 @@ _creating = threading.Lock()
 
 
 class Reference(NamedTuple):
-    """A value that a client offers to the workers."""
+    """A function that a client offers to the workers. It takes the device's `WeightStore`."""
 
     client: str
     key: str
+    device: str
 
     def load(self) -> Any:
-        """Inside a task: what the offered function returns. Each worker calls it once."""
-        return WorkerCache.of(self).load(self, lambda make, _: make())
+        """Inside a task: what the function returns. Each worker calls it once."""
+        return WorkerCache.of(self.client).load(self)
 
 
 class Misplaced(Exception):
@@ -74,21 +75,21 @@ class WorkerCache:
         self.devices: dict[str, _Device] = {}
         self.errors: dict[str, Exception] = {}
         self.arrived = threading.Event()
-        self._loading = threading.Lock()
+        self._loading = threading.RLock()
         self._declined: deque[Any] = deque(maxlen=256)
         self._used = time.monotonic()
         worker.loop.add_callback(self._watch_client)
 
     @staticmethod
-    def of(reference: Reference) -> WorkerCache:
+    def of(client: str) -> WorkerCache:
         try:
             worker = get_worker()
         except ValueError:
             raise Fail("this process is not a worker of the session's cluster") from None
         with _creating:
-            if (worker.address, reference.client) not in _caches:
-                _caches[worker.address, reference.client] = WorkerCache(worker, reference.client)
-            return _caches[worker.address, reference.client]
+            if (worker.address, client) not in _caches:
+                _caches[worker.address, client] = WorkerCache(worker, client)
+            return _caches[worker.address, client]
 
     def claim(self, device: str, holders: Mapping[str, Collection[str]]) -> None:
         """Decline a task that Dask has moved to another stage's worker, and drop old stages."""
@@ -100,23 +101,20 @@ class WorkerCache:
         if [name for name in others if self.devices.pop(name, None)]:
             gc.collect()
 
-    def load(
-        self, reference: Reference, build: Callable[[Any, WeightStore], Any], device: str = ""
-    ) -> Any:
-        """`build(value, store)`, made once. Values of one device share their packed weights."""
-        self._used = time.monotonic()
+    def load(self, reference: Reference) -> Any:
+        self._used, (_, key, device) = time.monotonic(), reference
         held = self.devices.setdefault(device, _Device())
-        if (found := held.values.get(reference.key)) is not None:
+        if (found := held.values.get(key)) is not None:
             return found
         with self._loading:
-            if (found := held.values.get(reference.key)) is not None:
+            if (found := held.values.get(key)) is not None:
                 return found
-            self._download(key := reference.key, [key])
+            self._download(key, [key])
             payload, sizes = self.file.header(key)
             added = sum(size for name, size in sizes.items() if name not in held.sizes)
             self._require_room(device, added, added)
             self._download(key, list(sizes))
-            found = build(serialization.loads(payload, self.file.weight), held.weights)
+            found = serialization.loads(payload, self.file.weight)(held.weights)
             self._require_room(device, added, 0)
             held.sizes.update(sizes)
             return held.values.put(key, found)
@@ -134,7 +132,7 @@ class WorkerCache:
             _free_memory()
             if (left := spare()) < 0:
                 self.devices.pop(device, None)
-                raise too_large(device or "the model", size, size + left)
+                raise too_large(device, size, size + left)
 
     def _download(self, key: str, wanted: Sequence[str]) -> None:
         context, repeat_at = RunContext(stopped=task_cancelled()), 0.0
@@ -154,15 +152,17 @@ class WorkerCache:
     async def _watch_client(self) -> None:
         """While no tasks come, ask the scheduler every few heartbeats if the client has left."""
         place = self.worker.address, self._client
-        while _caches.get(place) is self:
+        while _caches.get(place) is self and self.worker.status != Status.closed:
             interval = 4 * self.worker.periodic_callbacks["heartbeat"].callback_time / 1000
             await asyncio.sleep(interval)
             if (idle := time.monotonic() - self._used) > interval:
-                with suppress(OSError):
+                with suppress(OSError, RuntimeError):  # The worker may be closing.
                     events = await self.worker.scheduler.events(topic=self._client)
                     actions = [message.get("action") for _, message in events]
                     if "remove-client" in actions or (not events and idle > _UNWATCHED_SECONDS):
                         await asyncio.to_thread(release, self._client)
+        if _caches.get(place) is self:  # The process outlives this worker.
+            del _caches[place]
 
 
 def topic_of(client: str) -> str:
@@ -170,18 +170,15 @@ def topic_of(client: str) -> str:
     return f"flowrt-requests-{client}"
 
 
-def receive(worker: str, reference: Reference, content: Sequence[Piece] | Exception) -> bool:
+def receive(worker: str, client: str, key: str, content: Sequence[Piece] | Exception) -> bool:
     """Whether the worker wants more."""
-    if (cache := _caches.get((worker, reference.client))) is None:
+    if (cache := _caches.get((worker, client))) is None:
         return False
     if isinstance(content, Exception):
-        cache.errors[reference.key] = content
+        cache.errors[key] = content
     else:
-        try:
-            for piece in content:
-                cache.file.write(piece)
-        except OSError as error:
-            raise Fail(f"the worker at {worker} cannot store the weights: {error}") from error
+        for piece in content:
+            cache.file.write(piece)
     cache.arrived.set()
     return True
 

@@ -6,7 +6,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -20,9 +20,9 @@ from flowrt.partition.batching.proof import SeparateRows
 from flowrt.schedule import serialization, sharding
 from flowrt.schedule.cluster.clocks import Clocks
 from flowrt.schedule.cluster.connection import Address, Connection
-from flowrt.schedule.cluster.dispatch import Dispatcher, Job, Step
+from flowrt.schedule.cluster.dispatch import Dispatcher, Job
 from flowrt.schedule.cluster.downloads import Reference
-from flowrt.schedule.cluster.tasks import StageCall, run_item
+from flowrt.schedule.cluster.tasks import StageFunction, Step, item_function
 from flowrt.schedule.cluster.uploads import Uploads
 from flowrt.schedule.cluster.workers import Workers
 from flowrt.schedule.executable import Executable
@@ -41,7 +41,6 @@ _SHARD_SECONDS = 2e-3
 # Assumed before there are workers to ask. It is small, so large models get stages of even size.
 _UNKNOWN_ROOM = 256_000_000
 
-
 _Stages = tuple[dict[Stage, Reference], dict[str, int]]
 
 
@@ -50,18 +49,20 @@ class _Cluster:
 
     def __init__(self, address: Address, wait: float) -> None:
         self.connection = Connection(address)
-        self.workers = Workers(self.connection)
+        self.workers = Workers(self.connection, wait)
         self.uploads = Uploads(self.connection, self.workers)
-        self.dispatcher = Dispatcher(self.connection, self.workers, wait)
+        self.dispatcher = Dispatcher(self.connection, self.workers)
         self.clocks = Clocks(self.workers)
         self._stages = weakref.WeakKeyDictionary[Executable, _Stages]()
         self._models: dict[str, Reference] = {}
         self._offering = threading.RLock()
 
     def model(self, model: PortableModel) -> Reference:
+        """The whole model. Unless it is cut into stages, it shares packed weights with `run`."""
         with self._offering:
             if model.token not in self._models:
-                self._models[model.token] = self.uploads.offer(model.constructor(), self)
+                device = "the model" if _is_staged(model.open().usual) else HOST
+                self._models[model.token] = self.uploads.offer(model.constructor(), device, self)
             return self._models[model.token]
 
     def run(
@@ -70,30 +71,31 @@ class _Cluster:
         """The outputs for each piece. The pieces travel together, in one task for each stage."""
         with self._offering:
             if executable not in self._stages:
-                found, offer = stages_of(executable.plan), self.uploads.offer
-                offered = {s: offer((s, executable.backends), executable) for s in found}
+                found, offered = stages_of(executable.plan), {}
+                for stage in found:
+                    make = partial(StageFunction, stage, executable.backends, threads)
+                    offered[stage] = self.uploads.offer(make, stage.device, executable)
                 self._stages[executable] = offered, weight_bytes(found)
             stages, sizes = self._stages[executable]
         steps: list[Step] = []
         writers: dict[str, int] = {}
-        for stage, reference in stages.items():
+        for stage, function in stages.items():
             feeds = [{n: piece[n] for n in stage.inputs if n not in writers} for piece in pieces]
-            traced = run.timeline is not None
-            call = StageCall(reference, stage.device, {}, feeds, threads, run.shard, traced)
+            arguments = feeds, run.shard, run.timeline is not None
             needs = list(dict.fromkeys(writers[name] for name in stage.inputs if name in writers))
             wanted = not {*stage.outputs}.isdisjoint(executable.plan.graph.outputs)
             writers.update(dict.fromkeys(stage.outputs, len(steps)))
-            steps.append(Step(stage.name, stage.device, call.pickled, needs, wanted))
+            steps.append(Step(stage.name, function, arguments, needs, wanted))
         scale = sharding.count_elements(shapes_of(pieces[0])).bit_length()
         job = Job(steps, sizes, (executable.token, len(pieces), scale))
-        check = run.context.check_stopped
-        results = dict(self.dispatcher.results([job], check))[job] if steps else []
+        wait = partial(self.connection.wait, check=run.context.check_stopped)
+        results = wait(self.dispatcher.run, job) if steps else []
         if run.timeline is not None:
-            by_stage = {name: found for result in results for name, found in result.events.items()}
-            events = [self.clocks.shifted(e, check) for found in by_stage.values() for e in found]
-            run.timeline.tasks.extend(filter(None, events))
+            by_stage = {name: found for _, events in results for name, found in events.items()}
+            shifted = [wait(self.clocks.shifted, e) for found in by_stage.values() for e in found]
+            run.timeline.tasks.extend(filter(None, shifted))
         return [
-            executable.outputs(piece, [result.values[index] for result in results])
+            executable.outputs(piece, [values[index] for values, _ in results])
             for index, piece in enumerate(pieces)
         ]
 
@@ -177,31 +179,30 @@ class ClusterRunner:
             yield from overlapped(calls, run, self.width)
             return
         with self._connected() as cluster:
-            task = partial(run_item, cluster.model(model), self._threads)
-            offered = cluster.uploads.offer(partial(partial, function), task)
+            make = partial(item_function, cluster.model(model), function, self._threads)
+            offered = cluster.uploads.offer(make, HOST, make)
             sizes = {HOST: sum(weight_bytes(stages_of(engine.usual.plan)).values())}
 
-            def job(item: Any) -> Job:
-                call = serialization.dumps(partial(task, offered, item))
-                return Job([Step("rows", HOST, lambda _: call)], sizes, offered, item)
+            def run_item(item: Any) -> Coroutine[Any, Any, list[Any]]:
+                step = Step("rows", offered, [serialization.dumps(item)])
+                return cluster.dispatcher.run(Job([step], sizes, offered))
 
-            finished = cluster.dispatcher.results(map(job, items), run.context.check_stopped)
-            with closing(finished):
-                for done, [result] in finished:
-                    yield done.item, result.value
+            check = run.context.check_stopped
+            width = partial(cluster.dispatcher.width, check)
+            with closing(cluster.connection.as_completed(run_item, items, width, check)) as done:
+                yield from ((item, value) for item, [value] in done)
 
     def runs_tasks_remotely(self, executable: Executable) -> bool:
-        devices = {stage.device for stage in stages_of(executable.plan)}
-        return len(devices) < 2 and not current_worker()
+        return not (_is_staged(executable) or current_worker())
 
     def ask_workers(self, question: Callable[[], Any], run: Run) -> dict[str, Any]:
         if current_worker():
             return self._local.ask_workers(question, run)
         with self._connected() as cluster:
-            check = run.context.check_stopped
-            cluster.dispatcher.wait_for_workers({HOST: 0}, check)
-            addresses = [worker.address for worker in cluster.workers.usable(check)]
-            return cluster.workers.ask(question, addresses, check)
+            wait = partial(cluster.connection.wait, check=run.context.check_stopped)
+            wait(cluster.workers.wait_for, {HOST: 0})
+            addresses = [worker.address for worker in cluster.workers.usable()]
+            return dict(wait(cluster.workers.ask, question, addresses))
 
     def offer(self, model: PortableModel) -> Callable[[], Any] | None:
         try:
@@ -266,6 +267,10 @@ class ClusterRunner:
             return Sharding(count, f"the rows are separate, and {work} {verdict}")
 
         return sharding.choose_sharding(executable.rows, shapes, self._shards, advise)
+
+
+def _is_staged(executable: Executable) -> bool:
+    return len({stage.device for stage in stages_of(executable.plan)}) > 1
 
 
 def _abandon(cluster: _Cluster, process: int) -> None:

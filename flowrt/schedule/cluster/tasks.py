@@ -1,11 +1,14 @@
-"""The tasks that run on workers: a stage of a batch, and an item of a job."""
+"""What runs on workers: a function that the client has offered, for a stage or a job's items."""
 
 import pickle
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
+
+from dask.sizeof import sizeof
+from distributed import get_worker
 
 from flowrt.device.backend import Backends, RunContext
 from flowrt.graph.weights import WeightStore
@@ -23,85 +26,82 @@ from flowrt.schedule.timeline import TaskEvent, Timeline
 from flowrt_kernels.specs import read_only
 
 
-@dataclass
-class StageResult:
-    values: list[Values]
-    """For each piece of the batch."""
-    events: dict[str, list[TaskEvent]]
-    """By stage: this one's, and those of the stages that it read from."""
-    seconds: float
+class Step(NamedTuple):
+    """One Dask task: `function(*arguments, *values)`, with the values of the steps it `needs`."""
 
-    def __sizeof__(self) -> int:
-        return sum(getattr(v, "nbytes", 0) for piece in self.values for v in piece.values())
-
-
-@dataclass(frozen=True)
-class StageCall:
-    """A stage's task. It is called on a worker, with the results of the stages that it reads."""
-
-    stage: Reference
-    device: str
-    holders: Mapping[str, Sequence[str]]
-    """The workers that are to hold each device's weights. If it is empty, any worker may."""
-    feeds: Sequence[Values]
-    threads: int
-    shard: int
-    traced: bool
-
-    def pickled(self, holders: Mapping[str, Sequence[str]]) -> bytes:
-        return pickle.dumps(replace(self, holders=holders), pickle.HIGHEST_PROTOCOL)
-
-    def __call__(self, *earlier: StageResult) -> StageResult:
-        cache = WorkerCache.of(self.stage)
-        cache.claim(self.device, self.holders)
-        stage, tasks = cache.load(self.stage, _compile, self.device)
-        timeline, start, values = Timeline(0), perf_counter(), []
-        threads = borrow_threads(min(self.threads, default_thread_count()))
-        try:
-            context = RunContext(threads, stopped=task_cancelled())
-            run = Run(context, timeline if self.traced else None, self.shard)
-            for sources in zip(self.feeds, *(result.values for result in earlier), strict=True):
-                known = {name: read_only(value) for name, value in ChainMap(*sources).items()}
-                for task in tasks:
-                    known.update(task.on_host(run, known))
-                values.append({name: known[name] for name in stage.outputs})
-        finally:
-            return_threads()
-        events = {name: found for result in earlier for name, found in result.events.items()}
-        events[stage.name] = [_for_the_client(e, cache.worker.address) for e in timeline.tasks]
-        seconds = max([perf_counter() - start, *(result.seconds for result in earlier)])
-        return StageResult(values, events, seconds)
+    name: str
+    function: Reference
+    arguments: Sequence[Any]
+    needs: Sequence[int] = ()
+    wanted: bool = True
+    """Whether its value comes to the client."""
 
 
-class ItemResult(NamedTuple):
+class StepResult(NamedTuple):
+    """The figures cover the steps that it needed too: the slowest one, and the bytes of all."""
+
     value: Any
     seconds: float
+    worker: str
+    nbytes: int
 
 
-def run_item(model: Reference, threads: int, function: Reference, item: Any) -> ItemResult:
-    engine, call = model.load(), function.load()
-    threads = min(threads, default_thread_count())
-    run = Run(RunContext(threads or default_thread_count(), stopped=task_cancelled()))
-    start = perf_counter()
-    value = call(engine, LocalRunner("threads", threads, 0), run, item)
-    return ItemResult(value, perf_counter() - start)
+def run_step(step: Step, holders: Mapping[str, Sequence[str]], *earlier: StepResult) -> StepResult:
+    cache = WorkerCache.of(step.function.client)
+    cache.claim(step.function.device, holders)
+    function, start = cache.load(step.function), perf_counter()
+    value = function(*step.arguments, *(result.value for result in earlier))
+    times = [(perf_counter() - start, cache.worker.address), *(r[1:3] for r in earlier)]
+    return StepResult(value, *max(times), sizeof(value) + sum(r.nbytes for r in earlier))
 
 
-def _compile(
-    sent: tuple[Stage, Backends], weights: WeightStore
-) -> tuple[Stage, list[CompiledTask]]:
-    stage, backends = sent
-    tasks = [CompiledTask(task, backends, weights) for task in stage.tasks]
-    backends.close_with(tasks[0])
-    for task in tasks:
-        _ = task.program
-    return stage, tasks
+StageValue = tuple[list[Values], dict[str, list[TaskEvent]]]
+"""The outputs for each piece of a batch, and by name the events of the stages so far."""
 
 
-def _for_the_client(event: TaskEvent, worker: str) -> TaskEvent:
+class StageFunction:
+    def __init__(self, stage: Stage, backends: Backends, threads: int, weights: WeightStore):
+        self._stage, self._threads = stage, threads
+        self._tasks = [CompiledTask(task, backends, weights) for task in stage.tasks]
+        backends.close_with(self)
+        for task in self._tasks:
+            _ = task.program
+
+    def __call__(
+        self, feeds: Sequence[Values], shard: int, traced: bool, *earlier: StageValue
+    ) -> StageValue:
+        timeline, outputs = Timeline(0), []
+        threads = borrow_threads(min(self._threads, default_thread_count()))
+        try:
+            context = RunContext(threads, stopped=task_cancelled())
+            run = Run(context, timeline if traced else None, shard)
+            for sources in zip(feeds, *(values for values, _ in earlier), strict=True):
+                known = {name: read_only(value) for name, value in ChainMap(*sources).items()}
+                for task in self._tasks:
+                    known.update(task.on_host(run, known))
+                outputs.append({name: known[name] for name in self._stage.outputs})
+        finally:
+            return_threads()
+        own = {self._stage.name: [*map(_for_the_client, timeline.tasks)]}
+        return outputs, dict(ChainMap(own, *(events for _, events in earlier)))
+
+
+def item_function(
+    model: Reference, function: Callable[..., Any], threads: int, weights: WeightStore
+) -> Callable[[bytes], Any]:
+    engine, threads = model.load(), min(threads, default_thread_count())
+
+    def call(item: bytes) -> Any:
+        run = Run(RunContext(threads or default_thread_count(), stopped=task_cancelled()))
+        return function(engine, LocalRunner("threads", threads, 0), run, pickle.loads(item))
+
+    return call
+
+
+def _for_the_client(event: TaskEvent) -> TaskEvent:
     """Subgraphs would take their weights along."""
     steps = [
         step._replace(node=replace(step.node, subgraphs={})) if step.node.subgraphs else step
         for step in event.steps
     ]
-    return replace(event, steps=steps, worker=worker)
+    return replace(event, steps=steps, worker=get_worker().address)

@@ -3,15 +3,15 @@
 The scheduler only relays the bytes, so neither it nor the client ever holds the whole model.
 """
 
-from __future__ import annotations
-
+import asyncio
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from flowrt.errors import Fail
+from flowrt.graph.weights import WeightStore
 from flowrt.schedule.cluster.connection import PART_BYTES, Connection
 from flowrt.schedule.cluster.downloads import Reference, receive, release, topic_of
 from flowrt.schedule.cluster.workers import Workers
@@ -27,45 +27,47 @@ class Uploads:
         self._connection, self._workers = connection, workers
         self._client = str(connection.client.id)
         self._offered: dict[str, WeightStream] = {}
-        self._under_way: set[tuple[str, ...]] = set()
+        self._under_way: set[tuple[str, str, bool]] = set()
         self._served: set[str] = set()
         self._pool = Pool("flowrt-upload", _UPLOADS_AT_ONCE)
         connection.client.subscribe_topic(topic_of(self._client), self._on_request)
 
-    def offer(self, value: object, owner: object) -> Reference:
-        """Workers can download the value for as long as `owner` lives."""
-        stream = WeightStream(value)
+    def offer(self, make: Callable[[WeightStore], Any], device: str, owner: object) -> Reference:
+        """Workers can download the function for as long as `owner` lives."""
+        stream = WeightStream(make)
         self._offered[stream.key] = stream
         weakref.finalize(owner, self._offered.pop, stream.key).atexit = False
-        return Reference(self._client, stream.key)
+        return Reference(self._client, stream.key, device)
 
     def close(self) -> None:
         """Have the workers free everything now. Any that miss this see the client leave."""
         self._pool.close()
-        with suppress(Fail):
-            check = self._connection.deadline(_CLOSE_SECONDS)
-            present = self._served & self._workers.all(check).keys()
-            self._workers.ask(partial(release, self._client), present, check)
+        with suppress(Fail, TimeoutError):
+            self._connection.wait(self._free_weights)
+
+    async def _free_weights(self) -> None:
+        async with asyncio.timeout(_CLOSE_SECONDS):
+            await self._workers.refresh()
+            present = [at for at in self._served if at in self._workers.known]
+            await self._workers.ask(partial(release, self._client), present)
 
     def _on_request(self, event: tuple[float, dict[str, Any]]) -> None:
         """This runs on the client's event loop, which must not wait."""
         worker, key, wanted = (event[1][name] for name in ("worker", "key", "wanted"))
-        # A worker repeats its request until it is answered.
-        if (
-            request := (worker, key, "pickle" if key in wanted else "weights")
-        ) not in self._under_way:
+        request = worker, key, key in wanted
+        if request not in self._under_way:  # A worker repeats its request until it is answered.
             self._under_way.add(request)
             self._served.add(worker)
             self._pool.submit(partial(self._answer, request, wanted))
 
-    def _answer(self, request: tuple[str, ...], wanted: Sequence[str]) -> None:
+    def _answer(self, request: tuple[str, str, bool], wanted: Sequence[str]) -> None:
         worker, key, _ = request
 
         def send(content: list[Piece] | Exception) -> bool:
-            call = partial(receive, worker, Reference(self._client, key), content)
-            answer = self._workers.ask(call, [worker], lambda: None).get(worker, False)
-            if isinstance(answer, Exception) and not isinstance(answer, OSError):
-                raise answer
+            call = partial(receive, worker, self._client, key, content)
+            answer = self._connection.wait(self._workers.ask, call, [worker]).get(worker)
+            if isinstance(answer, Exception):
+                raise Fail(f"the worker at {worker} cannot store the weights: {answer}")
             return answer is True
 
         try:

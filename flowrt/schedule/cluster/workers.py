@@ -1,14 +1,11 @@
 """What the scheduler says of its workers, and which of them are to hold each stage's weights."""
 
-from __future__ import annotations
-
+import asyncio
 import math
-import threading
+import pickle
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from flowrt.errors import Fail
@@ -16,13 +13,10 @@ from flowrt.schedule import serialization
 from flowrt.schedule.cluster.connection import POLL_SECONDS, Check, Connection
 
 # Both grow with the cluster, as Dask's own interval between heartbeats does.
-_REFRESH_SECONDS = 0.5
-_SILENT_SECONDS = 5
+_REFRESH_SECONDS, _SILENT_SECONDS = 0.5, 5
 _ANSWER_SECONDS = 60
-# Dask pauses a worker at this share of its memory limit.
-_USABLE_MEMORY = 0.8
-# About what a worker process with flowrt takes before it has any weights.
-_PROCESS_BYTES = 250_000_000
+# Dask pauses a worker at this share of its memory limit, of which the process itself takes some.
+_USABLE_MEMORY, _PROCESS_BYTES = 0.8, 250_000_000
 
 
 @dataclass(eq=False)
@@ -32,12 +26,13 @@ class WorkerInfo:
     room: float = math.inf
     """The bytes of weights that it can hold."""
     devices: set[str] = field(default_factory=set)
-    responsive: bool = True
-    running: bool = True
-    """False while it is paused or retiring."""
+    silent: bool = False
+    usable: bool = True
+    """False while it is silent, paused or retiring."""
     tasks: frozenset[Any] = frozenset()
     progressed: float = 0
     """When it last finished a task, or had none."""
+    was_slow: bool = False
     avoided_until: float = 0
 
 
@@ -45,95 +40,118 @@ Holders = Mapping[str, Sequence[WorkerInfo]]
 """The workers for each device."""
 
 
-class _Silent(Exception):
-    """The worker has left, or has stopped sending heartbeats."""
-
-
 class Workers:
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
-        self._known: dict[str, WorkerInfo] = {}
-        self._usable: list[WorkerInfo] = []
+    def __init__(self, connection: Connection, wait: float) -> None:
+        self._connection, self._wait = connection, wait
+        self.known: dict[str, WorkerInfo] = {}
+        self.by_task: dict[Any, WorkerInfo] = {}
+        self.interval, self.refresh_at = _REFRESH_SECONDS, 0.0
         self._sizes: dict[str, int] = {}
-        self.refresh_at = 0.0
-        self._refreshing = threading.Lock()
-        self._assigning = threading.Lock()
-
-    def all(self, check: Check = lambda: None) -> dict[str, WorkerInfo]:
-        while not self._refreshing.acquire(timeout=POLL_SECONDS):
-            check()
-        try:
-            if time.monotonic() > self.refresh_at:
-                self._refresh(check)
-        finally:
-            self._refreshing.release()
-        return self._known
+        self._enough_at = 0.0
+        self._refreshing = asyncio.Lock()
 
     def usable(self, check: Check = lambda: None) -> list[WorkerInfo]:
-        self.all(check)
-        return self._usable
+        """For threads. A coroutine awaits `refresh`, and reads `known`."""
+        if time.monotonic() > self.refresh_at:
+            self._connection.wait(self.refresh, check=check)
+        return [worker for worker in self.known.values() if worker.usable]
 
-    def holders(self, sizes: Mapping[str, int], check: Check) -> Holders:
-        """The workers for each device, or {} if there are too few. `sizes` are weights in bytes."""
-        usable = self.usable(check)
-        room = max((worker.room for worker in self._known.values()), default=math.inf)
-        with self._assigning:
-            for device, size in sizes.items():
-                if size > room:
-                    raise too_large(device, size, room)
-                self._sizes[device] = max(size, self._sizes.get(device, 0))
-            if len(self._sizes) > 1:
-                assign_devices(usable, self._sizes)
-                found = {d: [w for w in usable if d in w.devices] for d in self._sizes}
-            else:
-                found = {d: [w for w in usable if size <= w.room] for d, size in sizes.items()}
-        return found if all(found.values()) else {}
+    async def refresh(self) -> None:
+        async with self._refreshing:
+            if time.monotonic() > self.refresh_at:
+                try:
+                    async with asyncio.timeout(_ANSWER_SECONDS):
+                        await self._refresh()
+                except TimeoutError:
+                    at = self._connection.address
+                    raise Fail(f"the Dask scheduler at {at} does not answer") from None
 
-    def shortage(self) -> str:
-        if not self._known:
-            return "no workers"
-        if not all(worker.running and worker.responsive for worker in self._known.values()):
-            return "a worker that is silent or paused for want of memory, and none to replace it"
-        return f"too few workers to hold the weights of {len(self._sizes)} stages"
+    async def holders(self, sizes: Mapping[str, int], since: float) -> Holders:
+        """`sizes` are each device's weights in bytes. It gives {} while workers are too few."""
+        await self.refresh()
+        usable, now = [w for w in self.known.values() if w.usable], time.monotonic()
+        room = max((worker.room for worker in self.known.values()), default=math.inf)
+        for device, size in sizes.items():
+            if size > room:
+                raise too_large(device, size, room)
+            self._sizes[device] = max(size, self._sizes.get(device, 0))
+        if len(self._sizes) > 1:
+            assign_devices(usable, self._sizes)
+            found = {d: [w for w in usable if d in w.devices] for d in self._sizes}
+        else:
+            found = {d: [w for w in usable if size <= w.room] for d, size in sizes.items()}
+        if all(found.values()):
+            self._enough_at = now
+            return found
+        if now >= max(since, self._enough_at) + self._wait:
+            raise self._shortage()
+        return {}
 
-    def ask(
-        self, question: Callable[[], Any], addresses: Collection[str], check: Check
-    ) -> dict[str, Any]:
+    async def wait_for(self, sizes: Mapping[str, int]) -> Holders:
+        since, request = time.monotonic(), list[Any]()
+        try:
+            while not (holders := await self.holders(sizes, since)):
+                # An adaptive cluster starts a worker only for a task.
+                request = request or self._connection.submit("start-worker", pickle.dumps(int))
+                await asyncio.sleep(POLL_SECONDS)
+            return holders
+        finally:
+            request.clear()  # Even if a traceback keeps this frame.
+
+    async def ask(self, question: Callable[[], Any], addresses: Collection[str]) -> dict[str, Any]:
         """What it returns or raises on each of these workers, but for those that fall silent."""
+        call, run_on = serialization.dumps(question), self._connection.run_on
+        waiting = asked = {at: asyncio.create_task(run_on(at, call)) for at in addresses}
+        try:
+            while waiting and (await asyncio.wait(waiting.values(), timeout=self.interval))[1]:
+                await self.refresh()
+                heard = {at for at, worker in self.known.items() if not worker.silent}
+                waiting = {at: asked[at] for at in heard & asked.keys()}
+            return {
+                k: v for task in asked.values() if task.done() for k, v in task.result().items()
+            }
+        finally:
+            for task in asked.values():
+                task.cancel()
 
-        def check_worker(address: str) -> None:
-            check()
-            if address not in self.all(check) or not self._known[address].responsive:
-                raise _Silent
-
-        call, answers = serialization.dumps(question), {}
-        if not self._known.keys() >= {*addresses}:  # A worker may have joined just now.
-            self.refresh_at = 0
-        for address, asked in {at: self._connection.start_on(at, call) for at in addresses}.items():
-            with suppress(_Silent):
-                answers.update(self._connection.wait(asked, partial(check_worker, address)))
-        return answers
-
-    def _refresh(self, check: Check) -> None:
-        connection, check = self._connection, self._connection.deadline(_ANSWER_SECONDS, check)
-        scheduler: Any = connection.client.scheduler
-        calls = lambda: scheduler.identity(n_workers=-1), connection.client.processing
-        identity, tasks = [connection.wait(connection.start(call), check) for call in calls]
-        found, now, known = identity["workers"], time.monotonic(), {}
+    async def _refresh(self) -> None:
+        request = self._connection.request
+        found = (await request("identity", n_workers=-1))["workers"]
+        # Measured from the latest heartbeat, so that a stalled scheduler blames no worker.
         latest = max((info["last_seen"] for info in found.values()), default=0)
-        for address, info in found.items():
+        limit = _SILENT_SECONDS + len(found) / 100
+        silent = [at for at, info in found.items() if latest - info["last_seen"] > limit]
+        tasks = await request("processing")
+        results = await request("has_what", workers=silent) if silent else {}
+        now, known = time.monotonic(), {}
+        for at, info in found.items():
             if info["status"] == "init":
                 continue
-            limit = _USABLE_MEMORY * (info["memory_limit"] or math.inf)
-            new = WorkerInfo(address, info["nthreads"], max(limit - _PROCESS_BYTES, limit / 4))
-            worker = known[address] = self._known.get(address, new)
-            worker.responsive = latest - info["last_seen"] < _SILENT_SECONDS + len(found) / 100
-            worker.running = info["status"] == "running"
-            before, worker.tasks = worker.tasks, frozenset(tasks.get(address, ()))
+            memory = _USABLE_MEMORY * (info["memory_limit"] or math.inf)
+            new = WorkerInfo(at, info["nthreads"], max(memory - _PROCESS_BYTES, memory / 4))
+            worker = known[at] = self.known.get(at, new)
+            worker.silent = at in silent
+            worker.usable = info["status"] == "running" and not worker.silent
+            before = worker.tasks
+            worker.tasks = frozenset([*tasks.get(at, ()), *results.get(at, ())])
             if not before or before - worker.tasks:
                 worker.progressed = now
-        self._usable = [worker for worker in known.values() if worker.responsive and worker.running]
-        self._known, self.refresh_at = known, now + _REFRESH_SECONDS + len(found) / 200
+        self.known, self.by_task = known, {key: w for w in known.values() for key in w.tasks}
+        self.interval = _REFRESH_SECONDS + len(found) / 200
+        self.refresh_at = now + self.interval
+
+    def _shortage(self) -> Fail:
+        if not self.known:
+            problem = "no workers"
+        elif all(worker.usable for worker in self.known.values()):
+            problem = f"too few workers to hold the weights of {len(self._sizes)} stages"
+        else:
+            problem = "no replacement for a worker that is silent or paused for want of memory"
+        address = self._connection.address
+        return Fail(
+            f"the cluster at {address} has {problem} after a wait of {self._wait:g} s; "
+            f"start one with `dask worker {address}`, or raise options.worker_wait"
+        )
 
 
 def too_large(what: str, size: float, room: float) -> Fail:
