@@ -146,7 +146,7 @@ def _place_model(
             "there is nothing to place: the nodes that the wafer takes only move data, or their "
             "tensors are empty"
         )
-    if empty := [name for part in placed.summaries.values() for name in part["empty_nodes"]]:
+    if empty := placed.empty_nodes:
         notice(
             f"The figures leave out {counted(len(empty), 'node')}, from {empty[0]!r} on, whose "
             "tensors are empty at these sizes. Choose larger ones with --dim."

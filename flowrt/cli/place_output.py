@@ -36,8 +36,14 @@ class Placed:
         return {name: floorplan.summary() for name, floorplan in self.floorplans.items()}
 
     @cached_property
-    def total(self) -> ModelledTotal | None:
-        return modelled_total(self.summaries)
+    def total(self) -> ModelledTotal:
+        total = modelled_total(self.summaries)
+        assert total is not None, "a model with no floorplan is refused before it is printed"
+        return total
+
+    @property
+    def empty_nodes(self) -> list[str]:
+        return [name for part in self.summaries.values() for name in part["empty_nodes"]]
 
     @property
     def has_kernels(self) -> bool:
@@ -59,7 +65,7 @@ class Placed:
             "nodes_on_cpu": Counter(node.reason for node in self.on_host),
             "fits": fits,
             "fits_reason": why,
-            "total": self.total and asdict(self.total),
+            "total": asdict(self.total),
             "floorplans": self.summaries,
         }
 
@@ -67,28 +73,35 @@ class Placed:
         """Whether the model can stay on the wafer whole, and why."""
         if large := sum(node.too_large for node in self.on_host):
             return False, f"{counted(large, 'node')} would not fit even alone"
-        if self.mostly_refused or self.total is None:
-            costly = max((n for n in self.on_host if n.refused), key=lambda node: node.flops)
-            return (
-                False,
-                f"most of its arithmetic is in nodes that the wafer refuses, such as {costly.op}",
-            )
+        if self.mostly_refused:
+            op = max((n for n in self.on_host if n.refused), key=lambda node: node.flops).op
+            return False, f"most of its arithmetic is in nodes that the wafer refuses, such as {op}"
+        if cause := self._why_in_epochs():
+            epochs = counted(sum(part["epochs"] for part in self.summaries.values()), "epoch")
+            why = f"{cause}, so it runs in {epochs}, which every run reloads"
+            wide = any(part["dtype"] == "float32" for part in self.summaries.values())
+            return False, why + ". Try --wafer-dtype float16" * wide
+        caveats = []
+        if self.total.partitions > 1:
+            caveats.append("CPU nodes divide it, and each partition is loaded in turn")
+        if (share := self.share(self.on_host)) >= 0.01:
+            caveats.append(f"{share:.0%} of its arithmetic is on the CPU")
+        if self.empty_nodes:
+            caveats.append(f"these sizes leave {counted(len(self.empty_nodes), 'node')} empty")
+        if caveats:
+            return True, f"but {'; '.join(caveats)}"
+        return True, "with all its kernels on the wafer at once"
+
+    def _why_in_epochs(self) -> str | None:
         total, parts = self.total, self.summaries.values()
         held = total.weight_bytes + sum(part.get("cache_bytes", 0) for part in parts)
-        epochs = sum(part["epochs"] for part in parts)
-        in_turn = f"so it runs in {counted(epochs, 'epoch')}, which every run reloads"
         if held > total.memory_bytes:
-            return (
-                False,
-                f"it would hold {held / total.memory_bytes:.2f} times the memory, {in_turn}",
-            )
+            return f"it would hold {held / total.memory_bytes:.2f} times the memory"
         if total.fewest_cores > total.cores:
-            return False, f"with their activations its kernels need too many cores, {in_turn}"
+            return "with their activations its kernels need too many cores"
         if any(part["epochs"] > 1 for part in parts):
-            return False, f"its kernels could not all be packed and routed at once, {in_turn}"
-        if total.partitions > 1:
-            return True, "but CPU nodes divide it, and each partition is loaded in turn"
-        return True, "with all its kernels on the wafer at once"
+            return "its kernels could not all be packed and routed at once"
+        return None
 
 
 def print_placed(placed: Placed) -> None:
@@ -99,7 +112,7 @@ def print_placed(placed: Placed) -> None:
         [(name, floorplan)] = placed.floorplans.items()
         _print_slowest_kernels(name, placed.summaries[name]["placements"])
         say(*floorplan.lines())
-    elif placed.total:
+    else:
         _print_slowest_partitions(placed.summaries)
         say(*placed.total.lines())
     fits, why = placed.verdict()

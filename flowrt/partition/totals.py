@@ -34,11 +34,16 @@ class ModelledTotal:
             memory_line(vars(self)),
             f"Modelled latency:     {format_seconds(self.latency_seconds)}, "
             f"of which {format_seconds(self.reload_seconds)} reloading",
-            f"Modelled throughput:  {self.samples_per_second:,.0f} samples/s, "
+            f"Modelled throughput:  {format_figure(self.samples_per_second)} samples/s, "
             f"in runs of {self.samples}",
             f"Modelled bottleneck:  {limit['kind']}, {limit['name']} in {limit['partition']}: "
             f"{format_seconds(limit['seconds'])} a sample",
         ]
+
+
+def format_figure(amount: float) -> str:
+    """A whole number, unless that would leave fewer than three digits."""
+    return f"{amount:,.0f}" if amount >= 100 else f"{amount:.3g}"
 
 
 def memory_line(figures: Mapping[str, Any]) -> str:

@@ -113,6 +113,7 @@ def test_sizes_that_leave_nodes_empty_are_pointed_out(flowrt_command, tmp_path):
     onnx.save(parse(text, w=normal(2, 1, 129)), "m.onnx")
     shown = flowrt_command("place", "m.onnx", "--fabric", fabric(tmp_path, 4, 4))
     assert "leave out 1 node, from 'wide' on" in shown.err
+    assert "yes, but these sizes leave 1 node empty" in shown.out
 
 
 def test_place_takes_a_placement(flowrt_command, tmp_path):
@@ -126,19 +127,20 @@ def test_place_takes_a_placement(flowrt_command, tmp_path):
 
 def test_it_says_whether_a_model_fits(flowrt_command, tmp_path):
     layers = parse(
-        "g (float[1,64] x) => (float[1,64] y) { a = MatMul(x, u) y = MatMul(a, v) }",
+        "g (float[1,64] x) => (float[1,64] y) { a = MatMul(x, u) [last] y = MatMul(a, v) }",
         u=normal(64, 64),
         v=normal(64, 64, seed=1),
     )
 
-    def on(cores):
-        return placed(flowrt_command, layers, "--fabric", fabric(tmp_path, cores, 1, 9000))
+    def on(cores, *flags):
+        return placed(flowrt_command, layers, "--fabric", fabric(tmp_path, cores, 1, 9000), *flags)
 
     roomy, tight = on(4), on(2)
     assert (roomy["fits"], tight["fits"]) == (True, False)
     assert (roomy["total"]["weight_bytes"], roomy["total"]["memory_bytes"]) == (32_768, 36_000)
     assert roomy["total"]["fewest_cores"] == tight["total"]["fewest_cores"] == 4
-    assert "1.82 times the memory" in tight["fits_reason"]
+    assert "1.82 times the memory" in tight["fits_reason"] and "float16" in tight["fits_reason"]
+    assert on(2, "--place", "last=cpu")["fits_reason"] == "but 50% of its arithmetic is on the CPU"
 
 
 def test_a_layer_that_fits_nowhere_is_not_called_a_fit(flowrt_command, tmp_path):

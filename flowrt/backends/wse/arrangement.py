@@ -201,8 +201,11 @@ def _place(
 
 def _routed(sites: dict[int, Site], flows: Sequence[Flow], machine: Machine) -> Epoch:
     """Stages that take turns on their cores take turns on their routes too."""
-    # A link that is no busier than the slowest kernel costs no throughput.
-    router = Router(machine.profile, max((site.cycles for site in sites.values()), default=0))
+    busy = Counter[Rectangle]()
+    for site in sites.values():
+        busy[site.rectangle] += site.cycles
+    # A link that is no busier than the busiest rectangle costs no throughput.
+    router = Router(machine.profile, max(busy.values(), default=0))
     laid: dict[Hashable, Route] = {}
     routes: dict[Flow, Route] = {}
     parallel = Counter[tuple[int | None, int | None]]()

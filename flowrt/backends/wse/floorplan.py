@@ -14,7 +14,7 @@ from flowrt.display import drawing
 from flowrt.display.names import counted
 from flowrt.display.units import format_seconds
 from flowrt.graph import Node
-from flowrt.partition.totals import memory_line
+from flowrt.partition.totals import format_figure, memory_line
 
 
 class WaferFloorplan:
@@ -101,7 +101,7 @@ class WaferFloorplan:
         return [
             f"Modelled latency:     {format_seconds(figures['latency_seconds'])}"
             + reloads * self._timing.reloads,
-            f"Modelled throughput:  {figures['samples_per_second']:,.0f} samples/s"
+            f"Modelled throughput:  {format_figure(figures['samples_per_second'])} samples/s"
             + runs * self._timing.reloads,
             self._utilization_line(figures),
             f"Modelled bottleneck:  {limit['kind']}, {limit['name']}: "
@@ -110,7 +110,7 @@ class WaferFloorplan:
 
     def _utilization_line(self, figures: Mapping[str, Any]) -> str:
         return (
-            f"Modelled utilization: {figures['utilization']:.1%} of "
+            f"Modelled utilization: {format_figure(100 * figures['utilization'])}% of "
             f"{figures['peak_multiply_adds_per_second']:.3g} multiply-adds/s, which is one every "
             f"{self._arrangement.machine.multiply_add_cycles:g} cycles on every core"
         )
@@ -157,12 +157,15 @@ class WaferFloorplan:
         return {"kind": limit.kind, "name": name, "seconds": limit.seconds}
 
     def _remedy(self, limit: Bottleneck) -> str:
-        narrow = self._arrangement.machine.narrow
         if limit.kind != "host I/O":
-            return "" if narrow else 'Try options.wafer_dtype = "float16", which halves the bytes.'
+            return self._narrower_format()
         if limit.name == RELOADS:
             return "Run larger batches, since a run pays for its reloads once."
         return f"Use options.placement to cut the model where its {limit.name} are smaller."
+
+    def _narrower_format(self) -> str:
+        narrow = self._arrangement.machine.narrow
+        return "" if narrow else 'Try options.wafer_dtype = "float16", which halves the bytes.'
 
     def _block(self, epoch: int, turns: Sequence[Site]) -> dict[str, Any]:
         site, nodes = turns[0], [self._name(node) for turn in turns for node in turn.stage.nodes]

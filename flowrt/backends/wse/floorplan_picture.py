@@ -88,7 +88,7 @@ def _legend(scene: Scene, kinds: set[str]) -> None:
     keys.append(("host I/O", Box(0, -1, 12, 2, _HOST_ROUTE, "none")))
     x, y = float(_MARGIN), scene.height + _ROW / 3
     for name, swatch in keys:
-        scene.boxes.append(swatch._replace(x=x, y=y + swatch.y))
+        scene.boxes.append(swatch._replace(x=x, y=y + swatch.y, data={"key": name}))
         scene.texts.append(Text(x + 16, y, name, _SMALL_FONT + 1))
         x += 28 + len(name) * (_SMALL_FONT + 1) * CHARACTER_WIDTH
     scene.height += 1.5 * _ROW
@@ -154,7 +154,8 @@ def _draw_kernels(scene: Scene, panel: _Panel, summary: Data, epoch: int) -> Non
             data={"node": place["name"], "nodes": json.dumps(place["nodes"])},
         )
         scene.boxes.append(box._replace(thickness=min(_SEAM, box.width / 8, box.height / 8)))
-        scene.texts += _label(box, place["name"])
+        turns = f" x {place['turns']}" if place["turns"] > 1 else ""
+        scene.texts += _label(box, place["name"] + turns)
 
 
 def _tooltip(place: Data) -> str:

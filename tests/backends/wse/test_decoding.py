@@ -69,6 +69,18 @@ def test_a_longer_context_costs_memory_and_time_but_no_transfers(tmp_path):
     assert 1 / long["tokens_per_second"] == pytest.approx(sum(long["token_seconds"].values()))
 
 
+@pytest.mark.parametrize(("trip", "kind"), [(0, "kernel"), (1, "host I/O")])
+def test_the_bottleneck_is_what_a_token_waits_longest_for(trip, kind, tmp_path):
+    path = fabric(tmp_path, 20, 20, host_latency_seconds=trip)
+    floorplan = placed(configured(tmp_path), path).floorplan
+    summary = floorplan.summary()
+    limit = summary["bottleneck"]
+    assert limit["kind"] == kind and f"limit is {kind}" in floorplan.svg()
+    if trip:
+        assert limit["seconds"] == pytest.approx(summary["token_seconds"]["host"])
+        assert "0.5 tokens/s" in "".join(floorplan.lines())
+
+
 def test_layers_that_share_cores_take_turns_and_finish_sooner(tmp_path):
     model, path = configured(tmp_path, hidden_size=256), fabric(tmp_path, 16, 16)
     arranged = placed(model, path).floorplan._arrangement

@@ -1,19 +1,17 @@
-"""Place a decoding step, and turn its latency into tokens a second."""
+"""Choose the part of a decoding step that goes on the wafer, and place it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flowrt.backends import WAFERS
 from flowrt.backends.wse.arrangement import arrange_for_latency
 from flowrt.backends.wse.backend import WaferBackend
+from flowrt.backends.wse.decoding.floorplan import DecodingFloorplan
 from flowrt.backends.wse.decoding.step import cache_inputs, decoding_step
-from flowrt.backends.wse.floorplan import WaferFloorplan
 from flowrt.backends.wse.samples import at_fixed_sizes, sample_at
-from flowrt.backends.wse.timing import Timing
 from flowrt.device.backend import Backends
 from flowrt.device.settings import Settings
-from flowrt.display.units import format_bytes, format_seconds
 from flowrt.errors import InvalidArgument
 from flowrt.graph import Graph, Node
 from flowrt.graph.model import Model
@@ -22,55 +20,6 @@ from flowrt.partition.assign import Patterns, Placement, assign
 
 MAX_CONTEXT = 2**20
 _REASONS_SHOWN = 5
-
-
-class DecodingFloorplan(WaferFloorplan):
-    """A token needs the one before it, so a request goes at one token for each latency."""
-
-    def __init__(self, timing: Timing, cache: Mapping[str, int], context: int) -> None:
-        """`cache` has the cells of each of the cache's tensors."""
-        super().__init__(timing, {})
-        self.context = context
-        self._cache_bytes = sum(cache.values()) * timing.arrangement.machine.dtype.itemsize
-
-    def _figures(self) -> dict[str, Any]:
-        timing, figures = self._timing, super()._figures()
-        sites, clock = self._arrangement.sites, self._profile.clock_hz
-        in_kernels = on_wafer = 0.0
-        for epoch in timing.epochs:
-            first, last = epoch.critical_path[0], epoch.critical_path[-1]
-            in_kernels += sum(sites[index].cycles for index in epoch.critical_path) / clock
-            on_wafer += epoch.starts[last] + sites[last].cycles / clock - epoch.starts[first]
-        return figures | {
-            "weight_bytes": figures["weight_bytes"] - self._cache_bytes,
-            "cache_bytes": self._cache_bytes,
-            "samples_per_second": 1 / timing.latency,
-            "tokens_per_second": 1 / timing.latency,
-            "utilization": figures["utilization"] * timing.seconds_per_sample / timing.latency,
-            "token_seconds": {
-                "kernels": in_kernels,
-                "routes": on_wafer - in_kernels,
-                "host": timing.latency - timing.reload_seconds - on_wafer,
-                "reloads": timing.reload_seconds,
-            },
-        }
-
-    def _speed_lines(self, figures: Mapping[str, Any]) -> list[str]:
-        parts, limit = figures["token_seconds"], figures["bottleneck"]
-        shares = ", ".join(f"{name} {format_seconds(s)}" for name, s in parts.items() if s)
-        rate, alone = figures["tokens_per_second"], 1 / (figures["latency_seconds"] - parts["host"])
-        digits = 0 if rate >= 100 else 2
-        held = "reloaded for every token" if self._timing.reloads else "kept on the wafer"
-        return [
-            f"Cache:                {format_bytes(figures['cache_bytes'])} more for "
-            f"{self.context:,} tokens, {held}",
-            f"Modelled latency:     {format_seconds(figures['latency_seconds'])} a token: {shares}",
-            f"Modelled decoding:    {rate:,.{digits}f} tokens/s for one request, "
-            f"or {alone:,.{digits}f} without the trips to the host",
-            self._utilization_line(figures),
-            f"Modelled bottleneck:  {limit['kind']}, {limit['name']}: "
-            f"{format_seconds(limit['seconds'])} a token",
-        ]
 
 
 class PlacedDecoder(NamedTuple):
@@ -107,7 +56,7 @@ def place_decoder(
     arrangement = arrange_for_latency(at_fixed_sizes(step, sample_at(step, {})), wafer.machine)
     # A cache of a fixed length overrides the context that was asked for.
     held = max(graph.constants[node.inputs[4]].shape[2] for node in attending)
-    floorplan = DecodingFloorplan(Timing(arrangement, 1), cache, held + 1)
+    floorplan = DecodingFloorplan(arrangement, sum(cache.values()), held + 1)
     return PlacedDecoder(graph, placements, floorplan)
 
 
