@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from flowrt.api.options import RunOptions
 from flowrt.api.session import InferenceSession
 from flowrt.partition.batching.proof import Interaction
 from flowrt.pipelines.columns import BadRow, Columns
+from flowrt.pipelines.threads import RunModel, share_threads
 from flowrt_kernels.dtypes import STRING, Array, DType, display_name
 
 TOKENS, TRUNCATED = "flowrt.tokens", "flowrt.truncated"
@@ -37,6 +38,7 @@ class Request:
 
 
 Row = tuple[Request, int]
+_Result = TypeVar("_Result")
 
 
 class RowRunner:
@@ -110,14 +112,35 @@ class RowRunner:
             target[: len(row)] = row
         return stacked
 
-    def run(self, feeds: Mapping[str, Any], rows: int, options: RunOptions | None) -> Columns:
+    def map(
+        self,
+        finish: Callable[[Sequence[Row], Columns, Columns], _Result],
+        batches: Sequence[Sequence[Row]],
+        padding: Mapping[str, Any],
+        options: RunOptions | None,
+    ) -> list[_Result]:
+        """`finish(batch, feeds, outputs)` for each batch, in any order."""
+
+        def process(batch: Sequence[Row], run: RunModel) -> _Result:
+            feeds = self.feeds(batch, padding)
+            return finish(batch, feeds, self._outputs(feeds, len(batch), run))
+
+        def tokens(batch: Sequence[Row]) -> int:
+            request, row = batch[0]
+            padded = self.batched.keys() & padding.keys() & request.inputs.keys()
+            return len(batch) * max((len(request.inputs[n][row]) for n in padded), default=1)
+
+        largest_first = sorted(batches, key=tokens, reverse=True)
+        return share_threads(self._session, process, largest_first, options)
+
+    def _outputs(self, feeds: Mapping[str, Any], rows: int, run: RunModel) -> Columns:
         """The model's outputs, with their rows first."""
         batching, feeds = self._batching, dict(feeds)
         for name, axis in self.batched.items():
             if axis and name in feeds:
                 feeds[name] = np.moveaxis(feeds[name], 0, axis)
         if batching.fixed in (None, rows):
-            values = self._session.run(batching.names, feeds, options)
+            values = run(batching.names, feeds)
         else:
             [values] = self._session.map([feeds], batching.names)
         found = zip(batching.names, values, batching.output_axes, strict=True)

@@ -37,8 +37,8 @@ def map_dataset(
     pipeline: Pipeline, source: Any, output: str | os.PathLike[str] | None, options: dict[str, Any]
 ) -> Any:
     pipeline = copy.copy(pipeline)
-    given = {name: options.pop(name) for name in pipeline.setting_names & options.keys()}
-    pipeline.settings = pipeline.call_settings(given)
+    given = {name: options.pop(name) for name in pipeline._setting_names & options.keys()}
+    pipeline.settings = pipeline._call_settings(given)
     if pipeline.example() is not None:
         pipeline.warm_up()  # A bad setting must fail the job, and not each of its rows.
     executor = SessionExecutor(pipeline.session, _Binder(pipeline))
@@ -48,19 +48,19 @@ def map_dataset(
         outputs=_outputs(pipeline),
         identity=partial(pipeline_identity, pipeline),
         seconds=(lambda _: None) if has_own_loop else partial(_seconds, executor.engine),
-        rows_are_separate=has_own_loop or pipeline.merge_refusal is None,
+        rows_are_separate=has_own_loop or pipeline._merge_refusal is None,
         batch_size=pipeline.rows_at_once,
         prepares_rows=True,
     )
     result = mapping.map_dataset(computation, executor, source, output, **options)
     if isinstance(result, Summary) and (truncated := result.counts.get("truncated")):
-        pipeline.warn("%s", truncation_notice(truncated, result.rows))
+        pipeline._warn("%s", truncation_notice(truncated, result.rows))
     return result
 
 
 def _inputs(pipeline: Pipeline) -> dict[str, Spec]:
     """Columns that go straight to the model are read as its tensors, and others as they are."""
-    names, *others = pipeline.column_choices()
+    names, *others = pipeline._column_choices()
     specs = pipeline.session._engine.model.inputs
     return {
         name: specs.get(name)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,10 +16,9 @@ from flowrt.pipelines.folder import ModelFolder
 from flowrt.pipelines.images import pillow
 from flowrt.pipelines.pixels import PixelInputs
 from flowrt.pipelines.text import TextInputs
+from flowrt.pipelines.threads import free_threads, map_on_threads
 from flowrt.pipelines.tokenizer import Tokenizer
-from flowrt.schedule.overlap import overlapped
 from flowrt.schedule.tasks import Run
-from flowrt.schedule.threads import borrow_threads, return_threads
 from flowrt_kernels.dtypes import Array
 
 # Sorting this many texts leaves few batches that are short or padded.
@@ -74,29 +72,24 @@ class Encoder(Pipeline):
             self.padding = self._text.padding(pooled_by_model=pooled_by_model)
         if self.defaults:
             chosen = ", ".join(self.defaults)
-            self.warn("%r does not give all its settings, so using %s", str(self.folder), chosen)
+            self._warn("%r does not give all its settings, so using %s", str(self.folder), chosen)
 
     def preprocess(self, columns: Columns) -> Columns:
         if self._text:
             return self._text(columns)
         images = columns["image"]
-        jobs = (partial(self._image_row, row, image) for row, image in enumerate(images))
-        run = self.session._plain_run
-        try:
-            # Decoding a photograph can take longer than the model. Pillow releases the GIL for it,
-            # but threads cannot share one of its images, which a caller may pass in many rows.
-            threads = min(borrow_threads(run.context.threads), len(images))
-            if threads == 1 or any(isinstance(image, pillow().Image) for image in images):
-                return {self._input: [job(run) for job in jobs]}
-            return {self._input: list(overlapped(jobs, run, lambda: threads))}
-        finally:
-            return_threads()
 
-    def _image_row(self, row: int, image: Any, _: Run) -> Array:
-        try:
-            return self._pixels(self.load_image(image))
-        except InvalidArgument as error:
-            raise BadRow(str(error), row) from error.__cause__
+        def pixels(row: int, _: Run) -> Array:
+            try:
+                return self._pixels(self.load_image(images[row]))
+            except InvalidArgument as error:
+                raise BadRow(str(error), row) from error.__cause__
+
+        # Decoding a photograph can take longer than the model. Pillow releases the GIL for it,
+        # but threads cannot share one of its images, which a caller may pass in many rows.
+        may_be_shared = any(isinstance(image, pillow().Image) for image in images)
+        threads, run = 1 if may_be_shared else free_threads(self.session), self.session._plain_run
+        return {self._input: map_on_threads(pixels, range(len(images)), run, threads)}
 
     def example(self) -> Columns:
         if self._text:

@@ -5,15 +5,18 @@ import json
 import pickle
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from flowrt.errors import InvalidArgument
+from flowrt import RunOptions
+from flowrt.errors import Fail, InvalidArgument
 from flowrt.pipelines import Pipeline, pipeline
+from flowrt.pipelines.steps import prepare, run
 from tests.pipelines.folders import embeddings_of, sentences, text_folder
-from tests.support import parse
+from tests.support import options, parse
 
 SUM = """g (float[b, n] x) => (float[b] y) <int64[1] axes = {1}>
     { y = ReduceSum <keepdims = 0> (x, axes) }"""
@@ -32,8 +35,8 @@ class Total(Pipeline):
 
 
 def counting_runs(opened, monkeypatch):
-    runs, run = [], opened.session.run
-    monkeypatch.setattr(opened.session, "run", lambda *given: runs.append(given) or run(*given))
+    runs, real = [], opened.session.run
+    monkeypatch.setattr(opened.session, "run", lambda *given: runs.append(given) or real(*given))
     return runs
 
 
@@ -65,7 +68,7 @@ def test_rows_on_another_axis_and_an_input_without_rows():
             return {"x": columns["x"], "k": np.array(k, np.float32)}
 
     scaled, x = Scaled(model), np.arange(6, dtype=np.float32).reshape(3, 2)
-    first, second = scaled.run([scaled.prepare(x, k=2), scaled.prepare(x, k=3)])
+    first, second = run(scaled, [prepare(scaled, x, k=2), prepare(scaled, x, k=3)])
     np.testing.assert_array_equal([first["y"], second["y"]], [2 * x, 3 * x])
 
 
@@ -87,7 +90,7 @@ def test_a_list_must_hold_values_of_the_inputs_type(row, message):
     plain.padding = {"x": 0}
     assert plain({"x": [[1.0, 2], []]})["y"].tolist() == [[-1, -2], [0, 0]]
     with pytest.raises(InvalidArgument, match=f"row 1: input 'x' .*{message}"):
-        plain.prepare({"x": [[1], row]})
+        prepare(plain, {"x": [[1], row]})
 
 
 @pytest.mark.parametrize("form", [list, lambda texts: [*np.array(texts)], np.array])
@@ -110,18 +113,43 @@ def test_a_step_that_loses_rows_is_refused():
 def test_requests_share_a_run_and_keep_their_settings(tmp_path, monkeypatch):
     embed = pipeline("embed", text_folder(tmp_path))
     texts, runs = [["a cat", "the dog runs"], ["a dog"]], counting_runs(embed, monkeypatch)
-    requests = [embed.prepare(texts[0]), embed.prepare(texts[1], dimensions=2)]
-    first, second = embed.run(requests)
-    assert (embed.merge_refusal, len(runs), [r.tokens for r in requests]) == (None, 1, [9, 4])
+    requests = [prepare(embed, texts[0]), prepare(embed, texts[1], dimensions=2)]
+    first, second = run(embed, requests)
+    assert (embed._merge_refusal, len(runs), [r.tokens for r in requests]) == (None, 1, [9, 4])
     np.testing.assert_allclose(first["embedding"], embeddings_of(texts[0]), atol=1e-5)
     np.testing.assert_allclose(second["embedding"], embeddings_of(texts[1])[:, :2], atol=1e-5)
 
 
 def test_requests_stay_apart_where_rows_interact():
     shares, x = Pipeline(parse(SHARE)), np.zeros((2, 1), np.float32)
-    first, second = shares.run([shares.prepare(x), shares.prepare(x[:1])])
+    first, second = run(shares, [prepare(shares, x), prepare(shares, x[:1])])
     assert (first["y"].tolist(), second["y"].tolist()) == ([[0.5], [0.5]], [[1]])
-    assert "Softmax" in shares.merge_refusal
+    assert "Softmax" in shares._merge_refusal
+
+
+def test_many_batches_get_a_thread_each():
+    meeting, failing = threading.Barrier(2, timeout=120), []
+
+    class Met(Total):
+        def postprocess(self, outputs, inputs):
+            if threading.current_thread() is not caller:
+                meeting.wait()
+            if outputs["y"][0] in failing:
+                raise KeyError(int(outputs["y"][0]))
+            return {"total": outputs["y"], "thread": [threading.get_ident()]}
+
+    met, caller = Met(parse(SUM), options(num_threads=2)), threading.current_thread()
+    lines = ["1 " * count for count in range(1, 8)]
+    result = met(lines)
+    assert result["total"].tolist() == [1, 2, 3, 4, 5, 6, 7]
+    assert [result["thread"].count(each) for each in result["thread"]] == [3] * 6 + [1]
+    failing += [3, 4]
+    with pytest.raises(KeyError, match="3"):
+        met(lines)
+    stop = RunOptions()
+    stop.terminate = True
+    with pytest.raises(Fail, match="terminate"):
+        run(met, [prepare(met, lines)], stop)
 
 
 def test_threads_and_pickles(tmp_path):

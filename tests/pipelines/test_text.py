@@ -7,6 +7,7 @@ import safetensors.numpy
 
 from flowrt.errors import InvalidArgument, NoSuchFile
 from flowrt.pipelines import pipeline
+from flowrt.pipelines.steps import prepare
 from tests.pipelines.folders import (
     LABELS,
     POSITIONS,
@@ -47,10 +48,10 @@ def embed(tmp_path_factory):
 
 
 def test_mixed_lengths_come_back_in_order_with_little_padding(embed, monkeypatch, caplog):
-    texts, masks, run = sentences(300), [], embed.session.run
+    texts, masks, step = sentences(300), [], embed.postprocess
     monkeypatch.setattr(embed, "batch_tokens", 512)
     monkeypatch.setattr(
-        embed.session, "run", lambda *a: masks.append(a[1]["attention_mask"]) or run(*a)
+        embed, "postprocess", lambda *a: masks.append(a[1]["attention_mask"]) or step(*a)
     )
     assert_close(embed(texts)["embedding"], embeddings_of(texts))
     assert 0.9 < sum(m.sum() for m in masks) / sum(m.size for m in masks) < 1
@@ -274,7 +275,7 @@ def test_rerank(opened):
 
 def test_type_ids_are_zero_if_the_tokenizer_does_not_name_them(opened):
     files = {"tokenizer_config.json": {"model_input_names": ["input_ids", "attention_mask"]}}
-    named, unnamed = (opened("rerank", each).prepare([("a", "a")]) for each in (None, files))
+    named, unnamed = (prepare(opened("rerank", each), [("a", "a")]) for each in (None, files))
     assert list(named.inputs["token_type_ids"][0]) == [0, 0, 0, 1, 1]
     assert list(unnamed.inputs["token_type_ids"][0]) == [0] * 5
 

@@ -50,7 +50,7 @@ class Generate(Pipeline):
         if not isinstance(model, str | os.PathLike | ModelFolder):
             raise InvalidArgument("generate needs a model's folder, which holds its tokenizer")
         self.settings = {}
-        checked_settings(self.call_settings(settings))
+        checked_settings(self._call_settings(settings))
         self.max_sequences = whole_number("max_sequences", max_sequences, least=1)
         self.rows_at_once = 8 * self.max_sequences
         folder, options = ModelFolder.open(model), options or SessionOptions()
@@ -68,11 +68,11 @@ class Generate(Pipeline):
         self.first, self.encoder = (m and _local_session(m, options) for m in (first, encoder))
         self._reset()
         if not known:
-            self.warn(
+            self._warn(
                 "%r states no context length, so context_length=%d", str(folder), _USUAL_CONTEXT
             )
         for notice in self._layout.notices:
-            self.warn("this decoder is slower than it could be: %s", notice)
+            self._warn("this decoder is slower than it could be: %s", notice)
 
     def _reset(self) -> None:
         self._lock = ForkSafeLock()
@@ -98,7 +98,7 @@ class Generate(Pipeline):
             return self._batches[os.getpid()]
 
     @property
-    def setting_names(self) -> frozenset[str]:
+    def _setting_names(self) -> frozenset[str]:
         return SETTING_NAMES
 
     @property
@@ -106,7 +106,7 @@ class Generate(Pipeline):
         return self._template is not None
 
     @property
-    def merge_refusal(self) -> str | None:
+    def _merge_refusal(self) -> str | None:
         return "; ".join(self._layout.notices) if self._layout.batching == "none" else None
 
     @property
@@ -114,18 +114,18 @@ class Generate(Pipeline):
         """The number of requests that are running or waiting."""
         return self._batch.pending
 
-    def column_choices(self) -> Sequence[Sequence[str]]:
+    def _column_choices(self) -> Sequence[Sequence[str]]:
         return [("text",), ("messages",)]
 
     def submit(self, prompt: Prompt, **settings: Any) -> Generation:
         """Queue a request and return at once. Bad input raises here, in the caller's thread."""
-        request = self._request(prompt, checked_settings(self.call_settings(settings)))
+        request = self._request(prompt, checked_settings(self._call_settings(settings)))
         self._batch.add([request])
         return request.generation
 
     def stream(self, prompt: Prompt, **settings: Any) -> Generator[str, None, None]:
         """The new text, piece by piece. Closing or dropping the iterator ends the request."""
-        request = self._request(prompt, checked_settings(self.call_settings(settings)))
+        request = self._request(prompt, checked_settings(self._call_settings(settings)))
 
         def pieces() -> Generator[str, None, None]:
             with request.generation as generation:

@@ -16,7 +16,7 @@ IMAGE = "image"
 
 
 def read_columns(pipeline: Pipeline, data: Mapping[str, Any], limits: Limits) -> Columns:
-    columns = as_columns(data, pipeline.column_choices())
+    columns = as_columns(data, pipeline._column_choices())
     if (rows := row_count(columns)) > limits.request_rows:
         limit = f"the limit of {limits.request_rows:,}"
         raise HTTPException(413, f"the request has {rows:,} rows, which is more than {limit}")

@@ -26,7 +26,7 @@ class ServedGenerator(ServedModel):
         super().__init__(entry, pipeline.session, limits)
         self.pipeline = pipeline
         self.inputs = self.outputs = {"text": TensorInfo(STRING, [-1])}
-        refusal = pipeline.merge_refusal
+        refusal = pipeline._merge_refusal
         self.merges = refusal is None
         self._places = 1 if refusal else pipeline.max_sequences
         self.batching = (
@@ -71,7 +71,7 @@ class ServedGenerator(ServedModel):
 
     async def _submit(self, prompt: Prompt) -> Generation:
         """A long prompt takes a while to tokenize, and its client may leave meanwhile."""
-        text, settings = prompt[0], self.pipeline.call_settings(prompt[1])
+        text, settings = prompt[0], self.pipeline._call_settings(prompt[1])
         task = asyncio.create_task(asyncio.to_thread(self.pipeline.submit, text, **settings))
         try:
             return await asyncio.shield(task)
@@ -81,7 +81,7 @@ class ServedGenerator(ServedModel):
 
     async def infer(self, tensors: Mapping[str, Array], parameters: Mapping[str, Any]) -> Answer:
         data = {name: tensor_column(name, tensor) for name, tensor in tensors.items()}
-        names = self.pipeline.setting_names
+        names = self.pipeline._setting_names
         return await self.call(data, {key: parameters[key] for key in names & parameters.keys()})
 
     async def call(self, data: Mapping[str, Any], settings: Mapping[str, Any]) -> Answer:

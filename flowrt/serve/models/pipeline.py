@@ -6,7 +6,7 @@ from typing import Any
 
 from flowrt.api.options import RunOptions
 from flowrt.errors import Fail, FlowrtError, InvalidArgument
-from flowrt.pipelines import Pipeline
+from flowrt.pipelines import Pipeline, steps
 from flowrt.pipelines.classify import Classify, Rerank
 from flowrt.pipelines.columns import concatenate, row_count
 from flowrt.pipelines.embed import Embed
@@ -35,10 +35,12 @@ class ServedPipeline(QueuedModel):
         self._has_own_loop = type(pipeline).compute is not Pipeline.compute
         fed, any_type = input_infos(self.session), TensorInfo(STRING, [-1], any_type=True)
         self.inputs = {
-            name: fed.get(name, any_type) for choice in pipeline.column_choices() for name in choice
+            name: fed.get(name, any_type)
+            for choice in pipeline._column_choices()
+            for name in choice
         }
         self.outputs = dict.fromkeys(pipeline.gives, TensorInfo(None, [-1]))
-        refusal = "the pipeline has its own loop" if self._has_own_loop else pipeline.merge_refusal
+        refusal = "the pipeline has its own loop" if self._has_own_loop else pipeline._merge_refusal
         self.merges = refusal is None
         budget = f" or about {self.limits.batch_tokens:,} tokens" if pipeline.padding else ""
         self.batching = (
@@ -53,7 +55,7 @@ class ServedPipeline(QueuedModel):
 
     async def infer(self, tensors: Mapping[str, Array], parameters: Mapping[str, Any]) -> Answer:
         data = {name: tensor_column(name, tensor) for name, tensor in tensors.items()}
-        names = self.pipeline.setting_names
+        names = self.pipeline._setting_names
         return await self.call(data, {key: parameters[key] for key in names & parameters.keys()})
 
     async def call(self, data: Mapping[str, Any], settings: Mapping[str, Any]) -> Answer:
@@ -61,7 +63,7 @@ class ServedPipeline(QueuedModel):
         columns = read_columns(self.pipeline, data, self.limits)
         rows, tokens = row_count(columns), characters(columns) / _CHARACTERS_PER_TOKEN
         share = max(max(rows, 1) / self.batch_rows, tokens / self.limits.batch_tokens)
-        settings = self.pipeline.call_settings(settings)
+        settings = self.pipeline._call_settings(settings)
         answer = await self._submit(Job(columns, rows, self.merges or None, share, settings))
         self.statistics.tokens["input"] += answer.tokens
         return answer
@@ -71,8 +73,8 @@ class ServedPipeline(QueuedModel):
             return [Answer(self.pipeline(job.inputs, **job.settings)) for job in jobs]
         if jobs[0].rows > self.pipeline.rows_at_once:
             return [self._run_in_parts(job, options) for job in jobs]
-        requests = [self.pipeline.prepare(job.inputs, **job.settings) for job in jobs]
-        results = zip(self.pipeline.run(requests, options), requests, strict=True)
+        requests = [steps.prepare(self.pipeline, job.inputs, **job.settings) for job in jobs]
+        results = zip(steps.run(self.pipeline, requests, options), requests, strict=True)
         return [Answer(columns, request.tokens, request.truncated) for columns, request in results]
 
     def _run_in_parts(self, job: Job, options: RunOptions) -> Answer:
