@@ -4,11 +4,12 @@
     python examples/benchmarks/embed.py [--threads 2] [--sentences 1000] [--rounds 3]
 
 The sentences are those of Python's own manual. Each round draws other ones, so that no engine
-has met its batches before, and gives them to every engine in turn. The peers get them sorted by
-length, in batches of 32. A ratio is the median over the rounds.
+has met its batches before, and gives them to every engine in turn, forwards or backwards. The
+peers get them sorted by length, in batches of 32. A ratio is the median over the rounds.
 """
 
 import argparse
+import os
 import re
 import statistics
 import time
@@ -33,6 +34,7 @@ def manual_sentences() -> list[str]:
 
 def with_flowrt(threads: int, precision: str = "float32"):
     options = flowrt.SessionOptions(num_threads=threads, precision=precision)
+    options.log_severity_level = 3
     settings = {"pooling": "mean", "normalize": True, "max_length": MAX_LENGTH}
     embed = flowrt.pipeline("embed", f"hf://{ONNX}", options, **settings)
     return lambda texts: embed(texts)["embedding"]
@@ -116,6 +118,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
     arguments = parser.parse_args()
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     engines = {}
     for name in dict.fromkeys(["onnxruntime", *arguments.engines]):
         try:
@@ -128,13 +131,14 @@ def main() -> None:
     for embed in engines.values():
         embed(random.choice(sentences, 2 * BATCH).tolist())
     seconds, cosines = {name: [] for name in engines}, dict.fromkeys(engines, 1.0)
-    for _ in range(arguments.rounds):
+    for turn in range(arguments.rounds):
         texts, vectors = random.choice(sentences, arguments.sentences).tolist(), {}
-        for name, embed in engines.items():
+        for name in list(engines)[:: -1 if turn % 2 else 1]:
             time.sleep(0.2)  # The last engine's threads may still be spinning.
             start = time.perf_counter()
-            vectors[name] = embed(texts)
+            vectors[name] = engines[name](texts)
             seconds[name].append(time.perf_counter() - start)
+        for name in engines:
             least = (vectors[name] * vectors["onnxruntime"]).sum(1).min()
             cosines[name] = min(cosines[name], least)
     print(f"{'':24}{'sentences/s':>12}{'x onnxruntime':>15}{'least cosine':>14}")
