@@ -31,6 +31,8 @@ class TaskPlan:
     rewrites: Sequence[Rewrite]
     state: frozenset[str] = frozenset()
     """The inputs that it may overwrite."""
+    on_host: bool = True
+    """Whether all its feeds and results are in host memory."""
 
     @property
     def partitions(self) -> list[Partition]:
@@ -48,9 +50,12 @@ def make_plan(model: Model, variant: Variant, settings: Settings, backends: Back
         prune(graph)
     infer_graph(graph)
     check_types(graph)
-    rewrites = simplify(graph, settings.disabled_rewrites) if settings.optimize else []
+    unwanted: frozenset[str] = getattr(backends[settings.device], "disabled_rewrites", frozenset())
+    rewrites = simplify(graph, settings.disabled_rewrites | unwanted) if settings.optimize else []
     placements = assign(graph, patterns, settings, backends)
-    insert_transfers(graph, placements)
+    names, wanted = list(variant.outputs or model.outputs), dict(variant.output_devices)
+    kept = {(index, wanted[name]) for index, name in enumerate(names) if name in wanted}
+    insert_transfers(graph, placements, variant.input_devices, kept)
     allow_overwriting(graph, placements, variant.state)
-    names = list(variant.outputs or model.outputs)
-    return TaskPlan(graph, names, placements, split(graph, placements), rewrites, variant.state)
+    tasks, on_host = split(graph, placements), not (variant.input_devices or kept)
+    return TaskPlan(graph, names, placements, tasks, rewrites, variant.state, on_host)

@@ -1,5 +1,6 @@
 """Transfer nodes: the only way a value changes device."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from flowrt.device.backend import device_kind
@@ -26,13 +27,20 @@ class Transfer:
         return str(self.node.attributes["target"])
 
 
-def insert_transfers(graph: Graph, placements: dict[Node, Placement]) -> None:
+def insert_transfers(
+    graph: Graph,
+    placements: dict[Node, Placement],
+    fed: Collection[tuple[str, str]] = (),
+    kept: Collection[tuple[int, str]] = (),
+) -> None:
     """Put a Transfer on every edge between devices: one for each value and destination.
 
-    Feeds and results live in host memory, which every CPU device can read. Weights are moved
+    Feeds and results live in host memory, which every CPU device can read. The exceptions are
+    `fed`, inputs by name, and `kept`, outputs by index, each with its device. Weights are moved
     once, when a partition is compiled.
     """
     homes = {value: placements[node].device for node in graph for value in node.writes}
+    homes.update(fed)
     moved: dict[tuple[str, str], str] = {}
 
     def on(device: str, value: str, reader_position: int) -> str:
@@ -60,6 +68,7 @@ def insert_transfers(graph: Graph, placements: dict[Node, Placement]) -> None:
             placements[reader] = placements.pop(node)
     end = max((node.position for node in graph), default=0)
     graph.outputs = [
-        value if device_kind(homes.get(value, HOST)) == "cpu" else on(HOST, value, end)
-        for value in graph.outputs
+        value if device_kind(home) == "cpu" or (index, home) in kept else on(HOST, value, end)
+        for index, value in enumerate(graph.outputs)
+        for home in [homes.get(value, HOST)]
     ]

@@ -26,6 +26,10 @@ class Variant:
     """Inputs declared as scalars and fed with a shape, as ONNX Runtime allows."""
     state: frozenset[str] = frozenset()
     """Inputs that may be overwritten, because the caller has bound an output to the same buffer."""
+    input_devices: frozenset[tuple[str, str]] = frozenset()
+    """Inputs that are fed in a device's own memory, each with that device."""
+    output_devices: frozenset[tuple[str, str]] = frozenset()
+    """Outputs that stay on a device if they are computed there, each with that device."""
 
 
 def specialize(model: Model, variant: Variant) -> Graph:
