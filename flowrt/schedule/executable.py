@@ -80,7 +80,25 @@ class Executable:
             return [results[index] for index in self._direct]
         if len(self.tasks) < 2:
             return self.outputs(feeds, [task(run, feeds) for task in self.tasks])
+        if self.obstacle and all(len(level) == 1 for level in self.levels):
+            return self._run_in_order(feeds, run)
         return self.run_shards([feeds], run, scheduler)[0]
+
+    def _run_in_order(self, feeds: Values, run: Run) -> list[Value]:
+        """For partitions that cannot overlap. Dask would cost more than a device's transfers do."""
+        values = dict(feeds)
+        for task, dead in zip(self.tasks, self._last_reads, strict=True):
+            values.update(task(run, values))
+            for name in dead:
+                del values[name]
+        return self.outputs(values, [])
+
+    @cached_property
+    def _last_reads(self) -> list[list[str]]:
+        """For each task, the values that nothing needs after it."""
+        last = {name: task for task in self.tasks for name in task.inputs}
+        kept = set(self.plan.graph.outputs)
+        return [[n for n in t.inputs if last[n] is t and n not in kept] for t in self.tasks]
 
     def run_shards(self, shards: Sequence[Values], run: Run, scheduler: str) -> list[list[Value]]:
         """The outputs for each of these feeds, from one Dask graph."""
@@ -125,6 +143,8 @@ class Executable:
     def rows(self) -> SeparateRows | Interaction:
         if self.plan.state:
             return Interaction("joining shards would copy the state that is written in place")
+        if not self.plan.on_host:
+            return Interaction("its feeds or results are in a device's memory")
         return separate_rows(self.plan.graph)
 
     @cached_property
