@@ -1,10 +1,14 @@
-"""ONNX Runtime's descriptions of where a value lives. In flowrt that is always host memory."""
+"""ONNX Runtime's descriptions of where a value lives, and flowrt's devices for them."""
 
 from __future__ import annotations
 
 from enum import IntEnum
+from functools import cache
+from typing import Any
 
 from flowrt import errors
+from flowrt.device.backend import Backends
+from flowrt.device.settings import Settings
 
 
 class OrtAllocatorType(IntEnum):
@@ -130,7 +134,27 @@ def host_memory(*, arena: bool) -> OrtMemoryInfo:
     return OrtMemoryInfo("Cpu", allocator, 0, OrtMemType.DEFAULT)
 
 
-def require_host(device: str | OrtDevice) -> None:
-    name = _Type(device.device_type()).name if isinstance(device, OrtDevice) else device
-    if name.lower() != "cpu":
-        raise errors.NotImplemented(f"values live in host memory: use 'cpu', not {name!r}")
+def memory_named(device: str | OrtDevice, index: int = 0) -> str | None:
+    """The device that holds values for a name such as "cuda" or "torch:cpu". None is the host."""
+    if isinstance(device, OrtDevice):
+        kind, index = _Type(device.device_type()), device.device_id()
+        is_cuda = kind == _Type.GPU and device.device_vendor_id() in (_Vendor.NVIDIA, _Vendor.AMD)
+        device = "cuda" if is_cuda else kind.name
+    if (name := device.lower()) == "cpu":
+        return None
+    try:
+        resolved: str = backend_of(name).resolve(name if ":" in name else f"{name}:{index}")
+    except (errors.FlowrtError, AttributeError) as error:
+        cause = "its back end does not share them" if type(error) is AttributeError else error
+        raise errors.NotImplemented(f"values cannot live on {device!r}: {cause}") from error
+    return resolved
+
+
+def backend_of(device: str) -> Any:
+    """For values, which belong to no session."""
+    return _backends()[device]
+
+
+@cache
+def _backends() -> Backends:
+    return Backends(Settings())

@@ -11,6 +11,7 @@ from flowrt.api.feeds import USUAL, FeedChecker
 from flowrt.device.backend import Backends
 from flowrt.device.settings import Settings
 from flowrt.device.state import detached, find_state, same_elements
+from flowrt.device.tensors import DeviceTensor
 from flowrt.errors import Fail, FlowrtError, InvalidArgument
 from flowrt.graph.model import Model
 from flowrt.graph.weights import WeightStore
@@ -23,7 +24,7 @@ from flowrt.schedule.runner import Runner
 from flowrt.schedule.sharding import shapes_of
 from flowrt.schedule.tasks import Run, Values
 from flowrt_kernels.caches import BoundedCache
-from flowrt_kernels.locks import ForkSafeLock
+from flowrt_kernels.locks import ForkSafeLock, cached_property
 from flowrt_kernels.specs import Value
 
 _VARIANTS_KEPT = 16
@@ -68,16 +69,21 @@ class Engine:
     ) -> list[Value]:
         """`pruned` leaves out the nodes that the named outputs do not need.
 
-        `targets` are the caller's arrays for some of those outputs. An output that was written in
-        place is returned as its target.
+        `targets` are the caller's arrays for some of those outputs, or its tensors on a device, or
+        the names of devices. An output that was written in place is returned as its target, and one
+        that was computed on its target's device is returned there.
         """
-        values, variant = self.feeds.check(feeds)
+        # A cluster's workers get copies of the feeds, and may have to run a task again.
+        local = isinstance(runner, LocalRunner)
+        devices = self._devices if local else {}
+        values, variant = self.feeds.check(feeds, devices)
+        if devices:
+            variant = _on_devices(variant, values, targets or {}, devices)
         picks = None
         if names is not None:
             variant, picks = self.select(names, variant, pruned)
         buffers: Values = {}
-        # A cluster's workers get copies of the feeds, and may have to run a task again.
-        if targets and isinstance(runner, LocalRunner):
+        if targets and local:
             pairs = self.executable(variant).in_place_pairs
             if pairs and (state := find_state(pairs, values, targets)):
                 variant = replace(variant, state=frozenset(state))
@@ -89,8 +95,18 @@ class Engine:
             self._explain_sizes(variant, values, error)
             raise
         if buffers:
-            return self._owned_with_state(buffers, variant, results, picks)
-        return self._owned(variant, results, picks)
+            if devices:  # A failed step shows only in its results, which the buffers now replace.
+                _wait_for(results)
+            outputs = self._owned_with_state(buffers, variant, results, picks)
+        else:
+            outputs = self._owned(variant, results, picks)
+        return _own_on_devices(outputs, buffers) if devices else outputs
+
+    @cached_property
+    def _devices(self) -> dict[str, str]:
+        """The plan's devices whose tensors a caller may hold, by the names that those go by."""
+        used = {part.device: self.backends[part.device] for part in self.usual.plan.partitions}
+        return {back.resolve(name): name for name, back in used.items() if hasattr(back, "resolve")}
 
     def run_each(
         self,
@@ -169,6 +185,35 @@ class Engine:
         # Ctrl-C must not leave NumPy's error state, a context variable, as a rewrite had set it.
         plan = copy_context().run(make_plan, self.model, variant, self.settings, self.backends)
         return Executable(plan, self.backends, self._weights)
+
+
+def _on_devices(
+    variant: Variant, feeds: Values, targets: Mapping[str, Value], devices: Mapping[str, str]
+) -> Variant:
+    def places(values: Mapping[str, Value]) -> frozenset[tuple[str, str]]:
+        found = {n: v.device if isinstance(v, DeviceTensor) else v for n, v in values.items()}
+        return frozenset(
+            (n, devices[d]) for n, d in found.items() if type(d) is str and d in devices
+        )
+
+    return replace(variant, input_devices=places(feeds), output_devices=places(targets))
+
+
+def _own_on_devices(outputs: list[Value], state: Values) -> list[Value]:
+    """Wait for the tensors on devices. All but state are copied, as they may be views of feeds."""
+    in_place = set(map(id, state.values()))
+    tensors = [
+        value.copy() if isinstance(value, DeviceTensor) and id(value) not in in_place else value
+        for value in outputs
+    ]
+    _wait_for(tensors)
+    return tensors
+
+
+def _wait_for(values: list[Value]) -> None:
+    for value in values:
+        if isinstance(value, DeviceTensor):
+            value.wait()
 
 
 def name_list(names: Iterable[str]) -> list[str]:

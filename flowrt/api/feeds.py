@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from flowrt.api.ort_value import OrtValue
+from flowrt.api.ort_value import OrtValue, dlpack_device
+from flowrt.device.tensors import DeviceTensor
 from flowrt.errors import InvalidArgument, MissingInput
 from flowrt.graph.model import Model
 from flowrt.partition.variant import Variant
@@ -41,11 +42,16 @@ class FeedChecker:
         }
         self._seen = BoundedCache[Variant](_SHAPES_REMEMBERED)
 
-    def check(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Value], Variant]:
-        """Read-only values for all inputs, and the variant of the model that suits them."""
+    def check(
+        self, feeds: Mapping[str, Any], devices: Collection[str] = ()
+    ) -> tuple[dict[str, Value], Variant]:
+        """Read-only values for all inputs, and the variant of the model that suits them.
+
+        A tensor on one of `devices` stays there. One on any other is copied to the host.
+        """
         self.check_names(feeds)
         values = {
-            name: _clean(name, self._declared[name], feed)
+            name: _clean(name, self._declared[name], feed, devices)
             for name, feed in feeds.items()
             if name in self._declared
         }
@@ -146,10 +152,17 @@ def _check_shape(name: str, declared: Spec, shape: tuple[int, ...]) -> None:
             )
 
 
-def _clean(name: str, declared: Spec, feed: Any) -> Value:
+def _clean(name: str, declared: Spec, feed: Any, devices: Collection[str] = ()) -> Value:
     if type(feed) is OrtValue:
         feed = feed._value
+    elif (
+        type(feed) is not np.ndarray and not isinstance(feed, DeviceTensor) and dlpack_device(feed)
+    ):
+        feed = OrtValue.from_dlpack(feed)._value
     if declared.kind == "tensor":
+        stays = devices and isinstance(feed, DeviceTensor) and feed.device in devices
+        if stays and feed.dtype == declared.dtype:
+            return feed
         return read_only(_tensor(name, declared.dtype, feed))
     element = declared.element or Spec()
     if declared.kind == "optional":

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from flowrt.api.devices import require_host
-from flowrt.api.ort_value import OrtValue, deliver, raw_dtype
+from flowrt.api.devices import backend_of, memory_named
+from flowrt.api.ort_value import OrtValue, Target, deliver, destinations, raw_dtype
 from flowrt.api.ort_value_vector import OrtValueVector
+from flowrt.device.tensors import DeviceTensor
 from flowrt.errors import InvalidArgument
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.specs import Value
@@ -29,7 +30,7 @@ class IOBinding:
 
     def __init__(self, session: InferenceSession) -> None:
         self._inputs: dict[str, Any] = {}
-        self._targets: dict[str, OrtValue | None] = {}
+        self._targets: dict[str, Target] = {}
         self._results: dict[str, OrtValue] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
@@ -47,8 +48,8 @@ class IOBinding:
         shape: Sequence[int],
         buffer_ptr: int,
     ) -> None:
-        require_host(device_type)
-        self._inputs[name] = _at_address(name, element_type, shape, buffer_ptr)
+        device = memory_named(device_type, device_id)
+        self._inputs[name] = _at_address(name, element_type, shape, buffer_ptr, device)
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
         self._targets[name] = self._results[name] = ortvalue
@@ -63,13 +64,13 @@ class IOBinding:
         buffer_ptr: int | None = None,
     ) -> None:
         """Without `buffer_ptr`, each run allocates the output."""
-        require_host(device_type)
+        device = memory_named(device_type, device_id)
         if buffer_ptr is None:
-            self._targets[name] = None
+            self._targets[name] = device
         elif element_type is None or shape is None:
             raise ValueError("element_type and shape must be given along with buffer_ptr")
         else:
-            target = OrtValue(_at_address(name, element_type, shape, buffer_ptr))
+            target = OrtValue(_at_address(name, element_type, shape, buffer_ptr, device))
             self.bind_ortvalue_output(name, target)
 
     def get_outputs(self) -> list[OrtValue]:
@@ -80,7 +81,7 @@ class IOBinding:
         return OrtValueVector(self.get_outputs())
 
     def copy_outputs_to_cpu(self) -> list[Value]:
-        return [value._value.copy() if value.has_value() else None for value in self.get_outputs()]
+        return [_copy_to_host(value._value) for value in self.get_outputs()]
 
     def clear_binding_inputs(self) -> None:
         self._inputs.clear()
@@ -90,7 +91,7 @@ class IOBinding:
         self._results.clear()
 
     def synchronize_inputs(self) -> None:
-        """Host memory is always up to date."""
+        """Memory that is bound by its address must have been written before the run begins."""
 
     def synchronize_outputs(self) -> None:
         """A run returns only once its outputs are written."""
@@ -98,19 +99,26 @@ class IOBinding:
     def _run(self, session: InferenceSession, run_options: RunOptions | None) -> None:
         if not self._targets:
             raise InvalidArgument("no output is bound; call bind_output first")
-        names = list(self._targets)
-        buffers = {n: t._value for n, t in self._targets.items() if t and t.is_tensor()}
-        results = session._run(names, self._inputs, run_options, buffers)
-        self._results = dict(
-            zip(names, deliver(names, results, [*self._targets.values()]), strict=True)
-        )
+        names, targets = list(self._targets), list(self._targets.values())
+        results = session._run(names, self._inputs, run_options, destinations(names, targets))
+        self._results = dict(zip(names, deliver(names, results, targets), strict=True))
 
 
-def _at_address(name: str, element_type: Any, shape: Sequence[int], address: int) -> Array:
+def _copy_to_host(value: Value) -> Value:
+    if isinstance(value, DeviceTensor):
+        return value.numpy()
+    return None if value is None else value.copy()
+
+
+def _at_address(
+    name: str, element_type: Any, shape: Sequence[int], address: int, device: str | None
+) -> Value:
     dtype, shape = raw_dtype(element_type), tuple(map(int, shape))
     size = math.prod(shape) * dtype.itemsize
     if min(shape, default=0) < 0 or (size and not address):
         raise InvalidArgument(f"cannot bind {name!r} to {dtype}{list(shape)} at address {address}")
+    if device is not None:
+        return backend_of(device).at_address(address, dtype, shape, device)
     if not size:
         return np.empty(shape, dtype)
     memory = memoryview((ctypes.c_char * size).from_address(address))

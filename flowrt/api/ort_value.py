@@ -1,4 +1,4 @@
-"""`OrtValue`: ONNX Runtime's handle to a value. Here it always wraps host memory."""
+"""`OrtValue`: ONNX Runtime's handle to a value. It wraps host memory, or a device's tensor."""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from flowrt import errors
-from flowrt.api.devices import OrtDevice, OrtMemoryInfo, require_host
+from flowrt.api.devices import OrtDevice, OrtMemoryInfo, backend_of, memory_named
 from flowrt.api.node_arg import type_string
+from flowrt.device.backend import device_kind
+from flowrt.device.tensors import DeviceTensor
 from flowrt_kernels.dtypes import (
     FLOAT32,
     INT64,
@@ -24,6 +26,9 @@ from flowrt_kernels.specs import Spec, Value, describe
 
 # ONNX Runtime packs several of these into a byte, and NumPy gives each its own.
 _PACKED = ("int2", "uint2", "int4", "uint4", "float4", "float6")
+# DLPack's numbers for the memory that NumPy cannot read. 10 is ROCm, and 14 is oneAPI.
+_DLPACK_DEVICES = {2: "cuda", 8: "mps", 10: "cuda", 14: "xpu"}
+_TENSORS = np.ndarray, DeviceTensor
 
 
 def element_dtype(element_type: Any) -> DType:
@@ -60,11 +65,11 @@ class OrtValue:
         device_id: int = 0,
         vendor_id: int = -1,
     ) -> OrtValue:
-        """It shares the array's memory, if that is contiguous and in native byte order."""
-        require_host(device_type)
+        """On the host it shares the array's memory, if that is contiguous and in native order."""
+        device = memory_named(device_type, device_id)
         array = np.asarray(numpy_obj)
         dtype = STRING if array.dtype.kind in "UST" else array.dtype.newbyteorder("=")
-        return OrtValue(np.asarray(array, dtype, order="C"))
+        return OrtValue(_placed(np.asarray(array, dtype, order="C"), device))
 
     @staticmethod
     def ortvalue_from_numpy_with_onnx_type(data: Array, /, onnx_element_type: int) -> OrtValue:
@@ -83,43 +88,59 @@ class OrtValue:
         vendor_id: int = -1,
         memory_info: OrtMemoryInfo | None = None,
     ) -> OrtValue:
-        require_host(device_type if memory_info is None else memory_info.name)
-        return OrtValue(np.zeros(shape, element_dtype(element_type)))
+        if memory_info is not None:
+            device_type, device_id = memory_info.name, memory_info.device_id
+        device = memory_named(device_type, device_id)
+        return OrtValue(_placed(np.zeros(shape, element_dtype(element_type)), device))
 
     @staticmethod
     def from_dlpack(data: Any, /) -> OrtValue:
-        """From an array of any library, or from a DLPack capsule."""
+        """From an array of any library, or from a DLPack capsule. A GPU's tensor stays there."""
+        if device := dlpack_device(data):
+            return OrtValue(backend_of(device).from_dlpack(data))
         source = data if hasattr(data, "__dlpack__") else _Capsule(data)
-        return OrtValue.ortvalue_from_numpy(np.from_dlpack(source))
+        try:
+            return OrtValue.ortvalue_from_numpy(np.from_dlpack(source))
+        except (BufferError, RuntimeError) as error:
+            # A capsule does not name its device, but NumPy leaves one that it refuses unused.
+            if source is data or "device" not in str(error):
+                raise
+        return OrtValue(backend_of("cuda").from_dlpack(data))
 
-    def numpy(self) -> Array:
-        if not isinstance(self._value, np.ndarray):
+    @property
+    def _tensor(self) -> Array | DeviceTensor:
+        if not isinstance(self._value, _TENSORS):
             raise errors.InvalidArgument(f"this OrtValue holds {describe(self._value)}")
         return self._value
 
+    def numpy(self) -> Array:
+        """The array itself on the host, and a copy of a tensor on a device."""
+        return np.asanyarray(self._tensor)
+
     def shape(self) -> list[int]:
-        return list(self.numpy().shape)
+        return list(self._tensor.shape)
 
     def data_ptr(self) -> int:
-        return self.numpy().ctypes.data
+        tensor = self._tensor
+        return tensor.ctypes.data if isinstance(tensor, np.ndarray) else tensor.address
 
     def data_type(self) -> str:
         return type_string(_spec(self._value))
 
     def element_type(self) -> int:
-        return to_code(self.numpy().dtype)
+        return to_code(self._tensor.dtype)
 
     def tensor_size_in_bytes(self) -> int:
-        return self.numpy().nbytes
+        return self._tensor.nbytes
 
     def device_name(self) -> str:
-        return "cpu"
+        return device_kind(self._value.device) if isinstance(self._value, DeviceTensor) else "cpu"
 
     def has_value(self) -> bool:
         return self._value is not None
 
     def is_tensor(self) -> bool:
-        return isinstance(self._value, np.ndarray)
+        return isinstance(self._value, _TENSORS)
 
     def is_tensor_sequence(self) -> bool:
         return isinstance(self._value, list) and not any(isinstance(v, dict) for v in self._value)
@@ -128,47 +149,84 @@ class OrtValue:
         return False
 
     def update_inplace(self, data: Array | OrtValue) -> None:
-        target, source = self.numpy(), np.asarray(data)
+        target, given = self._tensor, OrtValue(data)._value
+        source = given if isinstance(given, DeviceTensor) else np.asarray(data)
         if (source.dtype, source.size) != (target.dtype, target.size):
-            raise errors.InvalidArgument(f"cannot put {describe(source)} in {describe(target)}")
-        target[...] = source.reshape(target.shape)
+            raise errors.InvalidArgument(f"cannot put {_described(source)} in {_described(target)}")
+        if isinstance(target, np.ndarray):
+            target[...] = np.asarray(source).reshape(target.shape)
+        else:
+            target.write(source)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.numpy(), dtype, copy=copy)
+        return np.array(self._tensor, dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        return self._tensor.__dlpack__(**options)
 
     def to_dlpack(self) -> Any:
         return self.__dlpack__()
 
     def __dlpack_device__(self) -> Any:
-        return self.numpy().__dlpack_device__()
+        return self._tensor.__dlpack_device__()
+
+
+Target = OrtValue | str | None
+"""Where an output goes: into a value, to a device, or to the host."""
+
+
+def dlpack_device(data: Any) -> str | None:
+    """The kind of device that another library's tensor is on, or None for the host."""
+    locate = getattr(data, "__dlpack_device__", None)
+    return _DLPACK_DEVICES.get(locate()[0]) if locate else None
+
+
+def destinations(names: Sequence[str], targets: Sequence[Target]) -> dict[str, Value]:
+    """The targets as `Engine.run` takes them."""
+    return {
+        name: target if isinstance(target, str) else target._value
+        for name, target in zip(names, targets, strict=True)
+        if isinstance(target, str) or (target is not None and target.is_tensor())
+    }
 
 
 def deliver(
-    names: Sequence[str], results: Sequence[Value], targets: Sequence[OrtValue | None]
+    names: Sequence[str], results: Sequence[Value], targets: Sequence[Target]
 ) -> list[OrtValue]:
     """Copy each result into its target, or wrap it if it has none. A misfit changes no target."""
     for name, result, target in zip(names, results, targets, strict=True):
         if (
-            target is not None
+            isinstance(target, OrtValue)
             and result is not target._value
             and target.is_tensor()
-            and describe(result) != describe(target._value)
+            and _described(result) != _described(target._value)
         ):
             raise errors.InvalidArgument(
-                f"output {name!r} is {describe(result)}, but is bound to {describe(target._value)}"
+                f"output {name!r} is {_described(result)}, "
+                f"but is bound to {_described(target._value)}"
             )
     delivered = []
     for result, target in zip(results, targets, strict=True):
-        if target is not None and target.is_tensor():
+        if isinstance(target, OrtValue) and target.is_tensor():
             if result is not target._value:  # State has been written in place.
                 target.update_inplace(result)
             delivered.append(target)
         else:
-            delivered.append(OrtValue(result))
+            delivered.append(OrtValue(_placed(result, target if isinstance(target, str) else None)))
     return delivered
+
+
+def _placed(value: Value, device: str | None) -> Value:
+    """An array as a tensor of its own on the device. Other values stay as they are."""
+    if device is None or not isinstance(value, np.ndarray):
+        return value
+    tensor: DeviceTensor = backend_of(device).to_device(value, device).copy()
+    tensor.wait()
+    return tensor
+
+
+def _described(value: Value) -> str:
+    return repr(Spec(value.dtype, value.shape)) if isinstance(value, _TENSORS) else describe(value)
 
 
 class _Capsule:
@@ -187,4 +245,4 @@ def _spec(value: Value) -> Spec:
         return Spec(kind="map", element=Spec(getattr(value, "dtype", FLOAT32)), key=key)
     if isinstance(value, list):
         return Spec(kind="sequence", element=_spec(value[0]) if value else None)
-    return Spec(value.dtype) if isinstance(value, np.ndarray) else Spec()
+    return Spec(value.dtype) if isinstance(value, _TENSORS) else Spec()

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from flowrt.api.devices import OrtDevice, require_host
-from flowrt.api.ort_value import OrtValue, deliver
+from flowrt.api.devices import OrtDevice, memory_named
+from flowrt.api.ort_value import OrtValue, Target, deliver, destinations
 from flowrt.errors import InvalidArgument
 
 if TYPE_CHECKING:
@@ -66,7 +66,8 @@ def run_with_vectors(
         )
     if not fetch_names:
         raise InvalidArgument("fetch_names must name at least one output")
-    for device in fetch_devices:
-        require_host(device)
-    results = session.run(fetch_names, dict(zip(feed_names, feeds, strict=True)), run_options)
-    fetches._values = deliver(fetch_names, results, list(fetches) or [None] * len(results))
+    devices = dict(zip(fetch_names, map(memory_named, fetch_devices), strict=False))
+    targets: list[Target] = [*fetches] or [devices.get(name) for name in fetch_names]
+    named = dict(zip(feed_names, feeds, strict=True))
+    results = session._run(fetch_names, named, run_options, destinations(fetch_names, targets))
+    fetches._values = deliver(fetch_names, results, targets)

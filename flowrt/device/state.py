@@ -6,9 +6,12 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from flowrt.device.tensors import DeviceTensor
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.simd.runtime.recording import address_of_data
 from flowrt_kernels.specs import Value
+
+Buffer = Array | DeviceTensor
 
 
 def find_state(
@@ -17,7 +20,7 @@ def find_state(
     """The (input, output) pairs that are bound to one buffer, which nothing else bound overlaps."""
     bound = [(n, a) for n, value in [*feeds.items(), *targets.items()] for a in _arrays(value)]
     # In order of address, arrays that overlap are neighbours.
-    groups: list[list[tuple[str, Array]]] = []
+    groups: list[list[tuple[str, Buffer]]] = []
     reach = 0
     for (start, end), index in sorted((_bounds(a), i) for i, (_, a) in enumerate(bound)):
         if start >= reach:
@@ -29,33 +32,47 @@ def find_state(
         paired = (
             (source, result) in pairs and fed is feeds[source] and target is targets.get(result)
         )
-        if paired and target.flags.writeable and same_elements(fed, target):
+        writable = not isinstance(target, np.ndarray) or target.flags.writeable
+        if paired and writable and same_elements(fed, target):
             state[source] = result
     return state
 
 
-def same_elements(one: Array, other: Array) -> bool:
+def same_elements(one: Buffer, other: Buffer) -> bool:
     """Whether they are views of the same memory, both in C order."""
     alike = one.dtype == other.dtype and one.shape == other.shape
+    if not (isinstance(one, np.ndarray) and isinstance(other, np.ndarray)):
+        return alike and type(one) is type(other) and _bounds(one) == _bounds(other)
     dense = one.flags.c_contiguous and other.flags.c_contiguous
     return alike and dense and address_of_data(one) == address_of_data(other)
 
 
-def detached(value: Value, buffers: Collection[Array]) -> Value:
+def detached(value: Value, buffers: Collection[Buffer]) -> Value:
     """The value, or a copy if it is a view of state, which the next run will change."""
-    shared = any(np.may_share_memory(a, buffer) for a in _arrays(value) for buffer in buffers)
+    arrays = [array for array in _arrays(value) if isinstance(array, np.ndarray)]
+    shared = any(_may_overlap(array, buffer) for array in arrays for buffer in buffers)
     return copy.deepcopy(value) if shared else value
 
 
-def _bounds(array: Array) -> tuple[int, int]:
+def _may_overlap(array: Array, buffer: Buffer) -> bool:
+    if isinstance(buffer, np.ndarray):
+        return bool(np.may_share_memory(array, buffer))
+    # A device's memory may be the host's.
+    (start, end), (low, high) = _bounds(array), _bounds(buffer)
+    return start < high and low < end
+
+
+def _bounds(array: Buffer) -> tuple[int, int]:
     """`byte_bounds` takes microseconds, and a decoder binds a hundred arrays for each token."""
+    if not isinstance(array, np.ndarray):
+        return array.address, array.address + array.nbytes
     if not array.flags.c_contiguous:
         return byte_bounds(array)
     start = address_of_data(array)
     return start, start + array.nbytes
 
 
-def _arrays(value: Value) -> list[Array]:
+def _arrays(value: Value) -> list[Buffer]:
     if isinstance(value, list):
         return [array for item in value for array in _arrays(item)]
-    return [value] if isinstance(value, np.ndarray) and value.size else []
+    return [value] if isinstance(value, (np.ndarray, DeviceTensor)) and value.size else []

@@ -2,13 +2,68 @@
 
 from __future__ import annotations
 
+import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from flowrt.device.backend import Backends
 from flowrt.errors import EPFail, FlowrtError
+from flowrt_kernels.dtypes import Array, DType
 from flowrt_kernels.specs import Value, read_only
+
+
+class DeviceTensor(ABC):
+    """A back end's tensor that a caller may hold, in an OrtValue. Those are always in C order."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    @abstractmethod
+    def device(self) -> str:
+        """Its device, as the back end's `resolve` names it."""
+
+    @property
+    @abstractmethod
+    def address(self) -> int: ...
+
+    @abstractmethod
+    def wait(self) -> None:
+        """Return once it has been computed, or raise the error of a step that led to it."""
+
+    @abstractmethod
+    def numpy(self) -> Array:
+        """A copy in host memory."""
+
+    @abstractmethod
+    def copy(self) -> DeviceTensor:
+        """A copy on the same device, in C order."""
+
+    @abstractmethod
+    def write(self, source: Array | DeviceTensor) -> None:
+        """Take the elements of a tensor of the same type and size."""
+
+    @abstractmethod
+    def __dlpack__(self, **options: Any) -> Any: ...
+
+    @abstractmethod
+    def __dlpack_device__(self) -> Any: ...
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError(f"a tensor on {self.device} cannot become an array without a copy")
+        return np.asarray(self.numpy(), dtype)
 
 
 class Device:
