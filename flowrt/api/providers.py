@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import chain, repeat
 from typing import Any
 
-from flowrt.backends import CPU_PROVIDER
-from flowrt.device.backend import provider_kinds, provider_of
+from flowrt.backends import CPU_PROVIDER, CUDA_PROVIDER
+from flowrt.device.backend import available_providers, provider_kinds, provider_of
 from flowrt.device.settings import Settings
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
@@ -15,7 +15,7 @@ ProviderOptions = Sequence[Mapping[str, Any] | None] | Mapping[str, Any]
 
 
 def get_available_providers() -> list[str]:
-    return list(provider_kinds())
+    return available_providers()
 
 
 def get_all_providers() -> list[str]:
@@ -23,7 +23,7 @@ def get_all_providers() -> list[str]:
 
 
 def get_device() -> str:
-    return "CPU"
+    return "GPU" if provider_kinds(CUDA_PROVIDER) else "CPU"
 
 
 def choose_providers(
@@ -33,21 +33,20 @@ def choose_providers(
 
     A first provider other than the CPU's decides the device. Otherwise `settings.device` stands.
     """
-    kinds, device, own = provider_kinds(), settings.device, dict(settings.backend_options)
+    device, own = settings.device, dict(settings.backend_options)
     chosen: dict[str, dict[str, str]] = {}
     for name, given in _pairs(providers or (), options if providers else None):
-        if isinstance(name, str) and name in kinds:
+        if isinstance(name, str) and provider_kinds(name):
             chosen.setdefault(name, {str(key): str(value) for key, value in given.items()})
         else:
-            warnings.warn(
-                f"provider {name!r} is not available; flowrt has {', '.join(kinds)}", stacklevel=4
-            )
+            known = ", ".join(available_providers())
+            warnings.warn(f"provider {name!r} is not available; flowrt has {known}", stacklevel=4)
     for name, given in chosen.items():
         if given and name != CPU_PROVIDER:  # ONNX Runtime lets any option pass for the CPU.
-            own |= {kind: {**own.get(kind, {}), **given} for kind in kinds[name]}
+            own |= {kind: {**own.get(kind, {}), **given} for kind in provider_kinds(name)}
     preferred = next(iter(chosen), CPU_PROVIDER)
     if preferred not in (CPU_PROVIDER, provider_of(device)):
-        device = kinds[preferred][0]
+        device = provider_kinds(preferred)[0]
     names = [provider_of(device) or CPU_PROVIDER, *chosen, CPU_PROVIDER]
     settings = replace(settings, device=device, backend_options=own)
     return {name: chosen.get(name, {}) for name in names}, settings

@@ -63,6 +63,10 @@ class Backend(Protocol):
     - `copy_to(tensor, device)`, to move a tensor between its devices without the host.
     - `synchronize(device)`, to wait for work that its programs have only queued.
     - `close()`, which is called once, when none of its programs will run again.
+    - `resolve(device)`, `from_dlpack(data)` and `at_address(address, dtype, shape, device)`, if its
+      tensors are `DeviceTensor`s, which callers may hold.
+
+    Its attribute `disabled_rewrites` may name portable rewrites that its sessions skip.
     """
 
     def refuses(self, graph: Graph, node: Node) -> str | None:
@@ -80,7 +84,8 @@ class RemoteBackend(Backend, Protocol):
     """A back end with memory of its own. Having this one further method makes it one.
 
     Connected nodes stay on the CPU if it would finish them before their inputs and results had
-    travelled, unless `options.placement` names one of them.
+    travelled, unless `options.placement` names one of them. Cheap nodes at the edge of a group stay
+    on the CPU too, if that saves transfers.
     """
 
     def transfer_cost(self, byte_count: int) -> float:
@@ -98,7 +103,8 @@ def register_backend(name: str, factory: BackendFactory, *, provider: str | None
     """Make `name` a device for `options.device` and `options.placement`.
 
     `factory` gets a session's settings and returns its back end. If it takes options, it lists
-    them in an attribute `option_names`. `provider` is its name in a session's `providers`.
+    them in an attribute `option_names`. `provider` is its name in a session's `providers`,
+    which is not offered if the factory has an `is_available()` that is false.
     """
     if not name or ":" in name:
         raise InvalidArgument(f"a back end's name cannot be empty or hold ':', got {name!r}")
@@ -107,9 +113,14 @@ def register_backend(name: str, factory: BackendFactory, *, provider: str | None
         _providers[name] = provider
 
 
-def provider_kinds() -> dict[str, list[str]]:
-    """Each provider's back ends. Both are in the order in which they were registered."""
-    return {p: [kind for kind in _providers if _providers[kind] == p] for p in _providers.values()}
+def provider_kinds(provider: object) -> list[str]:
+    """The provider's back ends that are available, in the order in which they were registered."""
+    kinds = (kind for kind, name in _providers.items() if name == provider)
+    return [kind for kind in kinds if getattr(_factories[kind], "is_available", lambda: True)()]
+
+
+def available_providers() -> list[str]:
+    return [provider for provider in dict.fromkeys(_providers.values()) if provider_kinds(provider)]
 
 
 def provider_of(device: str) -> str | None:
