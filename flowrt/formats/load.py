@@ -52,8 +52,8 @@ _IN_MEMORY = "the data given"
 def load_model(source: ModelSource, data_folder: str | os.PathLike[str] | None = None) -> Model:
     """Read a path, an fsspec URL, `hf://owner/repo[@revision]/path`, bytes or a ModelProto.
 
-    A file or bytes may hold ONNX, `.webnn` or `.pfm`. `data_folder` is where an ONNX model in
-    memory keeps its external data.
+    A file or bytes may hold ONNX, `.webnn` or `.pfm`, and a file named `.pt2` may hold a program of
+    PyTorch's. `data_folder` is where an ONNX model in memory keeps its external data.
     """
     return to_model(parse_model(source, data_folder))
 
@@ -142,6 +142,9 @@ class _ModelFile:
     @property
     def format(self) -> str:
         """Detected from the first bytes, or for a damaged file from its name."""
+        # Loading one can run code, so only a file that is named as one is taken for it.
+        if self.path and self.path.suffix.lower() == ".pt2":
+            return "pt2"
         head = self.content.read(0, min(self.content.size, _BEGINNING_BYTES)).tobytes()
         claimed = _SUFFIXES.get(self.path.suffix.lower(), "onnx") if self.path else "onnx"
         return next((kind for kind, start in _BEGINNINGS.items() if re.match(start, head)), claimed)
@@ -158,6 +161,11 @@ def _parse_content(file: _ModelFile, folder: Path | None) -> ParsedOnnx | Model:
             from flowrt.formats.pfm import read_pfm
 
             return read_pfm(file.content, file.label)
+        case "pt2":
+            # By name, since the front end for PyTorch is an extra and lies above this layer.
+            with file.content.stream() as stream:
+                model: Model = import_whole("flowrt.torch.pt2").read_pt2(stream, file.label)
+            return model
         case "webnn":
             return _read_network(file, None, None).model()
     external = ExternalData(folder, file.path, file.fetch)
