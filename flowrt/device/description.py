@@ -22,6 +22,8 @@ class StepDescription:
     """Why it has a slow kernel, if it has."""
     bodies: Sequence[tuple[Graph, Sequence["StepDescription"]]] = ()
     """The node's subgraphs as they were compiled, each with its steps."""
+    arithmetic: float = 1.0
+    """The share of the node's counted arithmetic that its method does, as Winograd's does less."""
 
 
 @runtime_checkable
