@@ -210,7 +210,7 @@ def tasks(setup: Setup) -> None:
         times.append(time.perf_counter() - start)
     computation = Computation({}, [], dict, partial(estimated_seconds, one._engine))
     size = sizing.RowSize(3 * 128, 3 * 128 * 8)
-    batches = sizing.part_rows(computation, 10**7, size, BATCH, 1000) // BATCH
+    batches = sizing.PartSizes.of(computation, 10**7, size, BATCH, 1000).rows // BATCH
     print(f"A batch of MiniLM takes one thread {min(times) * 1e3:.0f} ms.")
     print(f"With ten million rows and 1,000 workers, a task holds {batches} batches.")
     for name, cost in zip(("scheduler", "client"), np.median(costs[1:], axis=0), strict=True):

@@ -162,20 +162,22 @@ class Job:
         # Where its size cannot change the results, a batch shrinks to fit a short part.
         is_flexible = computation.rows_are_separate and not options.batch_size
         unit = min(batch, USUAL_BATCH_SIZE) if is_flexible else batch
-        rows = options.part_rows or sizing.part_rows(
-            computation, data.rows, self._row, unit, self._executor.slots()
-        )
-        batch = min(batch, rows) if is_flexible else batch
+        if options.part_rows:
+            sizes = sizing.PartSizes(options.part_rows, options.part_rows)
+        else:
+            slots = self._executor.slots()
+            sizes = sizing.PartSizes.of(computation, data.rows, self._row, unit, slots)
+        if is_flexible:
+            batch, unit = min(batch, sizes.rows), min(unit, sizes.rows)
         writer: TableParts | ZarrParts
         if kind == "zarr":
             first = data.split(0, min(data.rows, batch))
             forms = self._on_first_rows(partial(ZarrParts.forms_of, self._transform), first)
             writer = ZarrParts(self._transform, forms, computation.output_axes, data.rows)
-            plan = writer.plan(rows, batch)
+            plan = writer.plan(sizes.rows, batch)
         else:
             writer = TableParts(self._transform, kind, options.text.separator)
-            separate = computation.rows_are_separate
-            edges = sizing.part_edges(data, rows, batch, rows_are_separate=separate)
+            edges = sizes.edges(data, unit, rows_are_separate=computation.rows_are_separate)
             plan = {"edges": edges, "batch": batch}
         with folder.claimed(identity | {"format of parts": kind}, plan):
             return write_parts(data, folder, writer, self._tasks, digests, options.on_progress)

@@ -20,6 +20,10 @@ _LEAST_PART_SECONDS, _MOST_PART_SECONDS = 2, 16
 _MOST_PART_BYTES = 256 * 2**20
 # With more parts each, the workers finish closer together.
 _LEAST_PARTS_EACH, _ENOUGH_PARTS_EACH = 2, 16
+_LAST_PART_SECONDS = 0.25
+# Decoding the rows before a part may cost this share of its work, or as much as so many cuts do.
+_SKIPPING_SHARE, _HARMLESS_CUTS = 0.1, 32
+_DECODING_ROW_SECONDS, _DECODING_BYTE_SECONDS = 1e-6, 1e-8
 
 
 @dataclass(frozen=True)
@@ -53,24 +57,41 @@ def batch_size(computation: Computation, rows: int, row: RowSize) -> int:
     return size
 
 
-def part_rows(computation: Computation, rows: int, row: RowSize, batch: int, slots: int) -> int:
-    """A whole number of batches, such that each of the `slots` gets equally many parts."""
-    batches = rows / batch / slots
-    seconds = batches * (computation.seconds(batch * row.values) or _UNKNOWN_BATCH_SECONDS)
-    wanted = min(max(seconds // _LEAST_PART_SECONDS, _LEAST_PARTS_EACH), _ENOUGH_PARTS_EACH)
-    needed = max(seconds / _MOST_PART_SECONDS, rows * row.bytes / slots / _MOST_PART_BYTES)
-    each = batches / max(wanted, math.ceil(needed))
-    # Rounding down adds a few parts, which costs little only if they are short.
-    return batch * max(1, math.ceil(each) if each > _ENOUGH_PARTS_EACH else math.floor(each))
+@dataclass(frozen=True)
+class PartSizes:
+    rows: int
+    least_rows: int
+    """Towards the end, parts shrink to this, so that the workers finish together."""
+    slots: int = 1
+    most_cuts: float = math.inf
+    """In one row group."""
 
+    @staticmethod
+    def of(computation: Computation, rows: int, row: RowSize, unit: int, slots: int) -> PartSizes:
+        """In multiples of `unit` rows, for `slots` tasks at once."""
+        unit_seconds = computation.seconds(unit * row.values) or _UNKNOWN_BATCH_SECONDS
+        units = rows / unit / slots
+        seconds = units * unit_seconds
+        wanted = min(max(seconds // _LEAST_PART_SECONDS, _LEAST_PARTS_EACH), _ENOUGH_PARTS_EACH)
+        needed = max(seconds / _MOST_PART_SECONDS, rows * row.bytes / slots / _MOST_PART_BYTES)
+        usual = max(1, math.ceil(units / max(wanted, math.ceil(needed))))
+        last = min(usual, math.ceil(_LAST_PART_SECONDS / unit_seconds)) if slots > 1 else usual
+        decoding = unit * (_DECODING_ROW_SECONDS + row.bytes * _DECODING_BYTE_SECONDS)
+        cuts = max(_HARMLESS_CUTS, 2 * _SKIPPING_SHARE * unit_seconds / decoding)
+        return PartSizes(unit * usual, unit * last, slots, cuts)
 
-def part_edges(dataset: Dataset, rows: int, batch: int, *, rows_are_separate: bool) -> list[int]:
-    """Each part's first row, and then the number of rows.
+    def edges(self, dataset: Dataset, unit: int, *, rows_are_separate: bool) -> list[int]:
+        """Each part's first row, and then the number of rows.
 
-    Parts hold whole batches, except that one may end where a row group or a file does.
-    """
-    edges = {0}
-    for start, _ in dataset.ranges(rows)[1:]:
-        is_natural = rows_are_separate and dataset.sources[0].around(start)[0] == start
-        edges.add(start if is_natural else round(start / batch) * batch)
-    return [*sorted(edge for edge in edges if edge < max(dataset.rows, 1)), dataset.rows]
+        Parts end at multiples of `unit` or, if rows are separate, where a row group or file does.
+        """
+        edges = [0]
+        while True:
+            share = (dataset.rows - edges[-1]) // (2 * self.slots)
+            rows = min(self.rows, max(share, self.least_rows))
+            end = dataset.part_end(edges[-1], rows, self.most_cuts)
+            if end < dataset.rows and not (rows_are_separate and dataset.is_edge(end)):
+                end = max(round(end / unit), edges[-1] // unit + 1) * unit
+            if end >= dataset.rows:
+                return [*edges, dataset.rows]
+            edges.append(end)

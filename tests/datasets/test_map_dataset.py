@@ -1,5 +1,6 @@
 """`session.map_dataset`, and the options that it shares with `flowrt map`."""
 
+import heapq
 import json
 from pathlib import Path
 
@@ -8,12 +9,15 @@ import numpy as np
 import onnx
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import zarr
 
 from flowrt.datasets import sizing
 from flowrt.datasets.computation import Computation
+from flowrt.datasets.tables.dataset import open_dataset
 from flowrt.errors import InvalidArgument
+from flowrt_kernels.specs import Spec
 from tests.datasets.scoring import (
     DOUBLE,
     Crash,
@@ -26,6 +30,7 @@ from tests.datasets.scoring import (
 )
 from tests.support import parse
 
+SECOND_A_BATCH = Computation({}, [], dict, lambda _: 1.0)
 LABELLED = 'g (float[N,2] x) => (y) { y = ai.onnx.ml.ZipMap<classlabels_strings=["a","b"]>(x) }'
 
 
@@ -143,9 +148,18 @@ def test_batches_grow_only_if_that_cannot_change_the_results(text, expected):
     assert seen[1] == expected
 
 
-@pytest.mark.parametrize(("batches", "slots"), [(64, 2), (330, 16), (20, 16), (10**6, 1000)])
-def test_parts_spread_over_the_workers_and_long_jobs_get_long_tasks(batches, slots):
-    second_a_batch = Computation({}, [], dict, lambda _: 1.0)
-    each = sizing.part_rows(second_a_batch, 32 * batches, sizing.RowSize(1, 4), 32, slots) // 32
-    assert batches / each >= min(batches, 8 * slots)
-    assert each >= (8 if slots == 1000 else 1)
+@pytest.mark.parametrize(("batches", "slots"), [(64, 2), (400, 16), (330, 16), (30_000, 1000)])
+def test_parts_of_one_large_row_group_keep_all_workers_busy_to_the_end(batches, slots):
+    pq.write_table(pa.table({"x": np.zeros(32 * batches)}), "t.parquet")
+    data = open_dataset({"": "t.parquet"}, {"x": Spec()})
+    sizes = sizing.PartSizes.of(SECOND_A_BATCH, data.rows, sizing.RowSize(1, 4), 32, slots)
+    free_at = [0] * slots
+    for rows in np.diff(sizes.edges(data, 32, rows_are_separate=False)):
+        assert rows % 32 == 0
+        heapq.heapreplace(free_at, free_at[0] + rows // 32)
+    assert max(free_at) <= batches / slots + 2
+
+
+def test_a_long_job_has_several_batches_in_a_task():
+    sizes = sizing.PartSizes.of(SECOND_A_BATCH, 32 * 10**6, sizing.RowSize(1, 4), 32, 1000)
+    assert sizes.rows == 16 * 32

@@ -23,9 +23,6 @@ from flowrt.errors import InvalidArgument
 from flowrt_kernels.interrupts import import_whole
 from flowrt_kernels.specs import Spec
 
-# To begin inside a row group or a compressed file, a reader decodes all that comes before.
-_MOST_CUTS = 32
-
 
 @dataclass(frozen=True)
 class Dataset:
@@ -44,17 +41,22 @@ class Dataset:
         is_whole = source.is_array and not isinstance(source.format, Npy)
         return "" if is_whole else ",".join(self.inputs[name].columns)
 
-    def ranges(self, rows: int) -> list[tuple[int, int]]:
-        """Ranges of about `rows` rows that cover the data set, cut where reading is cheap."""
-        ranges, start = [], 0
-        while start + rows < self.rows:
-            low, high = self.sources[0].around(start + rows)
-            count = min(max(round((high - low) / rows), 1), _MOST_CUTS)
-            cuts = [low + (high - low) * cut // count for cut in range(count + 1)]
-            stop = min((abs(cut - start - rows), cut) for cut in cuts if cut > start)[1]
-            ranges.append((start, stop))
-            start = stop
-        return [*ranges, (start, self.rows)] if start < self.rows or not ranges else ranges
+    def part_end(self, start: int, rows: int, most_cuts: float) -> int:
+        """Where about `rows` rows from `start` end: at an edge of a row group, if one is near.
+
+        To begin inside a row group or a compressed file, a reader decodes all that comes before.
+        So one is cut in at most `most_cuts` places.
+        """
+        if start + rows >= self.rows:
+            return self.rows
+        low, high = self.sources[0].around(start + rows)
+        rows = max(rows, int((high - low) / most_cuts))
+        distance, edge = min((abs(e - start - rows), e) for e in (low, high) if e > start)
+        return edge if distance <= rows / 2 else min(start + rows, high)
+
+    def is_edge(self, row: int) -> bool:
+        """Whether reading can begin at this row without decoding earlier ones."""
+        return self.sources[0].around(row)[0] == row
 
     def split(self, start: int, stop: int) -> Split:
         readers = [

@@ -2,10 +2,12 @@
 
 import io
 import pickle
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 
+from flowrt.datasets.sizing import PartSizes
 from flowrt.datasets.tables.dataset import open_dataset
 from flowrt.datasets.tables.text import TextOptions
 from flowrt.datasets.tables.transform import Transform
@@ -26,7 +28,7 @@ def results(location, x, function=echo, *, keep=(), on_error="raise", rows=7, ba
     specs = x if isinstance(x, dict) else {"x": x}
     data = open_dataset(locations, specs, keep=keep, options=TextOptions(**options))
     transform = Transform.prepare(data, function, ["y"], on_error, {})
-    for start, stop in data.ranges(rows):
+    for start, stop in pairwise(PartSizes(rows, rows).edges(data, 1, rows_are_separate=True)):
         split, copy = pickle.loads(pickle.dumps((data.split(start, stop), transform)))
         yield from (copy.apply(function, each) for each in split.batches(batch))
 
