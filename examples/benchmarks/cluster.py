@@ -37,6 +37,10 @@ import pyarrow.parquet as pq
 from distributed import Client, get_worker
 from distributed.comm import tcp
 from models import get_model
+
+# Before onnxruntime is imported, here or by a worker.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 from scaling import one_thread_onnxruntime, require_match, speed, text_feeds
 
 import flowrt

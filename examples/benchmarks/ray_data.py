@@ -3,6 +3,9 @@
     python ray_data.py MODEL WORKERS
 
 Each line of standard input is a source and an output, with a tab between them.
+
+Ray's usage reports and cloud detection are switched off here. Its native processes may still point
+a socket at a public DNS server to learn their own address, and no setting is known to stop that.
 """
 
 import os
@@ -11,11 +14,13 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
+
+# Have Ray listen on 127.0.0.1, and let neither library report its use.
+os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import onnxruntime
-
-# Keep Ray on 127.0.0.1, and let it report nothing.
-os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-
 import ray
 
 
@@ -36,7 +41,8 @@ def main(home: str) -> None:
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     model, workers = sys.argv[1:]
     local = {"address": "local", "_node_ip_address": "127.0.0.1", "include_dashboard": False}
-    ray.init(num_cpus=int(workers), logging_level="error", **local)
+    # If it found a TPU, Ray would ask Google's metadata address about it.
+    ray.init(num_cpus=int(workers), resources={"TPU": 0}, logging_level="error", **local)
     ray.data.DataContext.get_current().enable_progress_bars = False
     for line in sys.stdin:
         source, output = line.rstrip("\n").split("\t")
