@@ -16,12 +16,14 @@ def s3_endpoint():
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+    endpoint, quiet = f"http://127.0.0.1:{port}", subprocess.DEVNULL
+    environment = os.environ | s3_environment(endpoint)
+    with subprocess.Popen(command, env=environment, stdout=quiet, stderr=quiet) as server:
         try:
             while not _is_listening(port):
                 assert server.poll() is None, "the S3 mock did not start"
                 time.sleep(0.05)
-            yield f"http://127.0.0.1:{port}"
+            yield endpoint
         finally:
             server.kill()
 
@@ -35,6 +37,7 @@ def s3_environment(endpoint):
     """What points a process at the mock, and at nothing else."""
     return {
         "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ENDPOINT_URL_S3": endpoint,
         "AWS_ACCESS_KEY_ID": "test",
         "AWS_SECRET_ACCESS_KEY": "test",
         "AWS_DEFAULT_REGION": "us-east-1",
@@ -51,7 +54,8 @@ def s3(s3_endpoint, monkeypatch):
     """The URL of a new bucket."""
     for name, value in s3_environment(s3_endpoint).items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": s3_endpoint})
+    explicit = {"endpoint_url": s3_endpoint, "key": "test", "secret": "test"}
+    monkeypatch.setitem(fsspec.config.conf, "s3", explicit)
     bucket = f"s3://{uuid.uuid4().hex}"
     fsspec.filesystem("s3").mkdir(bucket)
     return bucket
