@@ -18,6 +18,7 @@ import pytest
 import zarr
 from numpy.testing import assert_array_equal
 
+from flowrt.datasets.sizing import PartSizes
 from flowrt.datasets.tables.dataset import open_dataset
 from flowrt.datasets.tables.sources import read_whole
 from flowrt.errors import FlowrtError, InvalidArgument
@@ -147,8 +148,8 @@ def test_a_split_does_not_grow_with_the_data():
 def test_ranges_are_cut_at_row_groups_and_inside_large_ones():
     write("t.parquet")
     data = open_dataset({"": "t.parquet"}, {"x": ROWS})
-    assert data.ranges(12) == [(0, 13), (13, 26), (26, 30)]
-    assert data.ranges(6) == [(0, 6), (6, 13), (13, 19), (19, 26), (26, 30)]
+    assert PartSizes(12, 12).edges(data, 1, rows_are_separate=True) == [0, 13, 26, 30]
+    assert PartSizes(6, 6).edges(data, 1, rows_are_separate=True) == [0, 6, 13, 19, 26, 30]
 
 
 def test_sources_stand_side_by_side():
