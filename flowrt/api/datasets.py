@@ -18,6 +18,7 @@ from flowrt.datasets.computation import USUAL_BATCH_SIZE, Computation, Finished,
 from flowrt.datasets.tables.labels import class_labels
 from flowrt.device.backend import RunContext
 from flowrt.errors import InvalidArgument
+from flowrt.schedule.local.runner import LocalRunner
 from flowrt.schedule.overlap import overlapped
 from flowrt.schedule.runner import Runner
 from flowrt.schedule.tasks import Run
@@ -109,6 +110,10 @@ class SessionExecutor:
 
     def has_workers(self) -> bool:
         return self._runner.runs_tasks_remotely(self.engine.usual)
+
+    def obstacle(self) -> str | None:
+        is_local = isinstance(self._runner, LocalRunner) or current_worker()
+        return None if is_local or self.has_workers() else "the model runs in several stages"
 
     def map_here(self, task: Task, items: Iterable[Any]) -> Finished:
         def bound(run: Run) -> Callable[[Any], tuple[Any, Any]]:

@@ -51,6 +51,9 @@ class Executor(Protocol):
     def has_workers(self) -> bool:
         """Whether tasks can run in other processes."""
 
+    def obstacle(self) -> str | None:
+        """Why they cannot, although the function uses a cluster."""
+
     def map_here(self, task: Task, items: Iterable[Any]) -> Finished:
         """In this process, in order. The function itself may still use a cluster."""
 
@@ -72,6 +75,9 @@ class LocalExecutor:
 
     def has_workers(self) -> bool:
         return False
+
+    def obstacle(self) -> None:
+        return None
 
     def map_here(self, task: Task, items: Iterable[Any]) -> Finished:
         return ((item, task(self.function, lambda: None, item)) for item in items)

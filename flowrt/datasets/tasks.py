@@ -66,6 +66,8 @@ class Tasks:
     def __init__(self, executor: Executor, *, use_workers: bool) -> None:
         self._executor = executor
         self._use_workers = use_workers and executor.has_workers()
+        if use_workers and (obstacle := executor.obstacle()):
+            _log.warning("%s, so rows go through the client", obstacle)
         self.constants: Mapping[str, Array] = {}
         """Fed to the function with every batch."""
 

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import dask.dataframe as dd
@@ -76,6 +77,17 @@ def test_a_workers_own_file_of_the_same_name_is_not_taken(cluster, caplog, unsha
     assert_scored(read("out"), 200)
     assert caplog.text.count(f"does not see the same '/proc/self/cwd/{unshared}'") == 1
     assert files(f"{cluster.folder}/out") == ["_flowrt/owner"]
+
+
+def test_a_model_in_stages_says_that_rows_go_through_the_client(cluster, caplog):
+    weights = "<float[1,2] a = {1, 1}, float[2] b = {1, 1}, int64[1] last = {1}>"
+    body = "c = Unsqueeze(x, last) d = MatMul(c, a) y = MatMul(d, b)"
+    write_table("t.parquet", 200)
+    text = f"g (float[N] x) => (float[N] y) {weights} {{ {body} }}"
+    with session(text, scheduler=cluster.client, stages=2) as staged:
+        staged.map_dataset("t.parquet", "out", keep=["id"], parts=True)
+    assert_scored(read("out"), 200)
+    assert caplog.text.count("several stages, so rows go through the client") == 1
 
 
 def test_frames_and_whole_files_on_a_cluster(cluster):
@@ -151,22 +163,39 @@ def test_no_rows_pass_through_the_client_or_the_scheduler(cluster, monkeypatch):
     assert (through_the_client > data_bytes).all()
 
 
-@on_linux
 def test_memory_stays_flat_over_tenfold_data(cluster):
-    def peak():
-        status = Path("/proc/self/status").read_text()
-        Path("/proc/self/clear_refs").write_text("5")
-        return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+    """Counts the bytes in use. Resident size also depends on when allocators free pages."""
 
+    def start():
+        # Arrow's buffers point to their pool, so it must never be collected.
+        pa.counting_pools = getattr(pa, "counting_pools", [pa.default_memory_pool()])
+        pa.counting_pools.append(pa.proxy_memory_pool(pa.counting_pools[0]))
+        pa.set_memory_pool(pa.counting_pools[-1])
+        tracemalloc.start()
+
+    def stop():
+        peak = tracemalloc.get_traced_memory()[1] + pa.counting_pools[-1].max_memory()
+        tracemalloc.stop()
+        pa.set_memory_pool(pa.counting_pools[0])
+        return peak
+
+    def run(rows):
+        # There are always two parts, so a task that held all its rows would grow too.
+        given = {"keep": [], "part_rows": rows // 2, "batch_size": 500}
+        score(cluster, f"{rows}.parquet", f"{rows}.zarr", WIDE, **given)
+
+    for rows in (2000, 20_000, 200_000):
+        write_wide(f"{rows}.parquet", rows, 400)
+    run(2000)  # Imports would count towards the first peak.
     peaks = []
     for rows in (20_000, 200_000):
-        write_wide("t.parquet", rows, 400)
-        peak(), cluster.client.run(peak)
-        # Each part is as large as the whole of the smaller job.
-        given = {"keep": [], "part_rows": rows // 2, "batch_size": 500, "overwrite": True}
-        score(cluster, "t.parquet", "out.zarr", WIDE, **given)
-        peaks.append(np.array([peak(), max(cluster.client.run(peak).values())]))
-    assert (peaks[1] - peaks[0] < Path("t.parquet").stat().st_size / 5).all()
+        start(), cluster.client.run(start)
+        try:
+            run(rows)
+        finally:
+            peaks.append(np.array([stop(), max(cluster.client.run(stop).values())]))
+    assert peaks[0][1] > 4e6, "the count must see a worker's block of rows"
+    assert (peaks[1] - peaks[0] < Path("200000.parquet").stat().st_size / 5).all()
 
 
 @pytest.mark.parametrize(("store", "seed"), [("disk", 0), ("s3", 1)])
