@@ -37,7 +37,8 @@ def folder_paths(location: Any) -> list[str] | None:
     with reaching(root.name):
         if not root.fs.isdir(root.path):
             return None
-        names = [file.name for file in list_files(root)[1] if file.name.lower().endswith(SUFFIXES)]
+        _, files = list_files(root, SUFFIXES)
+        names = [file.name for file in files if file.name.lower().endswith(SUFFIXES)]
     if not names:
         raise InvalidArgument(f"the folder {root.name!r} has no images")
     return names

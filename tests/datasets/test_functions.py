@@ -75,6 +75,16 @@ def test_a_folder_of_files_has_a_row_for_each(request, monkeypatch, store):
     assert mapped(f"{folder}/k=a/10.jpg").to_numpy().tolist() == [["10.jpg", "b'b'"]]
 
 
+@pytest.mark.parametrize("location", ["", "/*.JPG"])
+@pytest.mark.parametrize("store", ["disk", "s3"])
+def test_a_photos_name_may_begin_with_an_underscore(request, store, location):
+    folder = request.getfixturevalue("s3") + "/photos" if store == "s3" else "photos"
+    for name in ("IMG_1.JPG", "_DSC2.JPG", "._IMG_1.JPG", "_thumbnails/3.JPG"):
+        with fsspec.open(f"{folder}/{name}", "wb") as file:
+            file.write(b"a")
+    assert mapped(folder + location).path.tolist() == ["IMG_1.JPG", "_DSC2.JPG"]
+
+
 @pytest.mark.parametrize(("name", "parts"), [("o.csv", 0), ("o", 0), ("o", 1), ("o.zarr", 1)])
 def test_counts_are_summed_across_a_crash(name, parts):
     pq.write_table(pa.table({"text": ["long", "a", None] * 100}), "t.parquet")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -121,13 +121,13 @@ class Arrays:
 
 
 def find_source(
-    root: File, options: TextOptions, map_files: MapFiles, whole_files: Collection[str] = ()
+    root: File, options: TextOptions, map_files: MapFiles, whole_files: Sequence[str] = ()
 ) -> Source | Arrays:
     """Files whose suffixes are in `whole_files` are a row each, unless there is Parquet."""
     with reaching(root.name):
         if arrays.is_zarr(root):
             return Arrays(root, arrays.zarr_members(root))
-    base, files = list_files(root)
+    base, files = list_files(root, whole_files)
     is_file = [file.path for file in files] == [root.path]
     found = [_KINDS.get(_suffix(file)) for file in files]
     wanted = [file for file in files if "".join(file.suffixes[-1:]) in whole_files]

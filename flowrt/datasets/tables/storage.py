@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
@@ -109,10 +109,11 @@ def _matches(pattern: File) -> list[str]:
     return list(pattern.fs.glob(pattern.path)) if _WILDCARD.search(pattern.path) else []
 
 
-def list_files(root: File) -> tuple[File, list[File]]:
+def list_files(root: File, whole_files: Sequence[str] = ()) -> tuple[File, list[File]]:
     """The folder that a file, folder or glob starts from, and its files in natural order.
 
     Below that folder, names that begin with `.` or `_` are passed over, as in Hive and Spark.
+    But cameras name photos `_DSC0001.JPG`, so files with a suffix in `whole_files` may have a `_`.
     """
     with reaching(root.name):
         if not _exists(root):
@@ -127,18 +128,18 @@ def list_files(root: File) -> tuple[File, list[File]]:
             files = [
                 file
                 for path, info in below.items()
-                if asked or not _is_hidden(path)
-                for file in _walk(base.child(path), info)
+                if asked or not _is_hidden(path, whole_files)
+                for file in _walk(base.child(path), info, whole_files)
             ]
         else:
-            base, files = root, list(_walk(root, root.fs.info(root.path)))
+            base, files = root, list(_walk(root, root.fs.info(root.path), whole_files))
     distinct = {file.path: file for file in files}
     return base, [distinct[path] for path in sorted(sorted(distinct), key=_natural)]
 
 
-def _walk(root: File, info: Mapping[str, Any]) -> Iterator[File]:
+def _walk(root: File, info: Mapping[str, Any], whole_files: Sequence[str]) -> Iterator[File]:
     if root.is_local:
-        return _walk_local(root, ())
+        return _walk_local(root, (), whole_files)
     if info["type"] != "directory":
         return iter([root.described(info)])
     found = root.fs.find(root.path, detail=True)
@@ -146,11 +147,11 @@ def _walk(root: File, info: Mapping[str, Any]) -> Iterator[File]:
     return (
         root.child(path).described(info)
         for path, info in below.items()
-        if path and not path.endswith("/") and not _is_hidden(path)
+        if path and not path.endswith("/") and not _is_hidden(path, whole_files)
     )
 
 
-def _walk_local(root: File, above: tuple[Path, ...]) -> Iterator[File]:
+def _walk_local(root: File, above: tuple[Path, ...], whole_files: Sequence[str]) -> Iterator[File]:
     """Follows links, which fsspec does not, except a link back to an outer folder."""
     path = Path(root.path)
     if path.is_file():
@@ -159,12 +160,14 @@ def _walk_local(root: File, above: tuple[Path, ...]) -> Iterator[File]:
         real = path.resolve()
         if not any(folder.is_relative_to(real) for folder in above):
             for child in path.iterdir():
-                if not _is_hidden(child.name):
-                    yield from _walk_local(root.child(child.name), (*above, real))
+                if not _is_hidden(child.name, whole_files):
+                    yield from _walk_local(root.child(child.name), (*above, real), whole_files)
 
 
-def _is_hidden(relative: str) -> bool:
-    return any(part.startswith((".", "_")) for part in relative.split("/"))
+def _is_hidden(relative: str, whole_files: Sequence[str]) -> bool:
+    *folders, name = relative.split("/")
+    marks = "." if name.lower().endswith(tuple(whole_files)) else (".", "_")
+    return name.startswith(marks) or any(folder.startswith((".", "_")) for folder in folders)
 
 
 def _natural(path: str) -> list[object]:

@@ -8,7 +8,6 @@ import json
 import math
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
-from pathlib import PurePosixPath
 from typing import IO, Any
 
 import pyarrow as pa
@@ -28,17 +27,12 @@ from flowrt.datasets.tables.arrow import (
     spread,
 )
 
-_FORMATS = {".parquet": "parquet", ".pq": "parquet", ".csv": "csv", ".jsonl": "jsonl"}
 # What a spreadsheet takes for the start of a formula, after any blanks, in either width.
 _FORMULA = r"^([\t\r\n]|[\s\pZ\pC]*[=+\-@\x{FF1D}\x{FF0B}\x{FF0D}\x{FF20}])"
 # Where its separator is not the file's, a spreadsheet begins a cell in the middle of a field.
 _INNER_FORMULA = r'([%s\t\r\n][ "]*)([=+\-@][^\s\d]|[=@]|[+\-][\d.]*[^\w\s.,;\])])'
 _NUMBER = r"^[+\-]\d+(\.\d+)?$"
 _MOST_GROUP_TABLES = 4096
-
-
-def table_format(name: str) -> str | None:
-    return _FORMATS.get(PurePosixPath(name).suffix.lower())
 
 
 def write_tables(file: IO[bytes], kind: str, tables: Iterable[Any], separator: str = ",") -> None:
