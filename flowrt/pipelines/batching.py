@@ -21,7 +21,7 @@ TOKENS, TRUNCATED = "flowrt.tokens", "flowrt.truncated"
 """`preprocess` may give these: each row's number of tokens, and whether it was cut short."""
 
 # Another run of the model costs about as much as this many more tokens in one.
-_TOKENS_PER_RUN = 16
+_TOKENS_PER_RUN = 6
 _MOST_PADDING = 0.06
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image
 from platformdirs import user_cache_path
@@ -14,6 +15,7 @@ from platformdirs import user_cache_path
 from flowrt.pipelines import pipeline
 from flowrt.pipelines.folder import ModelFolder
 from flowrt.pipelines.pixels import PixelInputs
+from flowrt.pipelines.tokenizer import Tokenizer
 from flowrt_kernels.specs import Spec
 from tests.pipelines.folders import write
 
@@ -85,6 +87,49 @@ def test_embed_agrees_with_sentence_transformers(exported, repository, prompt):
     assert_same_directions(embed(TEXTS, prompt=prompt)["embedding"], expected)
 
 
+def test_optimums_usual_export_has_the_pooling_built_in(tmp_path):
+    from optimum.exporters.onnx import main_export
+    from sentence_transformers import SentenceTransformer
+
+    repository = "sentence-transformers/all-MiniLM-L6-v2"
+    main_export(repository, tmp_path, do_validation=False)
+    embed = pipeline("embed", tmp_path)
+    assert (embed.output_names, embed.defaults) == (["sentence_embedding"], [])
+    assert_same_directions(embed(TEXTS)["embedding"], SentenceTransformer(repository).encode(TEXTS))
+
+
+@pytest.mark.parametrize(
+    "repository",
+    [
+        "sentence-transformers/all-mpnet-base-v2",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "FacebookAI/roberta-base",
+        "google-bert/bert-base-cased",
+    ],
+)
+def test_other_kinds_of_tokenizer_agree_with_transformers(repository):
+    from transformers import AutoTokenizer
+
+    ours = Tokenizer(ModelFolder.open(f"hf://{repository}"))
+    theirs = AutoTokenizer.from_pretrained(repository)
+    for pairs in (None, TEXTS[3:] + TEXTS[:3]):
+        expected = theirs(TEXTS, pairs, truncation=True, max_length=48, return_token_type_ids=True)
+        rows = ours.encode_rows(TEXTS, pairs, 48)
+        assert [row.ids for row in rows] == expected["input_ids"]
+        assert [row.type_ids for row in rows] == expected["token_type_ids"]
+
+
+def test_memory_stays_flat_over_10_000_calls():
+    embed = pipeline("embed", "hf://Xenova/all-MiniLM-L6-v2", pooling="mean", normalize=True)
+    random, words, sizes = np.random.default_rng(0), MANUAL.split(), []
+    for _ in range(5):
+        for _ in range(2000):
+            lengths = random.geometric(0.2, random.geometric(0.7))
+            embed([" ".join(random.choice(words, length)) for length in lengths])
+        sizes.append(psutil.Process().memory_info().rss / 2**20)
+    assert sizes[-1] - sizes[0] < 16, sizes
+
+
 def test_a_repository_without_settings_takes_them_from_the_caller():
     from sentence_transformers import SentenceTransformer
 
@@ -136,8 +181,8 @@ def test_pixels_agree_with_each_image_processor(tmp_path, photographs, family, s
     import transformers
 
     name = f"{family}ImageProcessor"
-    if family == "Siglip" and saved:
-        saved = {"size": dict.fromkeys(["height", "width"], saved["size"])}
+    if family in ("Siglip", "ChineseCLIP"):  # transformers fails on any other form of their size
+        saved = {"size": dict.fromkeys(["height", "width"], saved.get("size", 224))}
     folder = write(tmp_path, {"preprocessor_config.json": saved | {"image_processor_type": name}})
     step = PixelInputs(ModelFolder.open(folder), Spec(np.dtype("f4")), {}, [])
     image = Image.open(photographs[0])
