@@ -44,7 +44,7 @@ def map(
         Option("--output", "-o", help="A folder, or a .npy, .zarr, .parquet, .csv or .jsonl."),
     ],
     batch_size: Annotated[
-        int | None, Option(min=1, help="Rows a batch. By default 32, or more for a light model.")
+        int | None, Option(min=1, help="Rows a batch. By default 32, or more if they are light.")
     ] = None,
     only: Annotated[
         list[str] | None, Option(metavar="NAME", help="Keep this output, and not all of them.")
@@ -81,8 +81,8 @@ def map(
     json: flags.Json = False,
 ) -> None:
     """Run a model over a data set, in batches. The same command resumes an interrupted job."""
-    if pipeline and (only or dims):
-        raise InvalidArgument("--only and --dim apply to a model's tensors, and not to a pipeline")
+    if pipeline and dims:
+        raise InvalidArgument("--dim applies to a model's tensors, and not to a pipeline")
     if settings and not pipeline:
         raise InvalidArgument("--set needs --pipeline")
     opened = (
@@ -91,7 +91,6 @@ def map(
         else shared.open(model)
     )
     with opened:
-        chosen: dict[str, Any] = {"output_names": only} if only else {}
         if isinstance(opened, Pipeline):
             locations = _locations(inputs, opened.reads)
         else:
@@ -111,7 +110,7 @@ def map(
                     encoding=encoding,
                     overwrite=overwrite,
                     on_progress=show,
-                    **chosen,
+                    output_names=only or None,
                 )
         except KeyboardInterrupt:
             notice(f"Stopped. {_RESUMABLE}")

@@ -13,7 +13,7 @@ from flowrt.api.session import InferenceSession
 from flowrt.display.names import counted
 from flowrt.errors import InvalidArgument
 from flowrt.formats import ModelSource
-from flowrt.pipelines import steps
+from flowrt.pipelines import images, steps
 from flowrt.pipelines.batching import TRUNCATED, RowRunner
 from flowrt.pipelines.columns import BadRow, Columns, as_columns, concatenate, row_count
 from flowrt.pipelines.folder import ModelFolder
@@ -87,16 +87,14 @@ class Pipeline:
 
     def load_image(self, image: Any) -> Image:
         """A path, a URL, bytes, an array or a Pillow image, as an upright RGB image."""
-        images = import_whole("flowrt.pipelines.images")
-        loaded: Image = images.load_image(image, allow_paths=self.allow_paths)
-        return loaded
+        return images.load_image(image, allow_paths=self.allow_paths)
 
     def __call__(self, data: Any, **settings: Any) -> Columns:
         """The result's columns for a list of rows, a mapping of columns, or a DataFrame."""
-        if list(self.reads) == ["image"] and self.allow_paths:
-            images = import_whole("flowrt.pipelines.images")
-            if (paths := images.folder_paths(data)) is not None:
+        if list(self.reads) == ["image"]:
+            if self.allow_paths and (paths := images.folder_paths(data)) is not None:
                 return {"path": paths, **self(paths, **settings)}
+            data = [data] if images.is_colour_array(data) else data
         settings, columns = self._call_settings(settings), as_columns(data, self._column_choices())
         rows, size, parts = row_count(columns), self.rows_at_once, []
         for start in range(0, max(rows, 1), size):

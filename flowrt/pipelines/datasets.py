@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,7 +20,7 @@ from flowrt.api.session import InferenceSession
 from flowrt.datasets import mapping
 from flowrt.datasets.common import Summary
 from flowrt.datasets.computation import Computation, Function, Outputs, PythonValues
-from flowrt.errors import InvalidArgument
+from flowrt.errors import Fail, InvalidArgument
 from flowrt.pipelines.base import Pipeline, truncation_notice
 from flowrt.pipelines.batching import TRUNCATED
 from flowrt.pipelines.columns import BadRow, as_columns
@@ -37,15 +38,21 @@ def map_dataset(
     pipeline: Pipeline, source: Any, output: str | os.PathLike[str] | None, options: dict[str, Any]
 ) -> Any:
     pipeline = copy.copy(pipeline)
-    given = {name: options.pop(name) for name in pipeline._setting_names & options.keys()}
+    only = options.pop("output_names", None)
+    job_keywords = inspect.signature(mapping.map_dataset).parameters
+    given = {name: options.pop(name) for name in options.keys() - job_keywords}
     pipeline.settings = pipeline._call_settings(given)
     if pipeline.example() is not None:
         pipeline.warm_up()  # A bad setting must fail the job, and not each of its rows.
-    executor = SessionExecutor(pipeline.session, _Binder(pipeline))
+    outputs = _outputs(pipeline)
+    if unknown := [name for name in only or () if name not in outputs]:
+        raise InvalidArgument(f"the pipeline gives {', '.join(outputs)}, and no {unknown[0]!r}")
+    outputs = list(dict.fromkeys(only or outputs))
+    executor = SessionExecutor(pipeline.session, _Binder(pipeline, outputs))
     has_own_loop = type(pipeline).compute is not Pipeline.compute
     computation = Computation(
         inputs=_inputs(pipeline),
-        outputs=_outputs(pipeline),
+        outputs=outputs,
         identity=partial(pipeline_identity, pipeline),
         seconds=(lambda _: None) if has_own_loop else partial(_seconds, executor.engine),
         rows_are_separate=has_own_loop or pipeline._merge_refusal is None,
@@ -95,8 +102,8 @@ def _seconds(engine: Engine, rows: int) -> float | None:
 class _Binder:
     """Holds the pipeline without its weights, and gives each task a copy on the task's engine."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = copy.copy(pipeline)
+    def __init__(self, pipeline: Pipeline, outputs: Sequence[str]) -> None:
+        self._pipeline, self._outputs = copy.copy(pipeline), outputs
         self._session = vars(self._pipeline).pop("session").__getstate__() | {"_serialized": None}
         self._session["_sess_options"].scheduler = "threads"
 
@@ -106,17 +113,22 @@ class _Binder:
         session._runner, session._plain_run = runner, run
         pipeline = copy.copy(self._pipeline)
         pipeline.session = session
-        return partial(_apply, pipeline)
+        return partial(_apply, pipeline, self._outputs)
 
 
-def _apply(pipeline: Pipeline, arrays: Mapping[str, Any]) -> Outputs:
+def _apply(pipeline: Pipeline, outputs: Sequence[str], arrays: Mapping[str, Any]) -> Outputs:
     columns = as_columns(arrays, [list(arrays)])
     try:
         result = dict(pipeline.compute(columns, **pipeline.settings))
     except BadRow as error:  # The job finds the row itself, and names it by its file.
         raise InvalidArgument(str(error)) from error.__cause__
     counts = {"truncated": result.pop(TRUNCATED, 0)}
-    return Outputs({name: _storable(column) for name, column in result.items()}, counts=counts)
+    if set(result) != set(_outputs(pipeline)):
+        raise Fail(
+            f"{type(pipeline).__name__} returned the columns {list(result)}, "
+            f"and its `gives` is {_outputs(pipeline)}"
+        )
+    return Outputs({name: _storable(result[name]) for name in outputs}, counts=counts)
 
 
 def _storable(column: Any) -> Any:

@@ -23,6 +23,16 @@ MAX_IMAGE_BYTES = 256 * 2**20
 SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
 # Pillow knows many more, and hands some of them to other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_ORIENTATION_TAG = 0x0112
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 def pillow(module: str = "Image") -> Any:
@@ -30,18 +40,22 @@ def pillow(module: str = "Image") -> Any:
 
 
 def folder_paths(location: Any) -> list[str] | None:
-    """The images in a folder and its subfolders, or None if this is not the name of a folder."""
+    """The images in a folder and its subfolders, or those that match a `*`, or else None."""
     if not isinstance(location, str | os.PathLike):
         return None
     root = locate(location)
     with reaching(root.name):
-        if not root.fs.isdir(root.path):
+        if not (root.fs.isdir(root.path) or ("*" in root.name and not root.fs.exists(root.path))):
             return None
         _, files = list_files(root, SUFFIXES)
         names = [file.name for file in files if file.name.lower().endswith(SUFFIXES)]
     if not names:
-        raise InvalidArgument(f"the folder {root.name!r} has no images")
+        raise InvalidArgument(f"there are no images in {root.name!r}")
     return names
+
+
+def is_colour_array(data: Any) -> bool:
+    return isinstance(data, np.ndarray) and data.ndim == 3 and data.shape[2] in (3, 4)
 
 
 def load_image(source: Any, *, allow_paths: bool) -> Image:
@@ -56,7 +70,8 @@ def load_image(source: Any, *, allow_paths: bool) -> Image:
         got = "null" if source is None else f"{type(source).__name__}, not a path or bytes"
         raise InvalidArgument(f"the image is {got}")
     try:
-        return _upright_rgb(_open(source, label))
+        image = _upright_rgb(_open(source, label))
+        return image.copy() if image is source else image
     except (InvalidArgument, MemoryError):
         raise
     except pillow().UnidentifiedImageError:
@@ -76,9 +91,20 @@ def _read(location: str | os.PathLike[str]) -> tuple[str, bytes]:
     except (OSError, ValueError) as error:
         if isinstance(error, ConnectionError | TimeoutError):
             raise  # The storage is at fault, so the row must not be skipped.
-        reason = "no such file" if isinstance(error, FileNotFoundError) else error
         name = urls.shown(os.fspath(location))
-        raise InvalidArgument(f"cannot read {shorten(name, 200)!r}: {reason}") from error
+        raise InvalidArgument(f"cannot read {shorten(name, 200)!r}: {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    """fsspec calls every failure over HTTP a missing file, and keeps the truth as the cause."""
+    if not isinstance(error, FileNotFoundError):
+        return getattr(error, "strerror", None) or str(error)
+    cause = error.__cause__
+    if (status := getattr(cause, "status", None)) not in (None, 404):
+        return f"the server answered with status {status}"
+    if isinstance(cause, OSError) and not isinstance(cause, FileNotFoundError):
+        return str(cause) or type(cause).__name__
+    return "no such file"
 
 
 def _open(source: Any, label: str) -> Image:
@@ -88,9 +114,7 @@ def _open(source: Any, label: str) -> Image:
     if isinstance(source, library.Image):
         image = source
     elif isinstance(source, np.ndarray):
-        # One colour image, passed in place of a list, would read as grey ones 3 pixels wide.
-        is_colour = source.shape[-1:] in ((3,), (4,))
-        if source.dtype != np.uint8 or source.ndim != (3 if is_colour else 2):
+        if source.dtype != np.uint8 or not (source.ndim == 2 or is_colour_array(source)):
             got = f"{source.dtype}{list(source.shape)}"
             raise InvalidArgument(f"each image array must be uint8[height, width, 3], got {got}")
         image = library.fromarray(source)
@@ -110,7 +134,12 @@ def check_size(size: tuple[int, int], label: str) -> None:
 
 
 def _upright_rgb(image: Image) -> Image:
-    upright: Image = pillow("ImageOps").exif_transpose(image)
+    """Pillow's `exif_transpose` also rewrites the other tags, and fails on a camera's odd ones."""
+    image.load()
+    upright = image
+    if turn := _TURNS.get(image.getexif().get(_ORIENTATION_TAG, 1)):
+        upright = image.transpose(pillow().Transpose[turn])
+        upright.info = {}  # so that nobody turns it again
     if upright.mode.startswith("I"):
         # Pillow would clip 16-bit grey to 255, which leaves nearly all of it white.
         upright = pillow().fromarray((np.asarray(upright).clip(0, 65535) >> 8).astype(np.uint8))

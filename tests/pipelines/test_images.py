@@ -4,11 +4,12 @@ import io
 import struct
 import threading
 import zlib
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import fsspec
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
 from flowrt.errors import InvalidArgument
 from flowrt.pipelines import pipeline
@@ -64,6 +65,20 @@ def test_every_source(classify, tmp_path):
     sources += [{"bytes": saved(plain("blue").convert("RGBA")), "path": "gone.png"}]
     expected = ["red", "red", "blue", "green", "blue", "green", "red", "blue"]
     assert classify(sources)["label"] == expected
+    assert [classify(source)["label"][0] for source in sources[:-1]] == expected[:-1]
+
+
+def test_a_web_servers_failure_is_not_called_a_missing_file(classify):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(int(self.path[1:4]))
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        for status, reason in ((404, "no such file"), (503, "the server answered with status 503")):
+            with pytest.raises(InvalidArgument, match=f"{status}.png': {reason}$"):
+                classify([f"http://127.0.0.1:{server.server_port}/{status}.png?signature=secret"])
+        server.shutdown()
 
 
 def test_a_folder_gives_its_paths_too(classify, tmp_path):
@@ -74,11 +89,23 @@ def test_a_folder_gives_its_paths_too(classify, tmp_path):
         plain(colour).save(path)
     result = classify(tmp_path)
     assert (result["path"], result["label"]) == ([*map(str, paths)], LABELS)
+    assert classify(tmp_path / "*.jpg")["path"] == [str(paths[1])]
 
 
-def test_exif_rotation(fed):
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_exif_rotation(classify, orientation):
     exif = Image.Exif()
-    exif[0x0112] = 6
+    exif[0x0112] = orientation
+    file = saved(Image.fromarray(PIXELS), exif=exif)
+    upright = classify.load_image(file)
+    np.testing.assert_array_equal(upright, ImageOps.exif_transpose(Image.open(io.BytesIO(file))))
+    np.testing.assert_array_equal(classify.load_image(upright), upright)
+
+
+def test_an_odd_tag_does_not_spoil_a_turned_photograph(fed):
+    """Its resolution is text, where the standard asks for a fraction."""
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
     pixels = fed(saved(Image.fromarray(PIXELS), exif=exif), UNCHANGED, 12)
     np.testing.assert_array_equal(pixels, np.rot90(PIXELS, -1))
 
@@ -154,7 +181,7 @@ def test_a_lone_model_gets_the_usual_recipe_at_its_own_size(tmp_path, caplog):
         (claiming(12_000, 12_000), "12,000 by 12,000 pixels; the limit is"),
         (claiming(60_000, 60_000), "over the limit of 134,217,728 pixels"),
         (np.zeros((3, 8, 8), np.float32), "must be uint8"),
-        (PIXELS[0], r"must be uint8\[height, width, 3\]"),
+        (PIXELS[..., :2], r"must be uint8\[height, width, 3\]"),
         ("no such.jpg", "cannot read 'no such.jpg': no such file"),
     ],
     ids=range(10),

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from flowrt.errors import InvalidArgument
+from flowrt.errors import Fail, InvalidArgument
 from flowrt.pipelines import pipeline
 from tests.cli.conftest import flowrt_command  # noqa: F401
 from tests.clusters import Cluster
@@ -111,6 +111,20 @@ def test_a_bad_setting_is_not_a_bad_row(tmp_path, table):
     embed = pipeline("embed", text_folder(tmp_path), dimensions=99)
     with pytest.raises(InvalidArgument, match=r"^dimensions is 99"):
         embed.map_dataset(table, tmp_path / "out.parquet", on_error="skip")
+
+
+def test_a_job_takes_its_own_keywords_and_only_some_columns(flowrt_command, tmp_path, table):  # noqa: F811
+    folder = text_folder(tmp_path / "m", "labels")
+    command = ["map", folder, "--pipeline", "classify", "-i", table, "-o", "scores.npy", "--only"]
+    assert "gives label, score, and no 'logits'" in flowrt_command(*command, "logits").err
+    assert flowrt_command(*command, "score").code == 0
+    classify = pipeline("classify", folder)
+    np.testing.assert_allclose(np.load("scores.npy"), classify(TEXTS)["score"], atol=1e-6)
+    with pytest.raises(InvalidArgument, match=r"no setting 'topk'.*top_k"):
+        classify.map_dataset(table, topk=2)
+    classify.gives = ["label"]
+    with pytest.raises(Fail, match=r"returned the columns \['label', 'score'\]"):
+        classify.map_dataset(table, on_error="skip")
 
 
 def test_a_folder_of_images(tmp_path):
