@@ -37,7 +37,7 @@ class Cluster:
         )
         eventually(lambda: file.exists() and file.read_text().rstrip().endswith("}"))
         self.address = json.loads(file.read_text())["address"]
-        self.client = Client(self.address, set_as_default=False)
+        self.client = Client(self.address, timeout=240, set_as_default=False)
         self.client.get_task_stream()  # The first call starts the record.
 
     def _start(self, role, *arguments, **environment):

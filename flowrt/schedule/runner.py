@@ -49,6 +49,9 @@ class Runner(Protocol):
     def runs_tasks_remotely(self, executable: Executable) -> bool:
         """Whether `map_tasks` calls its function on workers, and not in this process."""
 
+    def slots(self, run: Run) -> int:
+        """How many calls of `map_tasks` can run at once. A cluster waits for its first worker."""
+
     def ask_workers(self, question: Callable[[], Any], run: Run) -> dict[str, Any]:
         """What `question()` returns or raises on each worker that responds, by address."""
 

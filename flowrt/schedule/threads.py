@@ -29,10 +29,12 @@ def review_budget() -> None:
 
 def current_worker() -> Any:
     """The Dask worker whose task this thread is running, or None."""
-    # `distributed.get_worker` reads the same, but must be imported, and raises outside a task.
-    state = getattr(sys.modules.get("distributed.utils"), "thread_state", None)
-    execution = getattr(state, "execution_state", None)
-    return execution and execution["worker"]
+    # A process that has not imported `distributed` is no worker, and need not pay for the import.
+    get_worker = getattr(sys.modules.get("distributed"), "get_worker", None)
+    try:
+        return get_worker and get_worker()
+    except ValueError:
+        return None
 
 
 def task_cancelled() -> Callable[[], bool] | None:
@@ -45,7 +47,7 @@ def task_cancelled() -> Callable[[], bool] | None:
 
 def default_thread_count() -> int:
     """In a Dask worker, use the worker's thread count: Dask sets OMP_NUM_THREADS to 1 there."""
-    worker = current_worker() if "distributed.utils" in sys.modules else None
+    worker = current_worker() if "distributed" in sys.modules else None
     return _limits()[1] if worker is None else min(_limits()[0], int(worker.state.nthreads))
 
 

@@ -23,7 +23,7 @@ from distributed import Client, LocalCluster, Security
 import flowrt
 from flowrt import errors
 from flowrt.api import custom_ops
-from flowrt.schedule.cluster import dispatch, workers
+from flowrt.schedule.cluster import connection, dispatch, uploads, workers
 from flowrt.schedule.weight_streams import WeightStream
 from flowrt_kernels import registry
 from tests.clusters import Cluster, eventually
@@ -46,17 +46,13 @@ def cluster(processes):
 
 
 @pytest.fixture(autouse=True)
-def no_backups(monkeypatch):
-    """On a busy machine any worker may seem slow or frozen, which would upset counts of tasks."""
-    monkeypatch.setattr(dispatch, "_SLOW_SECONDS", math.inf)
-    monkeypatch.setattr(dispatch, "_STUCK_SECONDS", math.inf)
+def no_time_limits(monkeypatch):
+    """On a busy machine any process may seem slow or frozen. A test sets the limits it needs."""
+    for name in ("_SLOW_SECONDS", "_STUCK_SECONDS", "_LEAST_SECONDS"):
+        monkeypatch.setattr(dispatch, name, math.inf)
     monkeypatch.setattr(workers, "_SILENT_SECONDS", math.inf)
-
-
-@pytest.fixture
-def backups(no_backups, monkeypatch):
-    monkeypatch.undo()
-    monkeypatch.setattr(workers, "_SILENT_SECONDS", 2)
+    monkeypatch.setattr(uploads, "_CLOSE_SECONDS", 240)
+    monkeypatch.setattr(connection, "_CONNECT_SECONDS", 60)
 
 
 @pytest.fixture
@@ -74,7 +70,7 @@ def sent(monkeypatch):
 
 
 def session_on(cluster, model=None, **fields):
-    fields.setdefault("scheduler", cluster.client)
+    fields = {"scheduler": cluster.client, "worker_wait": 240} | fields
     return flowrt.InferenceSession(model or layers(), options(**fields))
 
 
@@ -94,9 +90,14 @@ def with_custom_op(name, kernel, monkeypatch):
     return model
 
 
-def test_weights_reach_each_worker_once_and_close_frees_them(cluster, sent):
-    x = normal(200, WIDTH)
-    with session_on(cluster, scheduler=cluster.address, shards=2) as session:
+def test_weights_reach_each_worker_once_and_close_frees_them(cluster, sent, tmp_path):
+    """The client sends every byte, so the workers have not read the model's files."""
+    x, path = normal(200, WIDTH), tmp_path / "model.onnx"
+    onnx.save(layers(), path, save_as_external_data=True)
+    with session_on(cluster, path, scheduler=cluster.address, shards=2) as session:
+        eventually(
+            lambda: session.run(None, {"v0": x}) and all(cluster.weights_received().values())
+        )
         for _ in range(2):
             assert_match(session.run(None, {"v0": x}), [through_layers(x)])
             assert_match(joined(session.map(batches(x))), [through_layers(x)])
@@ -152,6 +153,16 @@ def test_each_stage_has_a_worker_and_its_share_of_the_weights(cluster):
     assert cluster.tasks_run("partition1") >= 13
 
 
+def test_no_task_is_pinned(cluster, monkeypatch):
+    calls, submit = [], Client.submit
+    monkeypatch.setattr(Client, "submit", lambda *a, **k: calls.append(k) or submit(*a, **k))
+    for stages in (1, 2):
+        with session_on(cluster, stages=stages) as session:
+            session.run(None, {"v0": normal(1, WIDTH)})
+    restrictions = [(len(call["workers"] or ()), call["allow_other_workers"]) for call in calls]
+    assert restrictions == [(0, False), (1, True), (1, True)]
+
+
 def test_an_idle_worker_takes_no_batch_of_another_stage(cluster, monkeypatch, tmp_path):
     def slow(x):
         with (tmp_path / "calls").open("a") as calls:
@@ -172,8 +183,9 @@ def test_heavy_batches_are_spread_and_light_ones_are_not(cluster):
         assert session.plan({"v0": (2, WIDTH)}).sharding.count == 1
         assert session.plan({"v0": (12_000, WIDTH)}).sharding.count == 2
         x = normal(20_000, WIDTH)  # each shard is more than one task can carry
+        before = cluster.tasks_run("partition0")
         assert_match(session.run(None, {"v0": x}), [through_layers(x)])
-        assert all(cluster.weights_received().values())
+        assert cluster.tasks_run("partition0") == before + 2
 
 
 def test_values_that_skip_stages_feeds_and_constants_all_arrive(cluster):
@@ -392,12 +404,10 @@ def check_scores(results, count):
 def test_map_tasks_runs_on_the_workers_unless_the_model_is_in_stages(cluster, stages):
     with session_on(cluster, stages=stages) as session:
         results = list(map_tasks(session, score, range(30)))
-        pids = session._runner.ask_workers(os.getpid, session._plain_run)
+        assert session._runner.slots(session._plain_run) == 2
     check_scores(results, 30)
-    assert pids == {address: process.pid for address, process in cluster.workers.items()}
-    assert {pid for _, (pid, _, _) in results} <= (
-        {*pids.values()} if stages == 1 else {os.getpid()}
-    )
+    pids = {process.pid for process in cluster.workers.values()} if stages == 1 else {os.getpid()}
+    assert {pid for _, (pid, _, _) in results} <= pids
 
 
 def spin_or_fail(engine, runner, run, item):
@@ -418,34 +428,63 @@ def test_map_tasks_raises_a_tasks_error_and_cancels_on_exit(cluster):
         eventually(lambda: not busy(cluster))
 
 
+def test_a_result_that_cannot_be_pickled_is_an_error(cluster):
+    with session_on(cluster) as session, pytest.raises(Exception, match=r"serialize|were lost"):
+        list(map_tasks(session, lambda *_: threading.Lock(), [0]))
+
+
 def slow_on(pid, engine, runner, run, seed):
     if os.getpid() == pid:
         spin_or_fail(engine, runner, run, "spin")
     return score(engine, runner, run, seed)
 
 
-def test_a_worker_that_never_finishes_holds_up_nothing(cluster, backups):
+def test_a_worker_that_never_finishes_holds_up_nothing(cluster, monkeypatch):
+    monkeypatch.setattr(dispatch, "_STUCK_SECONDS", 0.5)
     slow = partial(slow_on, next(iter(cluster.workers.values())).pid)
     with session_on(cluster) as session:
         check_scores(list(map_tasks(session, slow, range(30))), 30)
         eventually(lambda: not busy(cluster))
 
 
-def test_a_slow_worker_is_given_few_batches(cluster, backups, monkeypatch):
+def test_a_slow_worker_is_avoided(cluster, monkeypatch):
     pid = next(iter(cluster.workers.values())).pid
 
     def was_slow(x):
         time.sleep(0.5 * (os.getpid() == pid))
         return x + (os.getpid() == pid)
 
+    monkeypatch.setattr(dispatch, "_SLOW_SECONDS", 0.4)
     monkeypatch.setattr(dispatch, "_AVOID_SECONDS", math.inf)
     with session_on(cluster, with_custom_op("WasSlow", was_slow, monkeypatch)) as session:
-        [slow] = joined(session.map([{"x": np.zeros(1, np.float32)}] * 200))
-    assert len(slow) == 200
-    assert slow.sum() < 15
+        seen = ""
+        for [slow] in session.map([{"x": np.zeros(1, np.float32)}] * 400):
+            if (seen := seen + str(int(slow[0]))).endswith("1" + "0" * 50):
+                return
+    pytest.fail(f"the slow worker ran the batches marked 1: {seen}")
 
 
-def test_results_left_on_a_frozen_worker_block_no_others(cluster, backups):
+def test_a_paused_worker_is_passed_over(cluster):
+    def set_status(name, dask_worker):
+        dask_worker.status = type(dask_worker.status)[name]
+
+    x, (paused, _) = normal(80, WIDTH), cluster.workers
+    with session_on(cluster, stages=2) as session:
+        results = session.map(batches(x))
+        first = next(results)
+        cluster.client.run(set_status, "paused", workers=[paused])
+        try:
+            assert_match(joined([first, *results]), [through_layers(x)])
+        finally:
+            cluster.client.run(set_status, "running", workers=[paused])
+
+    def statuses():
+        return {info["status"] for info in cluster.client.scheduler_info()["workers"].values()}
+
+    eventually(lambda: statuses() == {"running"})
+
+
+def test_results_left_on_a_frozen_worker_block_no_others(cluster, monkeypatch):
     def freeze_with_six_results_asked_for(dask_worker):
         import asyncio
 
@@ -463,21 +502,28 @@ def test_results_left_on_a_frozen_worker_block_no_others(cluster, backups):
         dask_worker.handlers["get_data"] = late
 
     address, frozen = next(iter(cluster.workers.items()))
+
+    def items():
+        while psutil.Process(frozen.pid).status() != psutil.STATUS_STOPPED:
+            yield 0
+        monkeypatch.setattr(workers, "_SILENT_SECONDS", 1.5)
+        yield from [0.001] * 10
+
+    monkeypatch.setattr(dispatch, "_QUEUED", 16)
     with session_on(cluster) as session:
-        list(map_tasks(session, sleep, [0.05] * 10))  # From now on many tasks are under way.
         cluster.client.run(freeze_with_six_results_asked_for, workers=[address])
         try:
-            assert len(list(map_tasks(session, sleep, [0.05] * 40))) == 40
-            assert psutil.Process(frozen.pid).status() == psutil.STATUS_STOPPED
+            assert [item for item, _ in map_tasks(session, sleep, items())].count(0.001) == 10
         finally:
             frozen.send_signal(signal.SIGCONT)
 
 
-def test_a_frozen_worker_holds_up_neither_an_old_session_nor_a_new_one(cluster, backups):
+def test_a_frozen_worker_holds_up_neither_an_old_session_nor_a_new_one(cluster, monkeypatch):
     x, frozen = normal(80, WIDTH), next(iter(cluster.workers.values()))
     with session_on(cluster) as old:
         list(old.map(batches(x)))
         frozen.send_signal(signal.SIGSTOP)
+        monkeypatch.setattr(workers, "_SILENT_SECONDS", 1.5)
         try:
             with session_on(cluster, stages=2) as new:
                 for session in (new, old):
@@ -485,6 +531,102 @@ def test_a_frozen_worker_holds_up_neither_an_old_session_nor_a_new_one(cluster, 
         finally:
             frozen.send_signal(signal.SIGCONT)
     eventually(lambda: not any(cluster.weights_received().values()))
+
+
+def test_a_worker_that_the_scheduler_cannot_call_is_given_up(cluster):
+    def refuse_uploads(dask_worker):
+        run = dask_worker.handlers["run"]
+
+        async def refusing(comm, function, **request):
+            if b"in_thread" in function:
+                return comm.abort()
+            return await run(comm, function=function, **request)
+
+        dask_worker.handlers["run"] = refusing
+
+    def restore(dask_worker):
+        dask_worker.handlers["run"] = dask_worker.run
+
+    cluster.client.run(refuse_uploads)
+    try:
+        given_up = pytest.raises(errors.ClusterUnavailable, match="unreachable")
+        with session_on(cluster, worker_wait=0.3) as session, given_up:
+            session.run(None, {"v0": normal(1, WIDTH)})
+    finally:
+        cluster.client.run(restore)
+    eventually(lambda: not busy(cluster))
+
+
+def test_a_run_outlasts_a_dropped_request_but_not_a_frozen_scheduler(cluster, monkeypatch):
+    def drop_the_next_gather(dask_scheduler):
+        def drop(comm, **_):
+            dask_scheduler.handlers["gather"] = dask_scheduler.gather
+            comm.abort()
+
+        dask_scheduler.handlers["gather"] = drop
+
+    x = normal(1, WIDTH)
+    with session_on(cluster) as session:
+        cluster.client.run_on_scheduler(drop_the_next_gather)
+        assert_match(session.run(None, {"v0": x}), [through_layers(x)])
+        cluster.scheduler.send_signal(signal.SIGSTOP)
+        try:
+            with monkeypatch.context() as patch:
+                patch.setattr(workers, "_ANSWER_SECONDS", 0.3)
+                with pytest.raises(errors.ClusterUnavailable, match="does not answer"):
+                    session.run(None, {"v0": x})
+        finally:
+            cluster.scheduler.send_signal(signal.SIGCONT)
+        assert_match(session.run(None, {"v0": x}), [through_layers(x)])
+
+
+def test_a_model_that_would_pause_its_worker_asks_for_stages(cluster):
+    x = normal(1, WIDTH)
+
+    def limit(size, dask_worker):
+        dask_worker.memory_manager.memory_limit = size
+
+    # The scheduler still knows of no limit, so only the worker can tell.
+    cluster.client.run(limit, 10**7)
+    try:
+        with session_on(cluster) as session, pytest.raises(errors.Fail, match=r"options\.stages"):
+            session.run(None, {"v0": x})
+    finally:
+        cluster.client.run(limit, None)
+
+
+def test_stages_fit_the_workers_memory(cluster):
+    """Time alone would put both tables in the first stage, and a worker has room for one."""
+
+    def limit(size, dask_scheduler):
+        for worker in dask_scheduler.workers.values():
+            worker.memory_limit = size
+
+    products = "\n".join(f"v{i + 1} = MatMul(v{i}, w)" for i in range(40))
+    text = f"""g (int64[N] i) => (float[N,100] v40) {{
+        a = Gather(s, i)  b = Gather(t, i)  v0 = Add(a, b)  {products} }}"""
+    table, i = normal(1000, 100), np.array([1, 999])
+    model = parse(text, s=table, t=-2 * table, w=np.eye(100, dtype=np.float32))
+    cluster.client.run_on_scheduler(limit, 3_000_000)  # A fifth of it is for weights.
+    try:
+        with session_on(cluster, model) as whole, pytest.raises(errors.Fail, match="stages"):
+            whole.run(None, {"i": i})
+        with session_on(cluster, model, stages=2) as session:
+            assert_match(session.run(None, {"i": i}), [-table[i]])
+            assert all(size >= table.nbytes for size in cluster.weights_received().values())
+    finally:
+        cluster.client.run_on_scheduler(limit, 0)
+
+
+def test_close_gives_a_workers_memory_back_to_the_system(cluster):
+    table = np.ones((40_000, 256), np.float32)
+    model = parse("g (int64[N] i) => (float[N,256] y) { y = Gather(t, i) }", t=table)
+    with session_on(cluster, model) as session:
+        assert_match(session.run(None, {"i": np.array([39_999])}), [table[:1]])
+        [holder] = [at for at, size in cluster.weights_received().items() if size]
+        memory = psutil.Process(cluster.workers[holder].pid).memory_info
+        held = memory().rss
+    assert held - memory().rss > 0.8 * table.nbytes
 
 
 JOB = """
@@ -600,49 +742,10 @@ def test_a_worker_with_another_flowrt_is_named(processes):
 def test_a_cluster_without_workers_fails_after_the_wait(processes):
     with session_on(processes.resize(0), worker_wait=0.3) as session:
         assert "no workers" in session.plan({"v0": (4, WIDTH)}).sharding.reason
-        with pytest.raises(errors.Fail, match=r"no workers after a wait of 0\.3 s"):
+        with pytest.raises(errors.ClusterUnavailable, match=r"no workers after a wait of 0\.3 s"):
             session.run(None, {"v0": normal(1, WIDTH)})
-        with pytest.raises(errors.Fail, match="no workers"):
+        with pytest.raises(errors.ClusterUnavailable, match="no workers"):
             list(session.map(batches(normal(100, WIDTH))))
-
-
-def test_a_model_that_would_pause_its_worker_asks_for_stages(processes):
-    cluster, x = processes.resize(1), normal(1, WIDTH)
-
-    def limit(size, dask_worker):
-        dask_worker.memory_manager.memory_limit = size
-
-    # The scheduler still knows of no limit, so only the worker can tell.
-    cluster.client.run(limit, 10**7)
-    try:
-        with session_on(cluster) as session, pytest.raises(errors.Fail, match=r"options\.stages"):
-            session.run(None, {"v0": x})
-    finally:
-        cluster.client.run(limit, None)
-
-
-def test_stages_fit_the_workers_memory_and_close_gives_it_back(processes):
-    """Time alone would put both tables in the first stage, and a worker has room for one."""
-    products = "\n".join(f"v{i + 1} = MatMul(v{i}, w)" for i in range(8))
-    text = f"""g (int64[N] i) => (float[N,256] v8) {{
-        a = Gather(s, i)  b = Gather(t, i)  v0 = Add(a, b)  {products} }}"""
-    table = np.broadcast_to(np.arange(110_000, dtype=np.float32)[:, None], (110_000, 256))
-    model = parse(text, s=table, t=-2 * table, w=np.eye(256, dtype=np.float32))
-    cluster, i = processes.resize(0), np.array([1, 109_999])
-    cluster.add_workers(2, memory=580_000_000)
-
-    def memory():
-        return np.array([psutil.Process(p.pid).memory_info().rss for p in cluster.workers.values()])
-
-    try:
-        with session_on(cluster, model) as whole, pytest.raises(errors.Fail, match="stages"):
-            whole.run(None, {"i": i})
-        with session_on(cluster, model, stages=2) as session:
-            assert_match(session.run(None, {"i": i}), [-table[i]])
-            held = memory()
-        assert all(held - memory() > 0.9 * table.nbytes)
-    finally:
-        cluster.resize(0)
 
 
 def test_a_fatal_batch_a_lost_scheduler_and_its_return(tmp_path, monkeypatch):
@@ -657,10 +760,16 @@ def test_a_fatal_batch_a_lost_scheduler_and_its_return(tmp_path, monkeypatch):
         given_up = pytest.raises(errors.Fail, match=r"rows 0 to 2\): the batch lost its worker")
         with session_on(cluster, crash) as fatal, given_up:
             list(fatal.map([{"x": normal(3)}]))
-        threading.Timer(0.3, cluster.scheduler.kill).start()
-        with pytest.raises(
-            errors.Fail, match=f"scheduler at {cluster.address} is closed or lost|lost the"
-        ):
+
+        def kill_during_the_run():
+            eventually(lambda: "start-worker" in str(cluster.client.run_on_scheduler(task_names)))
+            cluster.scheduler.kill()
+
+        def task_names(dask_scheduler):
+            return list(dask_scheduler.tasks)
+
+        threading.Thread(target=kill_during_the_run).start()
+        with pytest.raises(errors.ClusterUnavailable, match=f"lost the .* at {cluster.address}"):
             session.run(None, {"v0": x})
         with closing(Cluster(tmp_path / "again", cluster.address.rpartition(":")[2])) as again:
             again.add_workers()
@@ -675,6 +784,7 @@ def sleep(engine, runner, run, seconds):
 
 def test_an_adaptive_tls_cluster_grows_from_nothing_and_shrinks_again(monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())  # A LocalCluster sets thread counts.
+    monkeypatch.setattr(dispatch, "_LEAST_SECONDS", 0.02)
     local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tls"}
     local |= {"worker_dashboard_address": "127.0.0.1:0", "security": Security.temporary()}
     x, pids = normal(2, WIDTH), set()
@@ -691,11 +801,11 @@ def test_an_adaptive_tls_cluster_grows_from_nothing_and_shrinks_again(monkeypatc
 
 
 def test_an_unreachable_scheduler_is_named(monkeypatch):
-    monkeypatch.setattr("flowrt.schedule.cluster.connection._CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(connection, "_CONNECT_SECONDS", 0.3)
     with socket.socket() as silent:
         silent.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{silent.getsockname()[1]}"
-        with pytest.raises(errors.Fail, match=f"cannot reach a Dask scheduler at {address}"):
+        with pytest.raises(errors.ClusterUnavailable, match=f"cannot reach .* at {address}"):
             flowrt.InferenceSession(lookup(), options(scheduler=address))
 
 

@@ -88,11 +88,9 @@ def test_a_local_cluster_made_before_the_import_changes_no_wish(in_shell, in_pro
 
 
 def test_a_dask_workers_own_count_stands(monkeypatch):
-    from distributed.utils import thread_state
-
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     worker = SimpleNamespace(state=SimpleNamespace(nthreads=3))
-    monkeypatch.setattr(thread_state, "execution_state", {"worker": worker}, raising=False)
+    monkeypatch.setattr("distributed.get_worker", lambda: worker)
     assert threads.default_thread_count() == 3
 
 

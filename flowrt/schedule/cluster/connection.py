@@ -6,8 +6,9 @@ import asyncio
 import operator
 import pickle
 import uuid
-from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from queue import Empty, SimpleQueue
 from typing import Any
@@ -17,7 +18,7 @@ import dask
 from dask.task_spec import Task
 from distributed import Client, Future, Security
 
-from flowrt.errors import Fail, InvalidArgument
+from flowrt.errors import ClusterUnavailable, InvalidArgument
 from flowrt.version import __version__
 
 POLL_SECONDS = 0.1
@@ -46,7 +47,7 @@ class Address(str):
             if scheduler.asynchronous:
                 raise InvalidArgument("scheduler must be a blocking Client, not asynchronous")
             if scheduler.scheduler is None:
-                raise Fail("the Client's connection to its Dask scheduler is closed or lost")
+                raise ClusterUnavailable("the Client is closed, or has lost its Dask scheduler")
             address = Address(scheduler.scheduler.address)
         else:
             address = Address(getattr(scheduler, "scheduler_address", scheduler))
@@ -66,11 +67,11 @@ class Connection:
     @property
     def lost(self) -> bool:
         # A client that has reconnected by itself has a new stream, and has lost its tasks.
-        return self.client.status != "running" or self.client.scheduler_comm is not self._stream
+        return self.client.status != "running" or self._stream.closed()
 
     def check(self) -> None:
         if self.lost:
-            raise self._loss()
+            raise ClusterUnavailable(f"lost the connection to the Dask scheduler at {self.address}")
 
     def as_completed(
         self, work: _Work, items: Iterable[Any], width: Callable[[], int], check: Check
@@ -135,10 +136,7 @@ class Connection:
 
     async def request(self, method: str, **arguments: Any) -> Any:
         """Call a method of the scheduler."""
-        try:
-            return await getattr(self.client.scheduler, method)(**arguments)
-        except OSError as error:
-            raise self._loss() from error
+        return await self._retried(lambda: getattr(self.client.scheduler, method)(**arguments))
 
     async def run_on(self, worker: str, call: bytes) -> dict[str, Any]:
         """What the pickled function returns or raises, by address. It runs ahead of any tasks."""
@@ -149,13 +147,16 @@ class Connection:
             except Exception as error:
                 return error
 
-        try:
-            return dict(await self.client.run(in_thread, workers=[worker], on_error="ignore"))
-        except OSError as error:
-            raise self._loss() from error
+        run = partial(self.client.run, in_thread, workers=[worker], on_error="ignore")
+        return dict(await self._retried(run))
 
-    def _loss(self) -> Fail:
-        return Fail(f"the connection to the Dask scheduler at {self.address} is closed or lost")
+    async def _retried(self, request: Callable[[], Awaitable[Any]]) -> Any:
+        """A request has a socket of its own, which may fail while the scheduler is only busy."""
+        while True:
+            self.check()
+            with suppress(OSError):
+                return await request()
+            await asyncio.sleep(POLL_SECONDS)
 
 
 def _connect(address: Address) -> Client:
@@ -170,7 +171,7 @@ def _connect(address: Address) -> Client:
                 name="flowrt",
             )
     except OSError as error:
-        raise Fail(
+        raise ClusterUnavailable(
             f"cannot reach a Dask scheduler at {address} in {_CONNECT_SECONDS} s; "
             "start one with `dask scheduler`"
         ) from error

@@ -20,7 +20,7 @@ from distributed import Future, KilledWorker
 from flowrt.errors import Fail
 from flowrt.schedule.cluster.connection import Check, Connection
 from flowrt.schedule.cluster.downloads import Misplaced
-from flowrt.schedule.cluster.tasks import Step, StepResult, run_step
+from flowrt.schedule.cluster.tasks import TaskResult, TaskSpec, run_task
 from flowrt.schedule.cluster.workers import Holders, WorkerInfo, Workers
 from flowrt_kernels.caches import BoundedCache
 
@@ -33,16 +33,18 @@ _QUEUED_BYTES, _MOST_QUEUED = 64_000_000, 4096
 # A slow task takes this many times the usual. It must also take the first of these times to count
 # against its worker, and the second to get a backup.
 _SLOW_FACTOR, _SLOW_SECONDS, _STUCK_SECONDS = 4, 0.2, 2
-_AVOID_SECONDS, _MOST_STUCK_WORKERS = 10, 3
+_AVOID_SECONDS, _MOST_STUCK_WORKERS, _MOST_LOSSES = 10, 3, 10
 
 
 @dataclass(eq=False)
-class Job:
-    steps: Sequence[Step]
+class Batch:
+    """The tasks that are submitted, repeated and cancelled together: one for each stage."""
+
+    specs: Sequence[TaskSpec]
     sizes: Mapping[str, int]
     """The bytes of each device's weights."""
     kind: Hashable
-    """Jobs of one kind take about equally long."""
+    """Batches of one kind take about equally long."""
     keys: Sequence[Any] = ()
     """Those of its latest copy's tasks."""
     stuck_on: set[WorkerInfo] = field(default_factory=set)
@@ -55,7 +57,7 @@ class Dispatcher:
         self._recent: deque[tuple[float, int]] = deque([(0, 0)], maxlen=8)
 
     def width(self, check: Check = lambda: None) -> int:
-        """How many jobs should be under way."""
+        """How many batches should be under way."""
         workers, recent = self._workers.usable(check), self._recent.copy()
         threads = sum(worker.threads for worker in workers)
         width = max(_QUEUED, threads + _QUEUED * len(workers))
@@ -65,31 +67,35 @@ class Dispatcher:
         deep = min(math.ceil(threads * _QUEUED_SECONDS / seconds), affordable, _MOST_QUEUED)
         return max(width, deep)
 
-    async def run(self, job: Job) -> list[Any]:
-        """The values of its wanted steps. If this is cancelled, its tasks stop on the workers."""
-        start, copies = time.monotonic(), [asyncio.create_task(self._run_copy(job))]
+    async def run(self, batch: Batch) -> list[Any]:
+        """The values of its wanted tasks. If this is cancelled, its tasks stop on the workers."""
+        start, copies = time.monotonic(), [asyncio.create_task(self._run_copy(batch))]
         wait = partial(asyncio.wait, copies, return_when=asyncio.FIRST_COMPLETED)
         try:
             while not (done := (await wait(timeout=2 * self._workers.interval))[0]):
-                holders = await self._workers.holders(job.sizes, start)
-                if holders and (stuck := self._stuck_on(job, holders)):
-                    job.stuck_on |= stuck
-                    copies.append(asyncio.create_task(self._run_copy(job)))
-            for worker in () if copies[0] in done else job.stuck_on:
+                holders = await self._workers.holders(batch.sizes, start)
+                if holders and (stuck := self._stuck_on(batch, holders)):
+                    batch.stuck_on |= stuck
+                    copies.append(asyncio.create_task(self._run_copy(batch)))
+            for worker in () if copies[0] in done else batch.stuck_on:
                 worker.avoided_until = time.monotonic() + _AVOID_SECONDS
             return [result.value for result in done.pop().result()]
         finally:
             for copy in copies:
                 copy.cancel()
 
-    async def _run_copy(self, job: Job) -> list[StepResult]:
-        while True:
+    async def _run_copy(self, batch: Batch) -> list[TaskResult]:
+        losses = 0
+        while losses < _MOST_LOSSES:
             futures: list[Future[Any]] = []
             try:
-                wanted, sent = self._submit(job, await self._workers.wait_for(job.sizes), futures)
+                wanted, sent = self._submit(
+                    batch, await self._workers.wait_for(batch.sizes), futures
+                )
                 if len(results := await self._connection.gather(wanted)) == len(wanted):
-                    self._record(job, results, sent)
+                    self._record(batch, results, sent)
                     return results
+                losses += 1
             except Misplaced:
                 self._workers.refresh_at = 0
             except KilledWorker as error:
@@ -104,9 +110,10 @@ class Dispatcher:
             finally:
                 for future in futures:
                     future.release()
+        raise Fail(f"the batch's results were lost {losses} times; the scheduler's log says why")
 
     def _submit(
-        self, job: Job, holders: Holders, futures: list[Future[Any]]
+        self, batch: Batch, holders: Holders, futures: list[Future[Any]]
     ) -> tuple[list[Future[Any]], int]:
         """The wanted tasks, and the bytes sent. `futures` receives all that must be released."""
         everyone, now, sent = self._workers.known.values(), time.monotonic(), 0
@@ -114,39 +121,39 @@ class Dispatcher:
         anywhere = [*map(len, holders.values())] == [sum(w.usable for w in everyone)]
         listed = {} if anywhere else {d: [w.address for w in holders[d]] for d in holders}
         tasks: list[Future[Any]] = []
-        for step in job.steps:
-            able = holders[step.function.device]
-            fresh = [w for w in able if w not in job.stuck_on] or able
+        for spec in batch.specs:
+            able = holders[spec.function.device]
+            fresh = [w for w in able if w not in batch.stuck_on] or able
             best = [w.address for w in fresh if w.avoided_until < now] or [w.address for w in fresh]
             # Dask queues an unrestricted task, and gives it to whichever worker comes free.
             workers = None if len(best) == len(everyone) else best
-            call = pickle.dumps(partial(run_step, step, listed), pickle.HIGHEST_PROTOCOL)
-            needs, priority = [tasks[index] for index in step.needs], len(job.stuck_on)
-            futures += self._connection.submit(step.name, call, needs, workers, priority=priority)
+            call = pickle.dumps(partial(run_task, spec, listed), pickle.HIGHEST_PROTOCOL)
+            needs, priority = [tasks[index] for index in spec.needs], len(batch.stuck_on)
+            futures += self._connection.submit(spec.name, call, needs, workers, priority=priority)
             tasks.append(futures[-1])
             sent += len(call)
-        job.keys = [future.key for future in futures]
-        return [task for task, step in zip(tasks, job.steps, strict=True) if step.wanted], sent
+        batch.keys = [future.key for future in futures]
+        return [task for task, spec in zip(tasks, batch.specs, strict=True) if spec.wanted], sent
 
-    def _record(self, job: Job, results: Sequence[StepResult], sent: int) -> None:
+    def _record(self, batch: Batch, results: Sequence[TaskResult], sent: int) -> None:
         seconds, address = max((result.seconds, result.worker) for result in results)
         if worker := self._workers.known.get(address):
-            slow = seconds > max(_SLOW_SECONDS, self._slow_seconds(job))
+            slow = seconds > max(_SLOW_SECONDS, self._slow_seconds(batch))
             if slow and worker.was_slow:
                 worker.avoided_until = time.monotonic() + _AVOID_SECONDS
             worker.was_slow = slow
-        self._seconds.put(job.kind, [*(self._seconds.get(job.kind) or ())[-14:], seconds])
+        self._seconds.put(batch.kind, [*(self._seconds.get(batch.kind) or ())[-14:], seconds])
         self._recent.append((seconds, sent + sum(result.nbytes for result in results)))
 
-    def _slow_seconds(self, job: Job) -> float:
-        return _SLOW_FACTOR * statistics.median_low(self._seconds.get(job.kind) or [math.inf])
+    def _slow_seconds(self, batch: Batch) -> float:
+        return _SLOW_FACTOR * statistics.median_low(self._seconds.get(batch.kind) or [math.inf])
 
-    def _stuck_on(self, job: Job, holders: Holders) -> set[WorkerInfo]:
-        """The workers that hold up the job's latest copy, if a backup could do better."""
-        on = {self._workers.by_task[key] for key in job.keys if key in self._workers.by_task}
-        since = time.monotonic() - max(_STUCK_SECONDS, self._slow_seconds(job))
+    def _stuck_on(self, batch: Batch, holders: Holders) -> set[WorkerInfo]:
+        """The workers that hold up the batch's latest copy, if a backup could do better."""
+        on = {self._workers.by_task[key] for key in batch.keys if key in self._workers.by_task}
+        since = time.monotonic() - max(_STUCK_SECONDS, self._slow_seconds(batch))
         stuck = {worker for worker in on if not worker.usable}
         if all(any(w.progressed >= since for w in found) for found in holders.values()):
-            # A job that is slow on a second worker is itself the cause.
-            stuck |= {w for w in on & (job.stuck_on or on) if w.progressed < since}
-        return stuck if len(job.stuck_on | stuck) <= _MOST_STUCK_WORKERS else set()
+            # A batch that is slow on a second worker is itself the cause.
+            stuck |= {w for w in on & (batch.stuck_on or on) if w.progressed < since}
+        return stuck if len(batch.stuck_on | stuck) <= _MOST_STUCK_WORKERS else set()

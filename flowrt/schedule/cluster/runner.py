@@ -20,9 +20,9 @@ from flowrt.partition.batching.proof import SeparateRows
 from flowrt.schedule import serialization, sharding
 from flowrt.schedule.cluster.clocks import Clocks
 from flowrt.schedule.cluster.connection import Address, Connection
-from flowrt.schedule.cluster.dispatch import Dispatcher, Job
+from flowrt.schedule.cluster.dispatch import Batch, Dispatcher
 from flowrt.schedule.cluster.downloads import Reference
-from flowrt.schedule.cluster.tasks import StageFunction, Step, item_function
+from flowrt.schedule.cluster.tasks import StageFunction, TaskSpec, item_function
 from flowrt.schedule.cluster.uploads import Uploads
 from flowrt.schedule.cluster.workers import Workers
 from flowrt.schedule.executable import Executable
@@ -77,19 +77,19 @@ class _Cluster:
                     offered[stage] = self.uploads.offer(make, stage.device, executable)
                 self._stages[executable] = offered, weight_bytes(found)
             stages, sizes = self._stages[executable]
-        steps: list[Step] = []
+        specs: list[TaskSpec] = []
         writers: dict[str, int] = {}
         for stage, function in stages.items():
             feeds = [{n: piece[n] for n in stage.inputs if n not in writers} for piece in pieces]
             arguments = feeds, run.shard, run.timeline is not None
             needs = list(dict.fromkeys(writers[name] for name in stage.inputs if name in writers))
             wanted = not {*stage.outputs}.isdisjoint(executable.plan.graph.outputs)
-            writers.update(dict.fromkeys(stage.outputs, len(steps)))
-            steps.append(Step(stage.name, function, arguments, needs, wanted))
+            writers.update(dict.fromkeys(stage.outputs, len(specs)))
+            specs.append(TaskSpec(stage.name, function, arguments, needs, wanted))
         scale = sharding.count_elements(shapes_of(pieces[0])).bit_length()
-        job = Job(steps, sizes, (executable.token, len(pieces), scale))
+        batch = Batch(specs, sizes, (executable.token, len(pieces), scale))
         wait = partial(self.connection.wait, check=run.context.check_stopped)
-        results = wait(self.dispatcher.run, job) if steps else []
+        results = wait(self.dispatcher.run, batch) if specs else []
         if run.timeline is not None:
             by_stage = {name: found for _, events in results for name, found in events.items()}
             shifted = [wait(self.clocks.shifted, e) for found in by_stage.values() for e in found]
@@ -184,8 +184,8 @@ class ClusterRunner:
             sizes = {HOST: sum(weight_bytes(stages_of(engine.usual.plan)).values())}
 
             def run_item(item: Any) -> Coroutine[Any, Any, list[Any]]:
-                step = Step("rows", offered, [serialization.dumps(item)])
-                return cluster.dispatcher.run(Job([step], sizes, offered))
+                spec = TaskSpec("rows", offered, [serialization.dumps(item)])
+                return cluster.dispatcher.run(Batch([spec], sizes, offered))
 
             check = run.context.check_stopped
             width = partial(cluster.dispatcher.width, check)
@@ -194,6 +194,14 @@ class ClusterRunner:
 
     def runs_tasks_remotely(self, executable: Executable) -> bool:
         return not (_is_staged(executable) or current_worker())
+
+    def slots(self, run: Run) -> int:
+        if current_worker():
+            return 1
+        with self._connected() as cluster:
+            check = run.context.check_stopped
+            cluster.connection.wait(cluster.workers.wait_for, {HOST: 0}, check=check)
+            return max(1, sum(worker.threads for worker in cluster.workers.usable(check)))
 
     def ask_workers(self, question: Callable[[], Any], run: Run) -> dict[str, Any]:
         if current_worker():

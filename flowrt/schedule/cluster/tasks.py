@@ -2,7 +2,7 @@
 
 import pickle
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -26,8 +26,8 @@ from flowrt.schedule.timeline import TaskEvent, Timeline
 from flowrt_kernels.specs import read_only
 
 
-class Step(NamedTuple):
-    """One Dask task: `function(*arguments, *values)`, with the values of the steps it `needs`."""
+class TaskSpec(NamedTuple):
+    """One Dask task: `function(*arguments, *values)`, with the values of the tasks it `needs`."""
 
     name: str
     function: Reference
@@ -37,8 +37,8 @@ class Step(NamedTuple):
     """Whether its value comes to the client."""
 
 
-class StepResult(NamedTuple):
-    """The figures cover the steps that it needed too: the slowest one, and the bytes of all."""
+class TaskResult(NamedTuple):
+    """The figures cover the tasks that it needed too: the slowest one, and the bytes of all."""
 
     value: Any
     seconds: float
@@ -46,13 +46,13 @@ class StepResult(NamedTuple):
     nbytes: int
 
 
-def run_step(step: Step, holders: Mapping[str, Sequence[str]], *earlier: StepResult) -> StepResult:
-    cache = WorkerCache.of(step.function.client)
-    cache.claim(step.function.device, holders)
-    function, start = cache.load(step.function), perf_counter()
-    value = function(*step.arguments, *(result.value for result in earlier))
+def run_task(spec: TaskSpec, holders: dict[str, list[str]], *earlier: TaskResult) -> TaskResult:
+    cache = WorkerCache.of(spec.function.client)
+    cache.claim(spec.function.device, holders)
+    function, start = cache.load(spec.function), perf_counter()
+    value = function(*spec.arguments, *(result.value for result in earlier))
     times = [(perf_counter() - start, cache.worker.address), *(r[1:3] for r in earlier)]
-    return StepResult(value, *max(times), sizeof(value) + sum(r.nbytes for r in earlier))
+    return TaskResult(value, *max(times), sizeof(value) + sum(r.nbytes for r in earlier))
 
 
 StageValue = tuple[list[Values], dict[str, list[TaskEvent]]]

@@ -8,13 +8,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from flowrt.errors import Fail
+from flowrt.errors import ClusterUnavailable, Fail
 from flowrt.schedule import serialization
 from flowrt.schedule.cluster.connection import POLL_SECONDS, Check, Connection
 
 # Both grow with the cluster, as Dask's own interval between heartbeats does.
 _REFRESH_SECONDS, _SILENT_SECONDS = 0.5, 5
-_ANSWER_SECONDS = 60
+_ANSWER_SECONDS = _UNREACHABLE_SECONDS = 60
 # Dask pauses a worker at this share of its memory limit, of which the process itself takes some.
 _USABLE_MEMORY, _PROCESS_BYTES = 0.8, 250_000_000
 
@@ -27,8 +27,9 @@ class WorkerInfo:
     """The bytes of weights that it can hold."""
     devices: set[str] = field(default_factory=set)
     silent: bool = False
+    unreachable_until: float = 0
     usable: bool = True
-    """False while it is silent, paused or retiring."""
+    """False while it is silent, unreachable, paused or retiring."""
     tasks: frozenset[Any] = frozenset()
     progressed: float = 0
     """When it last finished a task, or had none."""
@@ -63,8 +64,8 @@ class Workers:
                     async with asyncio.timeout(_ANSWER_SECONDS):
                         await self._refresh()
                 except TimeoutError:
-                    at = self._connection.address
-                    raise Fail(f"the Dask scheduler at {at} does not answer") from None
+                    scheduler = f"the Dask scheduler at {self._connection.address}"
+                    raise ClusterUnavailable(f"{scheduler} does not answer") from None
 
     async def holders(self, sizes: Mapping[str, int], since: float) -> Holders:
         """`sizes` are each device's weights in bytes. It gives {} while workers are too few."""
@@ -107,9 +108,11 @@ class Workers:
                 await self.refresh()
                 heard = {at for at, worker in self.known.items() if not worker.silent}
                 waiting = {at: asked[at] for at in heard & asked.keys()}
-            return {
-                k: v for task in asked.values() if task.done() for k, v in task.result().items()
-            }
+            answers = {at: task.result() for at, task in asked.items() if task.done()}
+            for at in answers.keys() & self.known.keys():
+                delay = 0 if answers[at] else _UNREACHABLE_SECONDS
+                self.known[at].unreachable_until = time.monotonic() + delay
+            return {at: answer[at] for at, answer in answers.items() if answer}
         finally:
             for task in asked.values():
                 task.cancel()
@@ -131,7 +134,8 @@ class Workers:
             new = WorkerInfo(at, info["nthreads"], max(memory - _PROCESS_BYTES, memory / 4))
             worker = known[at] = self.known.get(at, new)
             worker.silent = at in silent
-            worker.usable = info["status"] == "running" and not worker.silent
+            responds = not worker.silent and worker.unreachable_until <= now
+            worker.usable = responds and info["status"] == "running"
             before = worker.tasks
             worker.tasks = frozenset([*tasks.get(at, ()), *results.get(at, ())])
             if not before or before - worker.tasks:
@@ -146,9 +150,9 @@ class Workers:
         elif all(worker.usable for worker in self.known.values()):
             problem = f"too few workers to hold the weights of {len(self._sizes)} stages"
         else:
-            problem = "no replacement for a worker that is silent or paused for want of memory"
+            problem = "no replacement for a worker that is silent, unreachable or short of memory"
         address = self._connection.address
-        return Fail(
+        return ClusterUnavailable(
             f"the cluster at {address} has {problem} after a wait of {self._wait:g} s; "
             f"start one with `dask worker {address}`, or raise options.worker_wait"
         )

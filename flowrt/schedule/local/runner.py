@@ -81,6 +81,9 @@ class LocalRunner:
     def runs_tasks_remotely(self, executable: Executable) -> bool:
         return False
 
+    def slots(self, run: Run) -> int:
+        return 1
+
     def ask_workers(self, question: Callable[[], Any], run: Run) -> dict[str, Any]:
         try:
             return {"": question()}
