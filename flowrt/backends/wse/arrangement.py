@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from flowrt.backends.wse import placer
 from flowrt.backends.wse.candidates import Workload, candidates
+from flowrt.backends.wse.flows import Flow, epoch_flows, pipeline_flows
 from flowrt.backends.wse.latency import by_price
-from flowrt.backends.wse.layout import Grid, Layout
+from flowrt.backends.wse.layout import Grid, Layout, ceil_div
 from flowrt.backends.wse.machine import Machine
 from flowrt.backends.wse.routing import Link, OutOfColorsError, Rectangle, Route, Router
 from flowrt.backends.wse.stages import Pipeline, Stage, make_pipeline
@@ -19,6 +21,8 @@ from flowrt.graph import Graph
 
 # The cost of one hop of a wire with average traffic, in cycles of the slowest stage.
 _WIRE_CYCLES = 0.05
+# The load to allow for on the links out of a stage, in multiples of what it sends itself.
+_LINK_MARGINS = (2, 4, 8)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,17 +45,6 @@ class Site:
         """Of its weights, each counted once however many cores hold a copy."""
         operands = zip(self.inputs, self.stage.workload.streamed, strict=True)
         return sum(math.prod(x.given or x.shape) for x, streamed in operands if not streamed)
-
-
-class Flow(NamedTuple):
-    """The cells of a value that one stage needs from another. None is the host."""
-
-    value: str
-    source: int | None
-    target: int | None
-    cells: int
-    read_as: str
-    """The target's name for them, which differs if moves lie between."""
 
 
 class Stream(NamedTuple):
@@ -101,7 +94,7 @@ class Arrangement:
 def arrange(graph: Graph, machine: Machine) -> Arrangement:
     """For the most samples a second. `graph` has the shapes of one sample."""
     pipeline = make_pipeline(graph, machine)
-    flows = _flows(pipeline)
+    flows = pipeline_flows(pipeline)
     blocks = [placer.Block(s.name, candidates(s.workload, machine).shapes) for s in pipeline.stages]
     epochs: list[Epoch] = []
     start = 0
@@ -109,7 +102,7 @@ def arrange(graph: Graph, machine: Machine) -> Arrangement:
         count = placer.longest_prefix(blocks[start:], machine.profile.width, machine.profile.height)
         while True:
             members = range(start, start + count)
-            inside = _within(flows, members)
+            inside = epoch_flows(flows, members)
             try:
                 epochs.append(_streaming_epoch(pipeline, blocks, inside, members, machine))
                 break
@@ -142,38 +135,11 @@ def arrange_for_latency(graph: Graph, machine: Machine) -> Arrangement:
             for (workload, stages), where in zip(teams.items(), placed, strict=True)
             for index in stages
         }
-        flows = _within(_flows(pipeline), range(len(sites)))
+        flows = epoch_flows(pipeline_flows(pipeline), range(len(sites)))
         epoch = _routed(dict(sorted(sites.items())), flows, machine)
     except (placer.DoesNotFit, OutOfColorsError):
         return arrange(graph, machine)
     return Arrangement(machine, pipeline, [epoch])
-
-
-def _flows(pipeline: Pipeline) -> list[Flow]:
-    readers: list[tuple[int | None, Sequence[str]]] = [
-        *enumerate(stage.inputs for stage in pipeline.stages),
-        (None, pipeline.graph.outputs),
-    ]
-    flows = []
-    for target, values in readers:
-        for value in dict.fromkeys(values):
-            for origin in pipeline.origins[value]:
-                cells = min(math.prod(pipeline.shape(name)) for name in (origin, value))
-                flows.append(Flow(origin, pipeline.writers.get(origin), target, cells, value))
-    return [flow for flow in flows if flow.cells]
-
-
-def _within(flows: Sequence[Flow], members: range) -> list[Flow]:
-    """One epoch's flows. A value goes to the host once, however many later stages read it."""
-    entering, leaving = [], dict[str, Flow]()
-    for flow in flows:
-        source = flow.source if flow.source in members else None
-        if flow.target in members:
-            entering.append(flow._replace(source=source))
-        elif source is not None:
-            known = leaving.get(flow.value, flow)
-            leaving[flow.value] = flow._replace(target=None, cells=max(flow.cells, known.cells))
-    return [*entering, *leaving.values()]
 
 
 def _streaming_epoch(
@@ -183,12 +149,36 @@ def _streaming_epoch(
     members: range,
     machine: Machine,
 ) -> Epoch:
-    placed = _place(blocks[members.start : members.stop], _wires(flows, members.start), machine)
-    sites = {
-        index: _site(pipeline.stages[index], pipeline.stages[index].workload, where, machine)
-        for index, where in zip(members, placed, strict=True)
-    }
-    return _routed(sites, flows, machine)
+    """If a link is slower than every kernel, the stages that send much get longer rectangles."""
+
+    def epoch_of(offered: Sequence[placer.Block]) -> Epoch:
+        placed = _place(offered, _wires(flows, members.start), machine)
+        sites = {
+            index: _site(pipeline.stages[index], pipeline.stages[index].workload, where, machine)
+            for index, where in zip(members, placed, strict=True)
+        }
+        return _routed(sites, flows, machine)
+
+    best = epoch_of([blocks[index] for index in members])
+    sent = Counter[int | None]()
+    for flow in flows:
+        sent[flow.source] += machine.wavelets(flow.cells)
+    for margin in _LINK_MARGINS:
+        if best.busiest_link.wavelets <= _slowest(best.sites):
+            break
+        with suppress(OutOfColorsError):
+            other = epoch_of([_sending(blocks[i], margin * sent[i]) for i in members])
+            best = min(best, other, key=lambda e: max(_slowest(e.sites), e.busiest_link.wavelets))
+    return best
+
+
+def _sending(block: placer.Block, wavelets: int) -> placer.Block:
+    """With no shape faster than its routes, which have a path for each core of its longer side."""
+    shapes = [
+        shape._replace(cycles=max(shape.cycles, ceil_div(wavelets, max(shape.width, shape.height))))
+        for shape in block.shapes
+    ]
+    return block._replace(shapes=shapes)
 
 
 def _place(
@@ -201,11 +191,8 @@ def _place(
 
 def _routed(sites: dict[int, Site], flows: Sequence[Flow], machine: Machine) -> Epoch:
     """Stages that take turns on their cores take turns on their routes too."""
-    busy = Counter[Rectangle]()
-    for site in sites.values():
-        busy[site.rectangle] += site.cycles
-    # A link that is no busier than the busiest rectangle costs no throughput.
-    router = Router(machine.profile, max(busy.values(), default=0))
+    # A link that is no busier than the slowest kernel costs no throughput.
+    router = Router(machine.profile, _slowest(sites))
     laid: dict[Hashable, Route] = {}
     routes: dict[Flow, Route] = {}
     parallel = Counter[tuple[int | None, int | None]]()
@@ -221,6 +208,14 @@ def _routed(sites: dict[int, Site], flows: Sequence[Flow], machine: Machine) -> 
             routes[flow] = laid[key, flow.cells] = _route(router, flow, sites, machine)
     streams = [Stream(flow, routes[flow], _changes_layout(flow, sites)) for flow in flows]
     return Epoch(sites, streams, router.busiest_link())
+
+
+def _slowest(sites: Mapping[int, Site]) -> int:
+    """The most cycles that a sample spends on one rectangle, over all its turns."""
+    busy = Counter[Rectangle]()
+    for site in sites.values():
+        busy[site.rectangle] += site.cycles
+    return max(busy.values(), default=0)
 
 
 def _wires(flows: Sequence[Flow], first: int) -> list[placer.Wire]:

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from flowrt.backends.wse.arrangement import Arrangement, Epoch, Flow, Stream
+from flowrt.backends.wse.arrangement import Arrangement, Epoch, Stream
+from flowrt.backends.wse.flows import Flow
 from flowrt.backends.wse.machine import WAVELET_BYTES, Machine
 from flowrt_kernels.locks import cached_property
 

@@ -80,6 +80,18 @@ def test_the_bottleneck_is_a_kernel_a_link_or_the_host(tmp_path):
     assert crowded["kind"] == "link" and "east from core (0, 0)" in crowded["name"]
 
 
+def test_a_cheap_stage_with_many_readers_gets_enough_links(tmp_path):
+    """On the few cores that the Relu needs, one link would carry twice a kernel's cycles."""
+    products = " ".join(f"p{n} = MatMul(a, w{n})" for n in range(8))
+    model = parse(
+        f"""g (float[32,64] x) => (float[32,8] y) {{
+            a = Relu(x) {products} y = Sum(p0, p1, p2, p3, p4, p5, p6, p7) }}""",
+        **{f"w{n}": normal(64, 8, seed=n) for n in range(8)},
+    )
+    summary = summary_of(model, None, fabric(tmp_path, 40, 40, channel_bytes_per_second=1e15))
+    assert summary["bottleneck"]["kind"] == "kernel"
+
+
 def test_a_long_recording_is_convolved_on_both_sides_of_the_fabric(tmp_path):
     """Its result needs more memory than any one row of cores has."""
     model = parse(
