@@ -15,6 +15,7 @@ from flowrt.graph.regions import extract
 from flowrt.partition.cut import better_on_host
 from flowrt.partition.derived_sizes import derive_sizes
 from flowrt.partition.islands import Prices, islands
+from flowrt.partition.late_expand import expand_late
 from flowrt.partition.stages import cut_into_stages
 from flowrt.passes import expand
 
@@ -64,6 +65,11 @@ def assign(
     def wanted(node: Node) -> Placement:
         return patterns.find(node) or default
 
+    def on_device(node: Node) -> bool:
+        return device_kind(wanted(node).device) != "cpu"
+
+    if settings.optimize and any(node.op == "Expand" and on_device(node) for node in graph):
+        expand_late(graph, on_device)
     for node in graph.ordered():
         _expand_if_that_helps(graph, node, backends[wanted(node).device])
     placements = {}

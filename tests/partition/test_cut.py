@@ -6,7 +6,7 @@ import pytest
 import flowrt
 from flowrt.backends.cpu import CpuBackend
 from flowrt.device import backend
-from tests.backends.wse.wafers import embedder
+from tests.backends.wse.wafers import embedder, fabric, on_wafer, only_floorplan
 from tests.support import assert_match, normal, options, parse, run
 
 
@@ -69,3 +69,26 @@ def test_one_large_transfer_is_not_traded_for_two_small_ones():
         "(float[128,1] x, float[1,256] z) => (float[128,1024] p)", before="a = Add(x, z)"
     )
     assert not on_host(model)
+
+
+def masked(other="one"):
+    """A product of a mask that is expanded, cast and inverted as in Hugging Face's models."""
+    return parse(
+        f"""g (int64[1,256] mask, float[128,256] x) => (float[128,1024] y) {{
+            e = Expand(mask, shape) f = Cast<to=1>(e) s = Sub({other}, f)
+            b = Cast<to=9>(s) a = Where(b, low, s) y = MatMul(a, w) }}""",
+        shape=np.array([128, 256]),
+        one=np.float32(1),
+        low=np.float32(-3),
+        w=normal(256, 1024),
+    )
+
+
+@pytest.mark.parametrize(("other", "crossing"), [("one", 1024), ("x", 1024 + 128 * 1024)])
+def test_a_mask_crosses_before_it_is_expanded(other, crossing, tmp_path):
+    model, feeds = masked(other), {"mask": np.arange(256)[None] % 2, "x": normal(128, 256)}
+    with on_wafer(model, fabric=fabric(tmp_path, 12, 12)) as session:
+        routes = only_floorplan(session, feeds).summary()["routes"]
+        assert_match(session.run(None, feeds), run(model, feeds, optimize=False))
+    arriving = [r["lanes"] * r["wavelets_per_lane"] for r in routes if r["source"] is None]
+    assert 4 * sum(arriving) == pytest.approx(crossing, rel=0.01)
