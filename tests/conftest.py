@@ -9,6 +9,9 @@ from platformdirs import user_cache_path
 
 GET_MODELS = Path(__file__).parents[1] / "examples" / "benchmarks" / "models.py"
 
+# The tests compare with onnxruntime, which would otherwise report its use.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 
 @pytest.fixture(scope="session")
 def model_path():

@@ -1,5 +1,6 @@
 """The `flowrt` command."""
 
+import io
 import logging
 import sys
 
@@ -55,6 +56,9 @@ class _Notices(logging.Handler):
 
 
 def main() -> None:
+    # A console or a pipe may lack characters that a model's names have, as is usual on Windows.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     logger = logging.getLogger("flowrt")
     logger.setLevel(logging.INFO)
     logger.addHandler(_Notices())

@@ -42,7 +42,8 @@ class FileBytes:
         self._held: int | None = None
         with self._path.open("rb") as file:
             self._status = os.fstat(file.fileno())
-            if len(_holding_descriptors) < MAX_HELD_FILES:
+            # On Windows, nobody could delete or replace a file that is held open.
+            if os.name != "nt" and len(_holding_descriptors) < MAX_HELD_FILES:
                 self._held = os.dup(file.fileno())
                 weakref.finalize(self, os.close, self._held)
                 _holding_descriptors.add(self)
