@@ -31,6 +31,9 @@ HAS_BYTE_PRODUCTS = HAS_VNNI or HAS_DOT_PRODUCTS
 SIGNED_BYTES_ONLY = HAS_DOT_PRODUCTS and not host.has("i8mm")
 """Whether that instruction is `add_signed_byte_products`. `add_byte_products` then takes four."""
 
+HAS_PAIR_PRODUCTS = host.has({4: "ssse3", 8: "avx2", 16: "avx512bw"}[LANES])
+"""Whether `byte_pair_products` is one instruction."""
+
 HAS_BFLOAT16_PRODUCTS = host.has("avx512bf16")
 """Whether `add_bfloat16_products` is one instruction. Otherwise float32 products are faster."""
 
@@ -132,6 +135,10 @@ def look_up(table: Bytes, codes: ByteVector) -> ByteVector:
 
 def integer_total(x: Int32Vector) -> int:
     """The sum of the lanes, which wraps at 32 bits."""
+
+
+def byte_pair_products(unsigned: ByteVector, signed: ByteVector) -> Int16Vector:
+    """The sum of two products in each 16 bits. `unsigned` must be below 128."""
 
 
 # Products. Each adds to a lane of `sums` the products of the items in that lane's 32 bits.

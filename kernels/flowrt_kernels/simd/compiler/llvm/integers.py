@@ -252,15 +252,23 @@ def _add_byte_products(builder: Builder, sums: Value, unsigned: Value, signed: V
     return _add_widened(builder, sums, unsigned, Builder.lshr, signed)
 
 
+@primitive(integers.byte_pair_products)
+def _byte_pair_products(builder: Builder, unsigned: Value, signed: Value) -> Value:
+    if integers.HAS_PAIR_PRODUCTS:
+        return intrinsic(builder, f"llvm.x86.{_BYTE_PAIRS}", INT16S, unsigned, signed)
+    halves = _halves(builder, unsigned, Builder.lshr), _halves(builder, signed, Builder.ashr)
+    return builder.add(*map(builder.mul, *halves))
+
+
 @primitive(integers.add_small_byte_products)
 def _add_small_byte_products(
     builder: Builder, sums: Value, unsigned: Value, signed: Value
 ) -> Value:
     if integers.HAS_DOT_PRODUCTS:
         return _arm_dot(builder, "sdot", sums, unsigned, signed)
-    if integers.HAS_VNNI or not host.has(_FEATURE):
+    if integers.HAS_VNNI:
         return _add_byte_products(builder, sums, unsigned, signed)
-    pairs = intrinsic(builder, f"llvm.x86.{_BYTE_PAIRS}", INT16S, unsigned, signed)
+    pairs = _byte_pair_products(builder, unsigned, signed)
     return _add_int16_products(builder, sums, pairs, _repeated(INT16S, 1))
 
 
