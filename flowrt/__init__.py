@@ -1,9 +1,11 @@
 """An ONNX inference runtime on Dask and vector kernels, with ONNX Runtime's API.
 
 What this module exports, with `flowrt.errors`, `flowrt.extend`, `flowrt.backend`,
-`flowrt.testing` and `flowrt.webnn`, is the public API. Other modules may change.
+`flowrt.serve`, `flowrt.testing`, `flowrt.torch` and `flowrt.webnn`, is the public API. Other
+modules may change.
 """
 
+from flowrt_kernels.interrupts import import_whole as _import_whole
 from flowrt_kernels.interrupts import signals_deferred as _signals_deferred
 
 # NumPy and others cannot be imported again once Ctrl-C has cut their import short.
@@ -89,3 +91,10 @@ __all__ = [
     "set_default_logger_severity",
     "set_default_logger_verbosity",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`flowrt.torch` and `flowrt.serve` need their extras, so they are imported on first use."""
+    if name in ("serve", "torch"):
+        return _import_whole(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -19,7 +19,7 @@ from flowrt.cli import app
 from flowrt.extend import node_work
 
 LIST = Path(__file__).with_suffix(".txt")
-_MODULES = ("", ".errors", ".extend", ".backend", ".testing", ".webnn")
+_MODULES = ("", ".errors", ".extend", ".backend", ".serve", ".testing", ".webnn")
 _SPECIAL = re.compile(r"__(call|contains|enter|exit|getitem|iter|len)__|_repr_\w+_")
 
 

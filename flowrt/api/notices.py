@@ -45,7 +45,7 @@ def _int8_problem(engine: Engine) -> str | None:
     if not any(_has_int8_product(step.node) for step in engine.usual.describe()):
         return "changes nothing here: no vector kernel multiplies by a large float32 weight matrix"
     if not integers.HAS_BYTE_PRODUCTS:
-        return "saves memory but little time, since this processor has no byte products (VNNI)"
+        return "gains less here, since this processor has no byte products (VNNI)"
     return None
 
 

@@ -52,7 +52,7 @@ def _describe(
 
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        notice(record.getMessage())
+        notice(self.format(record))
 
 
 def main() -> None:

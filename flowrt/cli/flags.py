@@ -14,7 +14,11 @@ from flowrt.api.session import InferenceSession
 from flowrt.errors import InvalidArgument
 
 Model = Annotated[
-    str, Argument(help="A model file, a URL, or hf://owner/repo/path.", show_default=False)
+    str,
+    Argument(
+        help="A model file, a URL, or hf://owner/repo/path. Loading a .pt2 file can run its code.",
+        show_default=False,
+    ),
 ]
 Inputs = Annotated[
     list[str] | None,
@@ -39,7 +43,7 @@ class SessionFlags:
     ] = 0
     device: Annotated[
         str,
-        Option(help="The device that gets every node that it can run: cpu, wse (= wse2) or wse3."),
+        Option(help="Gets every node that it can run: cpu, cuda, cuda:1, mps, xpu, wse or wse3."),
     ] = "cpu"
     scheduler: Annotated[
         str, Option(help="threads, synchronous, or a Dask scheduler's address, as tcp://HOST:8786.")
@@ -72,7 +76,7 @@ class SessionFlags:
 
 def with_session_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Show Typer the fields of `SessionFlags` in place of a command's parameter `shared`."""
-    own, shared = signature(command).parameters, signature(SessionFlags).parameters
+    own, shared = signature(command, eval_str=True).parameters, signature(SessionFlags).parameters
     if "shared" not in own:
         return command
 

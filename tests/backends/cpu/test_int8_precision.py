@@ -88,7 +88,7 @@ def test_it_says_once_that_it_changes_nothing(caplog, body, fields):
 def test_it_speaks_of_the_processor_only_if_that_gains_little(caplog, body):
     run(session(body, stages=2))
     expected = [] if integers.HAS_BYTE_PRODUCTS else [True]
-    assert ["little time" in message for message in caplog.messages] == expected
+    assert ["gains less" in message for message in caplog.messages] == expected
 
 
 @pytest.mark.minilm
