@@ -1,4 +1,4 @@
-"""What tracing costs, and how quickly a very large graph is drawn, opened and searched.
+"""What tracing costs, and how quickly a very large graph is loaded, drawn, opened and searched.
 
     python examples/benchmarks/tracing.py overhead minilm.onnx
     python examples/benchmarks/tracing.py scale
@@ -80,15 +80,18 @@ def large_model(count: int, *, scoped: bool) -> onnx.ModelProto:
 
 
 def scale(count: int, folder: Path, *, scoped: bool) -> None:
-    session = flowrt.InferenceSession(large_model(count, scoped=scoped))
+    model, report = folder / "large.onnx", folder / "report.html"
+    onnx.save(large_model(count, scoped=scoped), model)
     feeds = {"v0": np.ones((1, 8), np.float32)}
-    trace, report = session.profile(feeds, 3), folder / "report.html"
-    figures = {
-        "draw": seconds_of(lambda: session.plan(feeds).draw(folder / "plan.svg")),
-        "write the report": seconds_of(lambda: trace.report(report)),
-        **browse(report, [f"_{count - 7}", "s"]),
-    }
-    print(f"{len(trace.plan.graph):,} nodes {'with' if scoped else 'without'} name scopes:")
+    start = time.perf_counter()
+    session = flowrt.InferenceSession(model)
+    figures = {"load": time.perf_counter() - start}
+    figures["draw"] = seconds_of(lambda: session.plan(feeds).draw(folder / "plan.svg"))
+    figures["load and draw"] = figures["load"] + figures["draw"]
+    trace = session.profile(feeds, 3)
+    figures["write the report"] = seconds_of(lambda: trace.report(report))
+    figures |= browse(report, [f"_{count - 7}", "s"])
+    print(f"{count:,} nodes {'with' if scoped else 'without'} name scopes:")
     for name, seconds in figures.items():
         print(f"  {name:18}{seconds:6.2f} s")
     print(f"  {'the report':18}{report.stat().st_size / 1e6:6.1f} MB")
@@ -115,14 +118,15 @@ def main() -> None:
     timed = commands.add_parser("overhead")
     timed.add_argument("model")
     timed.add_argument("--pairs", type=int, default=200)
-    commands.add_parser("scale").add_argument("--nodes", type=int, default=20_000)
+    large = commands.add_parser("scale")
+    large.add_argument("--nodes", type=int, default=100_000)
+    large.add_argument("--unnamed", action="store_true", help="give the nodes no name scopes")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if arguments.command == "overhead":
             overhead(arguments.model, arguments.pairs, Path(folder))
         else:
-            for scoped in (True, False):
-                scale(arguments.nodes, Path(folder), scoped=scoped)
+            scale(arguments.nodes, Path(folder), scoped=not arguments.unnamed)
 
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ from flowrt.backends import rewrite_names
 from flowrt.device.backend import RunContext
 from flowrt.errors import Fail
 from flowrt.formats import ModelSource
+from flowrt.graph.large import collector_paused
 from flowrt.graph.model import Model, ModelMetadata
 from flowrt.observe.plan import Plan
 from flowrt.observe.profiler import Profiler
@@ -89,7 +90,8 @@ class InferenceSession:
         self._node_names = stated_names(parsed) if recording else None
         if not options.optimized_model_filepath:
             parsed = model  # frees the protobuf before the weights are packed
-        self._open(model, providers, provider_options)
+        with collector_paused(len(model.graph)):
+            self._open(model, providers, provider_options)
         try:
             check_not_canceled(options)
             if options.optimized_model_filepath:
@@ -97,7 +99,8 @@ class InferenceSession:
         except BaseException:
             InferenceSession.close(self)
             raise
-        warn_of_slow_paths(self._engine, options.log_severity_level)
+        with collector_paused(len(model.graph)):
+            warn_of_slow_paths(self._engine, options.log_severity_level)
         if options.enable_profiling:
             self._profiler = Profiler(options.profile_file_prefix, started, loaded)
 
@@ -318,8 +321,9 @@ class InferenceSession:
         shapes = engine.feeds.shapes(feeds or {})
         variant = engine.feeds.variant_for(feeds, shapes) if feeds else USUAL
         executable = engine.executable(variant)
-        executable, sharding = self._runner.arrange(executable, executable.assuming(shapes))
-        return Plan(executable, shapes, sharding, engine.model.graph, engine.settings)
+        with collector_paused(len(engine.model.graph)):
+            executable, sharding = self._runner.arrange(executable, executable.assuming(shapes))
+            return Plan(executable, shapes, sharding, engine.model.graph, engine.settings)
 
     def profile(self, feeds: Feeds, runs: int = 10) -> Trace:
         """Time every step of `runs` runs, after one more to warm up."""

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from flowrt.graph import Graph, Node
 from flowrt_kernels import sizes
@@ -47,7 +48,7 @@ def assume_sizes(graph: Graph) -> dict[str, int]:
 
 def with_sizes(spec: Spec, given: Mapping[str, int]) -> Spec:
     """The spec with these sizes put in. Sizes that depend on data stay symbolic."""
-    if spec.shape is None:
+    if spec.shape is None or Size not in map(type, spec.shape):
         return spec
     return replace(spec, shape=tuple(size_with(dim, given) for dim in spec.shape))
 
@@ -69,7 +70,8 @@ def node_work(graph: Graph, node: Node, given: Mapping[str, int]) -> Work:
     def specs(values: Sequence[str]) -> list[Spec]:
         return [with_sizes(graph.spec(value), given) for value in values]
 
-    return work(node, specs(node.inputs), specs(node.writes)) + subgraph_work(node, given)
+    own = work(node, specs(node.inputs), specs(node.writes))
+    return own + subgraph_work(node, given) if node.subgraphs else own
 
 
 def subgraph_work(node: Node, given: Mapping[str, int]) -> Work:
@@ -108,4 +110,10 @@ def _shape(spec: Spec) -> tuple[int, ...]:
 
 
 def _elements(spec: Spec) -> int:
-    return 0 if spec.shape is None else math.prod(_shape(spec))
+    return 0 if spec.shape is None else _product(spec.shape)
+
+
+@lru_cache(maxsize=4096)
+def _product(shape: tuple[Dim, ...]) -> int:
+    """A model's layers repeat a few shapes."""
+    return math.prod(map(estimate, shape))

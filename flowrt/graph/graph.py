@@ -163,9 +163,16 @@ class Graph:
         copy.outputs, copy.declared_outputs = list(self.outputs), self.declared_outputs
         copy.constants, copy.specs = dict(self.constants), dict(self.specs)
         copy._names_made = self._names_made
-        for node in self._nodes:
-            bodies = {name: body.copy() for name, body in node.subgraphs.items()}
-            copy.add(replace(node, subgraphs=bodies) if bodies else node)
+        if any(node.subgraphs for node in self._nodes):
+            for node in self._nodes:
+                bodies = {name: body.copy() for name, body in node.subgraphs.items()}
+                copy.add(replace(node, subgraphs=bodies) if bodies else node)
+        else:  # Nodes are immutable, so the same ones serve, and so do their tables.
+            copy._nodes, copy._producers = dict(self._nodes), dict(self._producers)
+            copy._consumers = {
+                value: dict(nodes) for value, nodes in self._consumers.items() if nodes
+            }
+            copy._order = self._order
         return copy
 
 

@@ -99,9 +99,10 @@ def _bounded(spec: Spec) -> Spec:
 
 def _with_content(node: Node, inputs: Sequence[Spec | None], specs: list[Spec]) -> list[Spec]:
     """Constant-fold the node's specs if all its inputs are known and its outputs are small."""
+    if any(spec is not None and spec.constant is None for spec in inputs):
+        return specs
     small = all(isinstance(spec.size, int) and spec.size <= MAX_CONTENT for spec in specs)
-    known = all(spec is None or spec.constant is not None for spec in inputs)
-    if specs and small and known and node.operator.pure and not node.subgraphs:
+    if specs and small and node.operator.pure and not node.subgraphs:
         arrays = [None if spec is None else spec.constant for spec in inputs]
         # A kernel that fails here fails again, with its message, if the node ever runs.
         with suppress(FlowrtError), np.errstate(all="ignore"):
@@ -143,6 +144,8 @@ def _name_unknowns(spec: Spec, value: str) -> Spec:
 
 
 def _dims(spec: Spec) -> list[Size]:
+    if spec.content is None and spec.element is None:
+        return [dim for dim in spec.shape or () if type(dim) is Size]
     symbolic_content = spec.dims if spec.constant is None else None
     found = [dim for dim in (*(spec.shape or ()), *(symbolic_content or ())) if type(dim) is Size]
     return found if spec.element is None else found + _dims(spec.element)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from flowrt.graph.graph import Graph
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False, repr=False, slots=True)
 class Node:
     """Immutable, and equal only to itself. An omitted optional input or output is ``""``."""
 
@@ -51,11 +51,12 @@ class Node:
 
     @property
     def reads(self) -> tuple[str, ...]:
-        return tuple(filter(None, self.inputs + self.captures))
+        values = self.inputs + self.captures
+        return tuple(filter(None, values)) if "" in values else values
 
     @property
     def writes(self) -> tuple[str, ...]:
-        return tuple(filter(None, self.outputs))
+        return tuple(filter(None, self.outputs)) if "" in self.outputs else self.outputs
 
     @property
     def pure(self) -> bool:

@@ -16,12 +16,15 @@ def group_by_label(
     A node labelled None joins whichever group is being built when its inputs are ready.
     """
     order = graph.ordered()
+    labels = {node: label(node) for node in order}
+    if len(distinct := set(labels.values())) == 1:
+        return [(distinct.pop(), order)]
     rank = {node: index for index, node in enumerate(order)}
     waiting = {node: len({v for v in node.reads if graph.producer(v)}) for node in order}
     ready: dict[str | None, list[int]] = defaultdict(list)
     for node in order:
         if not waiting[node]:
-            ready[label(node)].append(rank[node])
+            ready[labels[node]].append(rank[node])
     runs: list[tuple[str | None, list[Node]]] = []
     current: str | None = None
     run: list[Node] = []
@@ -39,7 +42,7 @@ def group_by_label(
             for reader in graph.consumers(value):
                 waiting[reader] -= 1
                 if not waiting[reader]:
-                    heapq.heappush(ready[label(reader)], rank[reader])
+                    heapq.heappush(ready[labels[reader]], rank[reader])
     return [*runs, (current, run)] if run else runs
 
 
@@ -56,7 +59,7 @@ def extract(graph: Graph, nodes: Sequence[Node], name: str) -> Graph:
     region.outputs = [
         value
         for value in written
-        if value in results or any(reader not in region for reader in graph.consumers(value))
+        if value in results or graph.consumer_count(value) > region.consumer_count(value)
     ]
     region.specs = {value: graph.spec(value) for value in region.inputs + written}
     return region

@@ -72,7 +72,9 @@ class _Driver:
         self._started = [(rule, rule.start(self._graph)) for rule in rules]
         self._by_op = {}
         self._edits_left = _SPARE_EDITS + _EDITS_PER_NODE * _node_count(self._graph)
-        self._to_fixed_point(self._graph)
+        rooted = {op for rule in rules for op in rule.roots}
+        is_for_all = not all(rule.roots for rule in rules)
+        self._to_fixed_point(node for node in self._graph if is_for_all or node.op in rooted)
         owners = [node for node in self._graph if node.subgraphs]
         for node in owners:
             for body in node.subgraphs.values():
@@ -104,8 +106,7 @@ class _Driver:
             for changed in refine_node(self._graph, node):
                 readers = self._graph.consumers(changed)
                 self._follow(Change(readers=readers, stale=readers))
-        # A custom operator may mean anything, so no rule may match it by name.
-        for rule, propose in self._rules_for("" if node.operator.custom else node.op):
+        for rule, propose in self._rules_for(node):
             proposal = propose(node)
             if isinstance(proposal, Replace):
                 if objection := self._editor.objection(proposal):
@@ -118,7 +119,9 @@ class _Driver:
             if proposal is not None:
                 _log.debug("%s declined %s: %s", rule.name, node, proposal.reason)
 
-    def _rules_for(self, op: str) -> list[tuple[Rule, Propose]]:
+    def _rules_for(self, node: Node) -> list[tuple[Rule, Propose]]:
+        # A custom operator may mean anything, so no rule may match it by name.
+        op = "" if node.operator.custom else node.op
         if op not in self._by_op:
             self._by_op[op] = [(r, p) for r, p in self._started if not r.roots or op in r.roots]
         return self._by_op[op]
@@ -157,4 +160,5 @@ class _Driver:
 
 
 def _node_count(graph: Graph) -> int:
-    return len(graph) + sum(_node_count(body) for node in graph for body in node.subgraphs.values())
+    bodies = (body for node in graph if node.subgraphs for body in node.subgraphs.values())
+    return len(graph) + sum(map(_node_count, bodies))

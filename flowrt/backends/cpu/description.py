@@ -12,16 +12,20 @@ def describe_steps(source: Graph, compiled: Segmentation) -> list[StepDescriptio
     stands_for: dict[Node, list[Node]] = {n: [] for nodes, _ in compiled.runs for n in nodes}
     split_off = {(step.name, step.origins): step for step in stands_for if step not in source}
     step_of: dict[Node, Node] = {}
-    unused = []
-    for node in reversed(source.ordered()):
+
+    def rewritten_step(node: Node) -> Node | None:
         # Of the steps that a node was split into, the main one has its name. A node that was
         # fused or folded writes nothing any more, and belongs to the step of its reader.
         candidates = [
-            None if node in stands_for else split_off.get((node.name, node.origins)),
+            split_off.get((node.name, node.origins)),
             *map(compiled.graph.producer, node.writes),
             *(step_of.get(reader) for value in node.writes for reader in source.consumers(value)),
         ]
-        if step := next(filter(None, candidates), None):
+        return next(filter(None, candidates), None)
+
+    unused = []
+    for node in reversed(source.ordered()):
+        if step := node if node in stands_for else rewritten_step(node):
             step_of[node] = step
             stands_for[step].append(node)
         else:

@@ -16,7 +16,7 @@ class ValueSpecs:
         self.sizes = dict(_sizes_seen(graph, seen)) | dict(given)
         """The value of each named size that is known."""
         self.sizes |= derive_sizes(graph, self.sizes).known
-        self._resolved: dict[object, Spec] = {}
+        self._resolved: dict[object, tuple[Spec, bool]] = {}
 
     def of(self, graph: Graph, value: str) -> Spec:
         spec = graph.spec(value)
@@ -24,9 +24,10 @@ class ValueSpecs:
             return spec
         # Layers repeat a few shapes, and arithmetic on symbols is slow.
         if (key := (spec.dtype, spec.shape)) not in self._resolved:
-            self._resolved[key] = with_sizes(spec, self.sizes)
-        known = self._resolved[key]
-        return self._seen.get(value, known) if known.static_shape is None else known
+            sized = with_sizes(spec, self.sizes)
+            self._resolved[key] = sized, sized.static_shape is not None
+        sized, is_static = self._resolved[key]
+        return sized if is_static else self._seen.get(value, sized)
 
 
 def _sizes_seen(graph: Graph, seen: Mapping[str, Spec]) -> Iterator[tuple[str, int]]:

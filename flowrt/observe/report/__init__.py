@@ -6,6 +6,7 @@ from importlib import resources
 from string import Template
 
 from flowrt.display.names import printable
+from flowrt.graph.large import collector_paused
 from flowrt.observe.report.data import report_data
 from flowrt.observe.traces.measurements import Measurements
 
@@ -18,7 +19,8 @@ _SCRIPTS = """
 
 
 def render_report(trace: Measurements, title: str | None) -> str:
-    data = json.dumps(report_data(trace), separators=(",", ":"))
+    with collector_paused(len(trace.plan._tasks.graph)):
+        data = json.dumps(report_data(trace), separators=(",", ":"))
     return Template(_source("page.html")).substitute(
         title=html.escape(printable(title or trace.plan._tasks.graph.name or "model")),
         styles="\n".join(_source(f"styles/{name}.css") for name in _STYLES.split()),
