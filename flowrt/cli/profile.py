@@ -20,7 +20,7 @@ from flowrt.observe.traces.baseline import (
     compare_operators,
     read_baseline,
 )
-from flowrt.observe.traces.facts import describe_run, noise_warning
+from flowrt.observe.traces.facts import describe_placement, describe_run, noise_warning
 from flowrt.observe.traces.roofline import Roofline
 from flowrt.observe.traces.timings import GroupTime, NodeTime, Timing
 
@@ -118,14 +118,14 @@ def _print_profile(trace: Trace, count: int) -> None:
 
 
 def _print_advice(trace: Trace) -> None:
-    for name, floorplan in trace.plan.floorplans.items():
-        say(f"{name}, as modelled:", *(f"  {line}" for line in floorplan.lines()), "")
+    for title, lines in describe_placement(trace):
+        say(f"{title}:", *(f"  {line}" for line in lines), "")
     if warning := noise_warning(trace):
         say(warning, "")
     for advice in trace.advice():
         saving = advice.saving and f" ({advice.saving} of {format_seconds(trace.seconds)})"
-        lines = filter(None, [advice.evidence, advice.option])
-        say(advice.title + saving, *(f"  {line}" for line in lines), "")
+        said = filter(None, [advice.evidence, advice.option])
+        say(advice.title + saving, *(f"  {line}" for line in said), "")
 
 
 def print_slowest(trace: Trace, count: int, roofline: Roofline | None = None) -> None:

@@ -50,7 +50,7 @@ def test_a_run_with_nothing_to_gain_gets_none():
 def test_steps_in_numpy():
     [found] = advice_for(chain(["a", "b"])).values()
     assert (found.title, found.nodes) == ("2 steps in NumPy", ("a", "b"))
-    assert "2 ms (100% of the nodes' time). For Asinh," in found.evidence
+    assert "2 ms (100% of the nodes' time). Asinh: " in found.evidence
     assert found.seconds == pytest.approx(1.8e-3)
     assert "options.kernels" in advice_for(layers(1), kernels="numpy")["4 steps in NumPy"].option
 
@@ -82,20 +82,26 @@ def test_a_batch_that_could_not_be_split():
 
 def test_transfers_and_waiting_workers():
     found = advice_for(layers(2), gap=1, stages=2, worker="tcp://127.0.0.1:{}")
-    assert found["1 transfer"].evidence.startswith("They move 64 B in 1 ms. No task runs for 3 ms")
-    assert (found["1 transfer"].option, found["1 transfer"].seconds) == (
-        "Lower options.stages.",
-        4e-3,
-    )
+    moves, overhead = found["1 transfer"], found["The tasks are small for their overhead"]
+    assert moves.evidence == "They move 64 B. They take 1 ms, and the gaps between tasks 2 ms."
+    assert (moves.option, moves.seconds) == ("Lower options.stages.", pytest.approx(3e-3))
+    assert overhead.evidence == "No task runs for 3 ms of 8 ms."
     assert found["Workers wait for each other"].seconds == pytest.approx(2.5e-3)
-    assert list(found) == ["1 transfer", "Workers wait for each other"]
+    assert list(found)[-1] == "Workers wait for each other"
 
 
 def test_precision():
-    found = advice_for(layers(2, 128))["Multiply in int8"]
-    assert 'options.precision = "int8"' in found.option
+    found = advice_for(layers(2, 128), rows=64)["Multiply in int8"]
+    assert 'options.precision = "int8"' in found.option and "4.0 times as fast" in found.evidence
     assert (len(found.nodes), found.seconds) == (2, pytest.approx(1.5e-3))
     assert advice_for(layers(2, 128), precision="int8") == {}
+
+
+def test_a_product_that_waits_for_its_weights_gains_by_their_size(monkeypatch):
+    slow = replace(MACHINE, flops_per_second={"float32": 1e9, "int8": 1e9})
+    monkeypatch.setattr(roofline, "measure_machine", lambda threads: slow)
+    assert advice_for(layers(2, 128), rows=64) == {}
+    assert advice_for(layers(2, 128), rows=1)["Multiply in int8"].seconds == pytest.approx(1.5e-3)
 
 
 @pytest.mark.parametrize(
@@ -104,6 +110,18 @@ def test_precision():
 def test_noise(slowdowns, warning):
     found = noise_warning(retimed(trace_of(layers(1), runs=1), slowdowns=slowdowns))
     assert warning in found and bool(found) == bool(warning)
+
+
+@pytest.mark.parametrize(
+    ("names", "warning"), [("abc", "steps' times spread by ±75%"), ("abcdef", "took 50% longer")]
+)
+def test_noise_that_slows_every_run_alike(names, warning):
+    """In each run, another step is interrupted for 3 ms."""
+    trace = retimed(trace_of(chain(names), runs=1), slowdowns=[1] * len(names))
+    for number, run in enumerate(trace._runs):
+        steps = run.tasks[0].steps
+        steps[number] = steps[number]._replace(end_ns=steps[number].end_ns + 3 * MS)
+    assert warning in noise_warning(Trace(trace._runs, trace.plan))
 
 
 @pytest.mark.parametrize(

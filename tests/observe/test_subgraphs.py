@@ -26,6 +26,7 @@ def test_each_inner_step_has_a_row_with_all_its_calls(trace):
     assert (rows["/cell/Atan"].flops, rows["/cell/Atan"].bytes) == (5 * 16, 5 * 128)
     assert (rows["choose"].flops, rows["/cell/Softmax"].kernel) == (0, "vector")
     assert "never" not in rows
+    assert not rows["choose"].kernel_reason and not rows["repeat"].kernel_reason
     assert {row.name: row.nodes for row in trace.scope_times()} == {"/cell": 2}
 
 

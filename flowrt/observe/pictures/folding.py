@@ -28,7 +28,7 @@ def totals(group_tree: GroupTree, by_node: Mapping[str, float]) -> dict[Item, fl
 def open_within(
     group_tree: GroupTree, most_boxes: int, weights: Mapping[Item, float]
 ) -> list[Item]:
-    """Open partitions, then the heaviest groups, until `most_boxes` boxes are visible.
+    """Open partitions, then the heaviest groups, until about `most_boxes` boxes are visible.
 
     A group like one that is open already stays folded, unless the whole graph fits. The groups
     are given in the order in which they were opened.
@@ -42,7 +42,8 @@ def open_within(
     boxes, waiting = 1, [(False, 0.0, next(order), root)]
     while waiting:
         group = heapq.heappop(waiting)[-1]
-        fits = boxes + len(group.children) - 1 <= most_boxes
+        # So few boxes say too little of a model, so the next group opens whatever its size.
+        fits = 3 * boxes <= most_boxes or boxes + len(group.children) - 1 <= most_boxes
         if opened and not (fits and _is_worth_opening(group, patterns, weights, weights[root])):
             continue
         boxes += len(group.children) - 1

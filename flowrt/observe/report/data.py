@@ -13,7 +13,7 @@ from flowrt.observe.plans.removed import removed_nodes
 from flowrt.observe.report.columns import Data, as_columns
 from flowrt.observe.report.timeline import timeline_data
 from flowrt.observe.traces.advice import advise
-from flowrt.observe.traces.facts import describe_run, noise_warning
+from flowrt.observe.traces.facts import describe_placement, describe_run, noise_warning
 from flowrt.observe.traces.measurements import Measurements
 from flowrt.observe.traces.modelled import modelled_steps
 from flowrt.observe.traces.timings import NodeTime, StepKey
@@ -142,8 +142,10 @@ class _Collector:
                 for step in modelled_steps(self._plan)
                 if step.end > step.start
             ],
+            "latency": forecast and forecast.latency_seconds,
+            "placement": describe_placement(self._trace),
             "floorplans": [
-                {"partition": name, "svg": floor.svg(caption=False), "lines": floor.lines()}
+                {"partition": name, "svg": floor.svg(caption=False)}
                 for name, floor in self._plan.floorplans.items()
             ],
         }

@@ -11,6 +11,7 @@ from flowrt.device.backend import device_kind
 from flowrt.device.description import NUMPY
 from flowrt.display.names import counted
 from flowrt.display.units import format_bytes, format_seconds
+from flowrt.observe.traces.bounds import between_tasks
 from flowrt.observe.traces.measurements import Measurements
 from flowrt.observe.traces.modelled import Forecast
 from flowrt.observe.traces.roofline import weight_shapes
@@ -51,7 +52,8 @@ def advise(trace: Measurements) -> list[Advice]:
     if trace._forecast:  # The host's times there are mostly the simulator's.
         return [_modelled_limit(trace._forecast)]
     run = _Run(trace)
-    checks = (_numpy, _rewrites, _unused_cores, _whole_batch, _idle_workers, _overhead, _precision)
+    checks = [_numpy, _rewrites, _precision, _transfers, _overhead]
+    checks += [_unused_cores, _whole_batch, _idle_workers]
     found = [advice for check in checks for advice in check(run)]
     found = [advice for advice in found if (advice.seconds or 0) >= _LEAST_SHARE * trace.seconds]
     return sorted(found, key=lambda advice: -(advice.seconds or 0))[:_MOST_ADVICE]
@@ -67,6 +69,7 @@ class _Run:
         self.workers = {task.worker for task in self.tasks} - {""}
         self.threads = max((task.threads for task in self.tasks), default=1)
         """Of one task."""
+        self.between_tasks = between_tasks(trace._typical_run)
         parents = {row.parent for row in self.rows}
         on_cpu = (row for row in self.rows if device_kind(row.device) == "cpu")
         self.on_cpu = [row for row in on_cpu if row.op != "Transfer" and row.name not in parents]
@@ -91,32 +94,33 @@ class _Run:
 
 
 def _modelled_limit(forecast: Forecast) -> Advice:
-    limit = f"{forecast.limit_name} takes a modelled {format_seconds(forecast.limit_seconds)}"
     return Advice(
-        f"The bottleneck on {forecast.device}: {forecast.limit_kind}",
-        f"{limit} for each sample, so samples cannot follow one another faster.",
+        f"The bottleneck on {forecast.device}: {forecast.limit_kind}, {forecast.limit_name}",
+        f"It takes a modelled {format_seconds(forecast.limit_seconds)} for each sample, so "
+        "samples cannot follow one another faster.",
         forecast.remedy,
         nodes=forecast.limit_nodes,
     )
 
 
 def _numpy(run: _Run) -> Iterator[Advice]:
-    by_reason = defaultdict(list)
-    for row in run.on_cpu:
-        if row.kernel == NUMPY:
-            by_reason[row.kernel_reason].append(row)
-    if not by_reason:
-        return
+    """Views and arithmetic on sizes are as quick in NumPy, unless it runs everything."""
     rows = [row for row in run.on_cpu if row.kernel == NUMPY]
+    if run.settings.kernels != NUMPY:
+        rows = [row for row in rows if run.step(row).node.operator.kind not in ("view", "shape")]
+    if not rows:
+        return
+    by_reason = defaultdict(list)
+    for row in rows:
+        by_reason[row.kernel_reason].append(row)
     reason, most = max(by_reason.items(), key=lambda item: _seconds(item[1]))
     if run.settings.kernels == NUMPY:
         option = 'Set options.kernels = "vector".'
     elif any(spec.dtype == "float64" for spec in run.step(most[0]).inputs):
         option = "Export the model in float32."
     else:
-        option = "`flowrt plan` gives each reason. Export these with operators that have vector "
-        option += "kernels, or set options.shards so that NumPy runs on several threads."
-    evidence = f"They take {_time(rows)}. For {_operators(most)}, {reason}."
+        option = "Export these in a form that has a vector kernel. `flowrt plan` gives each reason."
+    evidence = f"They take {_time(rows)}. {_operators(most)}: {reason}."
     saved = sum(row.seconds * (1 - 1 / numpy_slowdown(run.step(row).node)) for row in rows)
     title = f"{counted(len(rows), 'step')} in NumPy"
     yield Advice(title, evidence, option, run.wall(saved), _names(rows))
@@ -182,21 +186,29 @@ def _idle_workers(run: _Run) -> Iterator[Advice]:
         )
 
 
-def _overhead(run: _Run) -> Iterator[Advice]:
-    moves = [row for row in run.rows if row.op == "Transfer"]
-    outside = run.summary["scheduling_seconds"]
-    evidence = f"No task runs for {format_seconds(outside)} of {format_seconds(run.trace.seconds)}."
-    if moves:
-        size = format_bytes(sum(row.bytes for row in moves))
-        evidence = f"They move {size} in {format_seconds(_seconds(moves))}. {evidence}"
+def _transfers(run: _Run) -> Iterator[Advice]:
+    if moves := [row for row in run.rows if row.op == "Transfer"]:
+        evidence = f"They move {format_bytes(sum(row.bytes for row in moves))}. They take "
+        evidence += f"{format_seconds(_seconds(moves))}, and the gaps between tasks "
+        evidence += f"{format_seconds(run.between_tasks)}."
         option = "Lower options.stages."
         if run.settings.stages == 1:
             option = "Keep neighbouring nodes on one device with options.placement."
-        saved = outside + run.wall(_seconds(moves))
+        saved = run.between_tasks + run.wall(_seconds(moves))
         yield Advice(counted(len(moves), "transfer"), evidence, option, saved, _names(moves))
-    elif len(run.tasks) > 1 or run.workers or outside > _LARGE_OVERHEAD * run.trace.seconds:
-        option = "Run a larger batch in each call."
-        yield Advice("The tasks are small for their overhead", evidence, option, outside)
+
+
+def _overhead(run: _Run) -> Iterator[Advice]:
+    outside = run.summary["scheduling_seconds"]
+    if len(run.tasks) > 1 or run.workers or outside > _LARGE_OVERHEAD * run.trace.seconds:
+        option = "Run a larger batch in each call"
+        option += ", or keep several under way with session.map." if run.workers else "."
+        yield Advice(
+            "The tasks are small for their overhead",
+            f"No task runs for {format_seconds(outside)} of {format_seconds(run.trace.seconds)}.",
+            option,
+            outside,
+        )
 
 
 def _precision(run: _Run) -> Iterator[Advice]:
@@ -211,13 +223,23 @@ def _precision(run: _Run) -> Iterator[Advice]:
             for row, shapes in weights.items()
             if any(len(s) <= most_rank and math.prod(s) >= _LEAST_WEIGHTS for s in shapes)
         ]
-        if rows and (gain := min(narrowing, peaks.get(dtype, 0) / peaks["float32"])) > 1:
-            evidence = f"Products by float32 weights take {_time(rows)}. "
+        if not rows or dtype not in peaks:
+            continue
+        gain = min(narrowing, peaks[dtype] / peaks["float32"])
+        waiting = [r for r in rows if (b := roofline.bound(r)) and b.limit != "arithmetic"]
+        reading = _seconds(waiting)
+        evidence = f"Products by float32 weights take {_time(rows)}. "
+        if 2 * reading > _seconds(rows):
+            evidence += (
+                f"Most of that is for reading them, and {dtype} has 1/{narrowing} the bytes."
+            )
+        else:
             evidence += f"This processor multiplies {dtype} {gain:.1f} times as fast."
-            option = f'Set options.precision = "{dtype}". '
-            option += f"`flowrt verify --precision {dtype}` shows the loss of accuracy."
-            saved = run.wall(_seconds(rows) * (1 - 1 / gain))
-            choices.append(Advice(f"Multiply in {dtype}", evidence, option, saved, _names(rows)))
+        option = f'Set options.precision = "{dtype}". '
+        option += f"`flowrt verify --precision {dtype}` shows the loss of accuracy."
+        saved = reading * (1 - 1 / narrowing) + (_seconds(rows) - reading) * (1 - 1 / gain)
+        title = f"Multiply in {dtype}"
+        choices.append(Advice(title, evidence, option, run.wall(saved), _names(rows)))
     if choices:
         yield max(choices, key=lambda advice: advice.seconds or 0)
 

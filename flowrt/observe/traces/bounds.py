@@ -28,6 +28,13 @@ def overhead(runs: Sequence[Timeline]) -> Overhead:
     return Overhead(statistics.median(outside) / 1e9, statistics.median(inside) / 1e9)
 
 
+def between_tasks(run: Timeline) -> float:
+    """The seconds in which no task ran, from the start of the first to the end of the last."""
+    first = min((task.start_ns for task in run.tasks), default=0)
+    last = max((task.end_ns for task in run.tasks), default=0)
+    return (last - first - _covered(run.tasks)) / 1e9
+
+
 def _covered(events: Iterable[TaskEvent | StepEvent]) -> int:
     """The length of the union of the events' intervals."""
     total, reached = 0, -sys.maxsize

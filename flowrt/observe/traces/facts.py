@@ -1,15 +1,17 @@
 """A trace's summary in words, for the terminal and the report alike."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from flowrt.display.names import counted
 from flowrt.display.units import format_bytes, format_flops, format_rate, format_seconds
 from flowrt.observe.traces.machine import Machine
 from flowrt.observe.traces.measurements import Measurements
-from flowrt.observe.traces.modelled import Forecast
+from flowrt.observe.traces.modelled import Forecast, total_of
+from flowrt.observe.traces.nesting import own_times
 
 _NOISY_SPREAD = 0.1
+_NOISY_STEPS = 0.15
 _FEWEST_RUNS = 3
 
 
@@ -37,6 +39,14 @@ def describe_run(trace: Measurements) -> list[Fact]:
     return facts
 
 
+def describe_placement(trace: Measurements) -> list[tuple[str, list[str]]]:
+    """Titles with their lines: one total for a simulated device, or else each partition's own."""
+    floorplans = trace.plan.floorplans
+    if len(floorplans) > 1 and (total := total_of(trace.plan)):
+        return [(f"On {trace.plan._simulated_name}, as modelled", total.lines())]
+    return [(f"{name}, as modelled", floor.lines()) for name, floor in floorplans.items()]
+
+
 def noise_warning(trace: Measurements) -> str:
     """Why the timings should not be trusted, or ""."""
     summary = trace._summary
@@ -46,12 +56,24 @@ def noise_warning(trace: Measurements) -> str:
         return (
             f"{counted(summary['runs'], 'run')} cannot show how noisy the timings are. Time more."
         )
-    if summary["spread"] > _NOISY_SPREAD:
+    if evidence := next(_signs_of_noise(trace), ""):
         return (
-            f"These timings are noisy: the runs spread by ±{summary['spread']:.0%}. Unless their "
-            "inputs differ, something else is using the machine. Stop it, or time more runs."
+            f"These timings are noisy: {evidence}. Unless the runs' inputs differ, something else "
+            "is using the machine. Stop it, or time more runs."
         )
     return ""
+
+
+def _signs_of_noise(trace: Measurements) -> Iterator[str]:
+    if (spread := trace._summary["spread"]) > _NOISY_SPREAD:
+        yield f"the runs spread by ±{spread:.0%}"
+    timings = trace._timings
+    if (spread := sum(row.share * row.spread for row in timings.nodes.values())) > _NOISY_STEPS:
+        yield f"the steps' times spread by ±{spread:.0%}"
+    # Interruptions that hit other steps in each run slow every run alike, and no step's median.
+    spent = sum(sum(own_times(task.steps)) for task in trace._typical_run.tasks) / 1e9
+    if timings.seconds and (excess := spent / timings.seconds - 1) > _NOISY_SPREAD:
+        yield f"the steps of the median run took {excess:.0%} longer than they usually do"
 
 
 def _modelled(forecast: Forecast) -> list[Fact]:

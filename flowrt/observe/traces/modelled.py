@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from flowrt.observe.plan import Plan
-from flowrt.partition.totals import modelled_total
+from flowrt.partition.totals import ModelledTotal, modelled_total
 
 
 @dataclass(frozen=True)
@@ -32,12 +32,15 @@ class ModelledStep:
     """Steps that overlap are in different lanes."""
 
 
+def total_of(plan: Plan) -> ModelledTotal | None:
+    floorplans = plan.floorplans.items()
+    return modelled_total({name: f.summary() for name, f in floorplans if hasattr(f, "summary")})
+
+
 def forecast(plan: Plan) -> Forecast | None:
     """A back end that gives no totals is judged by its spans."""
     device = plan._simulated_name
-    floorplans = plan.floorplans.items()
-    summaries = {name: floor.summary() for name, floor in floorplans if hasattr(floor, "summary")}
-    if total := modelled_total(summaries):
+    if total := total_of(plan):
         limit = [total.bottleneck[key] for key in ("kind", "name", "seconds")]
         rest = tuple(total.bottleneck_nodes), total.samples_per_second, total.remedy
         return Forecast(device, total.latency_seconds, limit[0], limit[1], limit[2], *rest)

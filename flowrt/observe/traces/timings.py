@@ -122,7 +122,8 @@ class Timings:
             partition=task.name,
             origins=step.node.origins,
             kernel=kernel,
-            kernel_reason=kernel_reason,
+            # The steps of its subgraphs give their own reasons.
+            kernel_reason="" if step.node.name in self._parents else kernel_reason,
             path=step.node.path,
             parent=step.parent,
             calls=step.calls,

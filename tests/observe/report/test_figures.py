@@ -5,6 +5,7 @@ import re
 import pytest
 
 from flowrt.display.units import format_bytes, format_rate, format_seconds
+from tests.backends.wse.wafers import fabric
 from tests.observe.models import control_flow, layers, parsed, trace_of
 from tests.observe.report.pages import (
     both_browsers,
@@ -207,3 +208,21 @@ def test_the_floorplan_zooms_and_shares_the_selection(show, on_wafer, browser):
     assert min(text_heights(page, "#floorplan-labels text")) > 10
     page.search("/net/layer.0/dense/Add")
     assert page.attributes("#floorplans .selected", "data-node") == ["/net/layer.0/dense/MatMul"]
+
+
+def test_several_epochs_are_all_in_view_with_their_limits_marked(show, tmp_path):
+    small = fabric(tmp_path, 2, 1, memory=24_000)
+    trace = trace_of(layers(4, 64), runs=1, placement={"*": "wse"}, fabric=small)
+    [figures] = [floorplan.summary() for floorplan in trace.plan.floorplans.values()]
+    page, epochs = show(trace), range(1, figures["epochs"] + 1)
+    assert len(epochs) > 1
+    assert {f"epoch {n}" for n in epochs} <= set(page.texts("#floorplan-labels text"))
+    assert min(text_heights(page, "#floorplans text")) > 10
+    assert is_inside(page.box("#floorplans [data-limit]"), page.box("#floorplans"))
+    assert "limit" in page.texts("#floorplan-legend span")
+    cards = dict(zip(page.texts(".card .label"), page.texts(".card .figure"), strict=True))
+    for label in ("Modelled latency", "Modelled throughput"):
+        assert details(page)[label] == cards[label]
+        assert has(page.text("#details"), f"{label}: {cards[label]}")
+    limit = format_seconds(figures["bottleneck"]["seconds"])
+    assert has(page.text(".advice"), limit) and has(page.text("#bottleneck"), limit)

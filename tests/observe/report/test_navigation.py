@@ -87,6 +87,17 @@ def test_a_wide_group_stays_in_view_when_it_folds(show):
     assert is_inside(page.box(box_named("/wide")), view)
 
 
+def test_a_model_of_many_layers_opens_on_them_and_says_where_the_view_is(show):
+    ops = ["Sin", "Cos", "Atan", "Asinh", "Erf", "Tan", "Abs"]
+    names = [f"/model.{index}/Op" for index in range(20)]
+    page = show(trace_of(chain(names, ops), optimize=False))
+    assert set(names) <= set(page.attributes("#graph .item", "data-name"))
+    page.search(names[-1])
+    assert page.text("#enclosing") == "partition0"
+    page.click("#fit")
+    assert page.attributes("#enclosing", "hidden") == [""]
+
+
 def test_a_long_name_keeps_its_layers_number(show):
     name = "/model/vision_tower/encoder/layer.{}/attention/self_attention/query_projection/Asinh"
     page = show(trace_of(chain([name.format(number) for number in (10, 11)])))

@@ -1,6 +1,13 @@
 """Search finds what the tables show, and what became of each of the model's nodes."""
 
-from tests.observe.models import as_dynamo_exports, attention, control_flow, layers, trace_of
+from tests.observe.models import (
+    as_dynamo_exports,
+    attention,
+    control_flow,
+    layers,
+    parsed,
+    trace_of,
+)
 from tests.observe.report.pages import (
     both_browsers,
     box_named,
@@ -8,6 +15,7 @@ from tests.observe.report.pages import (
     is_inside,
     names_in_table,
     open_tab,
+    row_named,
     selected_box,
 )
 
@@ -64,6 +72,19 @@ def test_a_dynamo_export_has_its_modules_as_scopes(show, browser):
     assert {"/net", "/net/layer.2"} <= set(names_in_table(page))
 
 
+def test_a_name_in_both_branches_leads_to_the_one_that_ran(show):
+    model = parsed("""g (float[N,8] x) => (float[N,8] y) <float zero = {0}> {
+        a = Abs(x)
+        sum = ReduceSum <keepdims = 0> (a)
+        go = Less(sum, zero)
+        y = If(go) <then_branch = yes () => (float[N,8] s) { [head] s = Sin(x) },
+                    else_branch = no () => (float[N,8] c) { [head] c = Cos(x) }>
+    }""")
+    page = show(trace_of(model))
+    page.search("head")
+    assert (page.text("#found"), details(page)["Operator"]) == ("1 of 2", "Cos")
+
+
 @both_browsers
 def test_the_inside_of_a_loop_in_a_branch(show, browser):
     page = show(trace_of(control_flow()))
@@ -71,5 +92,8 @@ def test_the_inside_of_a_loop_in_a_branch(show, browser):
     page.search("/cell/Atan")
     assert "in 5 calls" in page.text("#details")
     assert is_inside(page.box("#graph .selected"), page.box(box_named("choose then_branch")))
+    page.search("repeat")
+    page.click(row_named("repeat"))
+    assert page.text(f"{box_named('repeat')}.open > .subtitle") == details(page)["With subgraphs"]
     page.search("never")
     assert details(page)["Time"] == "none: its subgraph did not run"

@@ -2,6 +2,8 @@
 
 const MARGIN = 10;
 
+const holds = (box, x, y) => x >= box.x && x <= box.x + box.width && y >= box.y && y <= box.y + box.height;
+
 class Camera {
   x = 0;
   y = 0;

@@ -35,10 +35,10 @@ function timeRows(row, isSimulated) {
   ];
 }
 
-function whyNoStep(item) {
-  const subgraph = ancestors(item).find((group) => group.kind === "subgraph");
-  return subgraph && !subgraph.seconds ? "none: its subgraph did not run" : "none: it follows from the shapes, or costs nothing";
-}
+const whyNoStep = (item) =>
+  item.isSkipped ? "none: its subgraph did not run" : "none: it follows from the shapes, or costs nothing";
+
+const isControl = (item) => item.parent.kind === "control" && item.kind === "node";
 
 function nodeRows(item, step) {
   const typed = ([name, type]) => [type, note(name)];
@@ -48,6 +48,7 @@ function nodeRows(item, step) {
   return [
     ["Operator", [item.detail, isRenamed && note(`runs as ${step.op}`), item.isMadeUp && !item.source && note("added by a rewrite")]],
     ["Modelled time", strong(item.modelled && formatSeconds(item.modelled))],
+    ["With subgraphs", isControl(item) && step && [link(formatSeconds(item.parent.seconds), () => select(item.parent, "details")), note("its own time is what passes between their steps, tracing included")]],
     ["Fused into", step && step.item !== item && stepLink(step)],
     ...(step ? timeRows(step, isSimulation(step)) : [["Time", whyNoStep(item)]]),
     ["Other steps", listed(others, (each) => [stepLink(each), note(joined(each.op, formatSeconds(each.seconds)))])],

@@ -1,14 +1,11 @@
 // A simulated device's floorplans, one under another. Each kernel's rectangle names its nodes.
-// Their labels are drawn here, at one size whatever the zoom.
+// All text is drawn here, at one size whatever the zoom.
 
-const FLOORPLAN_SCALE = 1.1;
 const HEADING_HEIGHT = 24;
 const LABEL_FONT = "11px";
 const LEAST_LABELLED = { width: 56, height: 14 };
 
-const floorplan = { kernels: [], bounds: { x: 0, y: 0, width: 1, height: 0 }, limit: undefined };
-
-const holds = (box, x, y) => x >= box.x && x <= box.x + box.width && y >= box.y && y <= box.y + box.height;
+const floorplan = { kernels: [], titles: [], keys: new Map(), bounds: { x: 0, y: 0, width: 1, height: 0 }, limit: undefined };
 
 /** Add a back end's picture under the others. */
 function addPicture({ partition, svg: markup }) {
@@ -17,7 +14,7 @@ function addPicture({ partition, svg: markup }) {
   if (!(picture instanceof SVGSVGElement)) return;
   if (data.floorplans.length > 1) {
     bounds.height += HEADING_HEIGHT;
-    byId("floorplan-scene").append(svg("text", { class: "heading", x: 20, y: bounds.height - 6 }, partition));
+    floorplan.titles.push({ text: partition, x: 20, y: bounds.height - 6 });
   }
   const { width, height } = picture.viewBox.baseVal?.width ? picture.viewBox.baseVal : { width: 600, height: 400 };
   const top = bounds.height;
@@ -29,9 +26,17 @@ function addPicture({ partition, svg: markup }) {
     return { x, y: top + y, width: across, height: down };
   };
   const kernels = [...picture.querySelectorAll("[data-nodes]")].map((shape) => ({ shape, box: boxOf(shape) }));
-  for (const text of picture.querySelectorAll("text")) {
-    const [x, y] = ["x", "y"].map((axis) => Number(text.getAttribute(axis)));
-    if (kernels.some(({ box }) => holds(box, x, top + y))) text.remove();
+  for (const swatch of picture.querySelectorAll("[data-key]")) {
+    const [fill, stroke] = ["fill", "stroke"].map((name) => swatch.getAttribute(name));
+    floorplan.keys.set(swatch.dataset.key, fill === "none" ? stroke : fill);
+    swatch.remove();
+  }
+  for (const element of picture.querySelectorAll("text")) {
+    const [x, y] = ["x", "y"].map((axis) => Number(element.getAttribute(axis)));
+    const text = element.textContent;
+    const isLabel = floorplan.keys.has(text) || kernels.some(({ box }) => holds(box, x, top + y));
+    if (text && !isLabel) floorplan.titles.push({ text, x, y: top + y });
+    element.remove();
   }
   floorplan.kernels.push(...kernels);
   const limit = picture.querySelector("[data-limit]");
@@ -52,10 +57,23 @@ function kernelLabel({ box, name }, { x, y, scale, room }) {
   return svg("text", { transform }, text);
 }
 
-function labelKernels() {
+/** The titles in view, but none that would cover the one before it. */
+function titleLabels({ x, y, scale, room }) {
+  const shown = [];
+  for (const title of floorplan.titles) {
+    const [left, base] = [x + title.x * scale, y + title.y * scale];
+    const covers = (other) => left < other.right && Math.abs(base - other.base) < LEAST_LABELLED.height;
+    if (base < 0 || base > room.height + 2 * MARGIN || shown.some(covers)) continue;
+    shown.push({ text: title.text, left, base, right: left + textWidth(title.text, LABEL_FONT) });
+  }
+  return shown.map(({ text, left, base }) => svg("text", { x: left, y: base }, text));
+}
+
+function labelFloorplans() {
   const { x, y, scale, room } = viewNamed("floorplan").camera;
-  const labels = floorplan.kernels.map((kernel) => kernelLabel(kernel, { x, y, scale, room }));
-  byId("floorplan-labels").replaceChildren(...labels.filter(Boolean));
+  const view = { x, y, scale, room };
+  const labels = floorplan.kernels.map((kernel) => kernelLabel(kernel, view));
+  byId("floorplan-labels").replaceChildren(...titleLabels(view), ...labels.filter(Boolean));
 }
 
 function markKernels() {
@@ -75,22 +93,24 @@ function startFloorplans() {
   const view = viewNamed("floorplan");
   if (!view) return;
   data.floorplans.forEach(addPicture);
+  byId("floorplan-legend").append(...[...floorplan.keys].map(([name, look]) => legendKey(name, look)));
   const nodes = new Map(items.filter((item) => item.kind === "node").map((item) => [item.fileName || item.name, item]));
   for (const kernel of floorplan.kernels) {
     kernel.held = JSON.parse(kernel.shape.dataset.nodes).map((name) => nodes.get(name)).filter(Boolean);
     kernel.name = kernel.held[0]?.name ?? "";
     kernel.shape.addEventListener("click", () => select(kernel.held[0], "floorplan"));
   }
-  const camera = new Camera(byId("floorplans"), byId("floorplan-scene"), 200, labelKernels);
+  const camera = new Camera(byId("floorplans"), byId("floorplan-scene"), 200, labelFloorplans);
   const fit = () => camera.centre(floorplan.bounds, camera.scaleToFit(floorplan.bounds));
   Object.assign(view, { camera, fit });
-  const showLimit = () => showOnFloorplan(floorplan.limit ?? floorplan.bounds, FLOORPLAN_SCALE);
-  onChange("limit", showLimit);
+  const showLimit = (scale) => showOnFloorplan(floorplan.limit ?? floorplan.bounds, scale);
+  onChange("limit", () => showLimit(Math.max(camera.scale, 1)));
   onChange("search", markKernels);
   onChange("select", (source) => {
     markKernels();
     const kernel = floorplan.kernels.find(({ shape }) => shape.classList.contains("selected"));
     if (kernel && source !== "floorplan") camera.include(kernel.box);
   });
-  showLimit();
+  // The whole, unless it is so tall that it would fill little of the panel's width.
+  showLimit(Math.max(camera.scaleToFit(floorplan.bounds), camera.room.width / floorplan.bounds.width / 2));
 }

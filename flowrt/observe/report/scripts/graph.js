@@ -1,7 +1,7 @@
 // The graph: pan, zoom, fold and click.
 
 const scene = byId("scene");
-const graphCamera = new Camera(byId("graph"), scene, 3);
+const graphCamera = new Camera(byId("graph"), scene, 3, nameEnclosingGroups);
 /** The items in view, each with its element and its place in the scene. */
 const drawn = new Map();
 
@@ -12,6 +12,15 @@ const graphBounds = () => ({ x: 0, y: 0, width: layoutOf(root).width, height: la
 
 function fitGraph(least = 0) {
   graphCamera.centre(graphBounds(), clamp(graphCamera.scaleToFit(graphBounds()), least, 1.1));
+}
+
+/** Name the open groups whose headers have left the top of the view. */
+function nameEnclosingGroups() {
+  const { x, y, scale, room } = graphCamera;
+  const top = { x: (room.width / 2 - x) / scale, y: -y / scale };
+  const around = [...drawn].filter(([item, box]) => opened.has(item) && holds(box, top.x, top.y));
+  byId("enclosing").hidden = !around.length;
+  byId("enclosing").textContent = around.map(([item]) => shorten(item.label, LABEL_LENGTH)).join(" › ");
 }
 
 function curve(points) {
@@ -130,12 +139,13 @@ function showFirstView() {
   graphCamera.cover(graphBounds());
 }
 
+const legendKey = (text, look, extra = "") =>
+  html("span", {}, html("i", { class: `swatch ${extra}`, style: `background: ${look}` }), text);
+
 function drawLegend() {
-  const key = (text, look, extra = "") =>
-    html("span", {}, html("i", { class: `swatch ${extra}`, style: `background: ${look}` }), text);
   byId("legend").replaceChildren(
-    ...Object.entries(data.colours).map(([device, colour]) => key(device, colour)),
-    key(joined("time", SUMMED), `linear-gradient(to right, ${data.heat[theme()]})`, "ramp"),
+    ...Object.entries(data.colours).map(([device, colour]) => legendKey(device, colour)),
+    legendKey(joined("time", SUMMED), `linear-gradient(to right, ${data.heat[theme()]})`, "ramp"),
   );
 }
 

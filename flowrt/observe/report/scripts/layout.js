@@ -63,10 +63,12 @@ function sizeOf(item) {
   };
 }
 
+/** The largest type that an edge carries, and how many others. */
 function edgeLabel({ source, target, types }) {
   if (source.kind === "transfer" || target.kind === "transfer" || !types.size) return "";
-  const [type] = types;
-  return types.size > 1 ? `${types.size} shapes` : shorten(type.replace(/^float32/, ""), 26);
+  const elements = (type) => (type.match(/(?<=[[,])\d+/g) ?? []).reduce((count, size) => count * size, 1);
+  const largest = [...types].reduce((best, type) => (elements(type) > elements(best) ? type : best));
+  return shorten(largest.replace(/^float32/, ""), 26) + (types.size > 1 ? ` +${types.size - 1}` : "");
 }
 
 /** The boxes and edges inside a group, relative to its contents' top left corner. */

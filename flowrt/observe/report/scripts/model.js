@@ -49,6 +49,7 @@ for (const step of steps) {
   step.item?.owned.push(step);
   addUpwards(step.item, "seconds", step.seconds);
 }
+for (const item of items) item.isSkipped = item.parent?.isSkipped || (item.kind === "subgraph" && !item.seconds);
 for (const step of data.modelled) {
   const item = items[step.item];
   Object.assign(step, { item, name: item?.name ?? step.node, seconds: step.end - step.start });

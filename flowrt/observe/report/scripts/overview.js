@@ -29,8 +29,8 @@ function overview() {
     data.noise && html("p", { class: "warning", role: "alert" }, data.noise),
     html("h3", {}, "What would save most"),
     ...(data.advice.length ? data.advice.map(adviceEntry) : [nothing]),
-    ...data.floorplans.flatMap(({ partition, lines }) => [
-      html("h3", {}, `${partition}, as modelled`),
+    ...data.placement.flatMap(([title, lines]) => [
+      html("h3", {}, title),
       ...lines.map((line) => html("p", {}, line)),
     ]),
     html("h3", {}, "The whole run"),

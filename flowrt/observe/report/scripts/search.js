@@ -13,16 +13,23 @@ function matches(thing) {
   return thing.searchText.includes(search.query);
 }
 
-const isExact = (name) => name.length >= search.query.length && searchable(name) === search.query;
+/** Where a file repeats a name, as the branches of an If do, the later ones end in `#1` and so on. */
+const isExact = (name) =>
+  name.length >= search.query.length && [name, name.replace(/#\d+$/, "")].map(searchable).includes(search.query);
 
 /**
- * The best come first: the name itself, then the node that it was fused into, then any part of a
- * name. A rewrite's helpers, such as a Transpose, carry the same origins, and come after those.
+ * The order of the results. A rewrite's helper, such as a Transpose, has the same origins as the
+ * fused step. What is skipped lies in a subgraph that did not run.
  */
+const RANKS = Object.fromEntries([
+  "scope", "named", "fusedInto", "namedButSkipped", "namedButRemoved", "partOfName", "helper", "skipped", "removed",
+].map((name, rank) => [name, rank]));
+
 function rankOf(item) {
-  if (isExact(item.name)) return 0;
-  const rank = item.origins?.some(isExact) ? 1 : 2;
-  return item.isMadeUp && item.kind === "node" ? rank + 2 : rank;
+  if (isExact(item.name)) return item.isSkipped ? RANKS.namedButSkipped : RANKS.named;
+  if (item.isSkipped) return RANKS.skipped;
+  if (item.isMadeUp && item.kind === "node") return RANKS.helper;
+  return item.origins?.some(isExact) ? RANKS.fusedInto : RANKS.partOfName;
 }
 
 function findItems() {
@@ -40,10 +47,10 @@ function findItems() {
 
 function findOthers() {
   const removed = removedNodes.filter(matches).map((node) => (
-    { rank: isExact(node.name) ? 0 : 5, choose: () => selectRemoved(node, "search") }
+    { rank: isExact(node.name) ? RANKS.namedButRemoved : RANKS.removed, choose: () => selectRemoved(node, "search") }
   ));
   const whole = scopes.filter((row) => isExact(row.name)).map((row) => (
-    { rank: -1, choose: () => selectGroup("scope", row, "search") }
+    { rank: RANKS.scope, choose: () => selectGroup("scope", row, "search") }
   ));
   return [...removed, ...whole];
 }
@@ -51,7 +58,7 @@ function findOthers() {
 function find(text) {
   search.query = searchable(text.trim());
   const found = search.query ? [...findItems(), ...findOthers()] : [];
-  const slower = (a, b) => (a.rank === 3 || a.rank === 4 ? b.item.seconds - a.item.seconds : 0);
+  const slower = (a, b) => (a.rank === RANKS.helper ? b.item.seconds - a.item.seconds : 0);
   Object.assign(search, { found: found.sort((a, b) => a.rank - b.rank || slower(a, b)), place: -1 });
   search.holders = new Set(found.map(({ item }) => item).filter(Boolean));
   // A set's loop also visits what is added during it, so this climbs to the root.

@@ -19,6 +19,8 @@ const FIGURES = [
     { key: "nearness", title: "Limit", width: 42, show: (share) => (share ? formatPercent(share) : "") },
   ] : []),
 ];
+const longestOperator = Math.max(...operators.map(({ name }) => textWidth(name, CELL_FONT)));
+const OPERATOR_COLUMN = { key: "op", title: "Operator", width: clamp(Math.ceil(longestOperator) + CELL_PADDING, 64, 112), isText: true };
 const nameColumn = (title) => ({ key: "name", title, isText: true });
 const MEASURED_NOTE = data.simulator
   ? `Times on ${data.simulator} are the simulator's.`
@@ -58,7 +60,7 @@ const TABS = [
     title: "Nodes",
     note: MEASURED_NOTE,
     rows: steps,
-    columns: [nameColumn("Node"), { key: "op", title: "Operator", width: 84, isText: true }, ...FIGURES],
+    columns: [nameColumn("Node"), OPERATOR_COLUMN, ...FIGURES],
     choose: (step) => selectStep(step, "table"),
     isSelected: (step) => selection.steps.has(step),
     matches,

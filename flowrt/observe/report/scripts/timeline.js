@@ -56,12 +56,29 @@ function wallTime(run) {
   return { seconds: run.seconds, height: top, lanes, bars: bars.flat() };
 }
 
+/** A bar for each epoch. Before each, the device waits for the host to send weights or inputs. */
+function epochBars(height) {
+  const bar = (start, end, label, fill) => ({
+    start, end, top: AXIS_HEIGHT, height, label, fill,
+    ink: "white",
+    about: () => [label, `${formatSeconds(end - start)}, modelled`],
+  });
+  let reached = 0;
+  return [...Map.groupBy(data.modelled, (step) => `${step.partition} ${step.epoch}`).values()].flatMap((held) => {
+    const [{ partition, epoch, start }, waited] = [held[0], reached];
+    reached = held.reduce((end, step) => Math.max(end, step.end), start);
+    const label = joined(data.floorplans.length > 1 && partition, `epoch ${epoch + 1}`);
+    const running = bar(start, reached, label, deviceColour(partitionsByName.get(partition).device));
+    return start > waited ? [bar(waited, start, "waiting for the host", "#667085"), running] : [running];
+  });
+}
+
 function modelledTime() {
   const most = (key) => data.modelled.reduce((largest, step) => Math.max(largest, step[key]), 0);
   const lanes = most("lane") + 1;
-  const height = clamp(54 / lanes, 4, ROOMY.step);
+  const [top, height] = [AXIS_HEIGHT + ROOMY.task, clamp(42 / lanes, 4, ROOMY.step)];
   const bars = data.modelled.map((step) => ({
-    start: step.start, end: step.end, top: AXIS_HEIGHT + step.lane * height, height,
+    start: step.start, end: step.end, top: top + step.lane * height, height,
     label: step.item?.detail ?? step.name,
     fill: step.epoch % 2 ? "#a6d8c9" : "#a9d3ee",
     ink: "#101828",
@@ -70,8 +87,12 @@ function modelledTime() {
     isSelected: () => selection.items.has(step.item),
     isUnmatched: () => isUnmatched(step.item),
   }));
-  const labels = [{ label: data.simulator, middle: AXIS_HEIGHT + 8 }];
-  return { seconds: most("end"), height: AXIS_HEIGHT + Math.max(lanes * height, 16) + LANE_GAP, lanes: labels, bars };
+  return {
+    seconds: Math.max(most("end"), data.latency),
+    height: top + Math.max(lanes * height, 16) + LANE_GAP,
+    lanes: [{ label: data.simulator, middle: AXIS_HEIGHT + 8 }, { label: "kernels", middle: top + 8 }],
+    bars: [...epochBars(ROOMY.task), ...bars],
+  };
 }
 
 function timelineChoices() {
