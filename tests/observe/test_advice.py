@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 import pytest
+from onnx import numpy_helper
 
 from flowrt.observe.trace import Trace
 from flowrt.observe.traces import advice, roofline
 from flowrt.observe.traces.facts import noise_warning
 from flowrt.observe.traces.machine import Machine, measure_machine
 from flowrt.schedule.timeline import Timeline
-from tests.observe.models import chain, layers, parsed, trace_of
+from tests.observe.models import chain, layers, parsed, session_of, trace_of
+from tests.support import normal
 
 MS = 1_000_000
 MACHINE = Machine("a processor", 4, 1, {"float32": 1e9, "int8": 4e9}, 1e8, 1e9)
@@ -139,6 +141,21 @@ def test_each_step_is_held_to_what_bounds_it(op, ms, options, bound):
     found = trace.roofline().bound(row)
     assert (found.limit, found.dtype) == bound[:2]
     assert found.share == pytest.approx(bound[2] or row.bytes / 1e8 / 0.01)
+
+
+@pytest.mark.parametrize(("strict", "done"), [(True, {1}), (False, {1 / 4, 4 / 9})])
+def test_winograds_method_is_held_to_the_arithmetic_that_it_does(strict, done):
+    model = parsed("""g (float[1,64,28,28] x) => (float[1,64,28,28] y) {
+        y = Conv <pads = [1, 1, 1, 1]> (x, w)
+    }""")
+    model.graph.initializer.append(numpy_helper.from_array(normal(64, 64, 3, 3), "w"))
+    with session_of(model, strict_math=strict) as session:
+        trace = retimed(session.profile({"x": normal(1, 64, 28, 28)}, 1), ms=100)
+    [row] = trace.node_times()
+    bound = trace.roofline().bound(row)
+    assert row.flops == 2 * 64 * 64 * 9 * 28 * 28
+    assert bound.flops / row.flops in done
+    assert bound.share == pytest.approx(bound.flops / 1e9 / 0.1)
 
 
 def test_another_machines_steps_are_not_held_to_this_ones_limits():

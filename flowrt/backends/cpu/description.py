@@ -30,10 +30,11 @@ def describe_steps(source: Graph, compiled: Segmentation) -> list[StepDescriptio
             stands_for[step].append(node)
         else:
             unused.append(StepDescription(node, [node], NUMPY, "no run needs to compute it"))
+    done = {n: each.arithmetic for _, launches in compiled.runs for n, each in launches.items()}
     return unused + [
         StepDescription(step, nodes[::-1], NUMPY, _reason(compiled, step), _bodies(compiled, step))
         if step in compiled.reasons
-        else StepDescription(step, nodes[::-1], VECTOR)
+        else StepDescription(step, nodes[::-1], VECTOR, arithmetic=done.get(step, 1.0))
         for step, nodes in stands_for.items()
     ]
 

@@ -81,6 +81,11 @@ class Kernels:
         """For a traced step. One from a worker is a copy, so it is known by its outputs."""
         return self._kernel(node, device, self._by_outputs.get(node.outputs))
 
+    def arithmetic(self, node: Node) -> float:
+        """The share of a traced step's counted arithmetic that its kernel does."""
+        step = self._by_outputs.get(node.outputs)
+        return step.arithmetic if step else 1.0
+
     def _index(self, steps: Sequence[StepDescription], *, inner: bool) -> None:
         for step in steps:
             self._by_outputs[step.node.outputs] = step

@@ -104,6 +104,7 @@ class _Collector:
             "critical": int(key in self._critical),
             "limit": bound and bound.limit,
             "dtype": bound and bound.dtype,
+            "flopsDone": bound.flops if bound and bound.flops != row.flops else None,
             "leastSeconds": bound and float(f"{bound.seconds:.5g}"),
         }
 

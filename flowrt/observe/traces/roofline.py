@@ -27,7 +27,9 @@ class Bound:
     seconds: float
     """The least time that the limit allows."""
     share: float
-    """That time over the step's own. Winograd's method skips arithmetic, so it can pass 1."""
+    """That time over the step's own."""
+    flops: int
+    """The arithmetic that the step really does. With Winograd's method, less than is counted."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def find_roofline(timings: Timings, plan: Plan) -> Roofline | None:
         task, step = timings.events[key]
         if _has_a_bound(row, task, step) and (machine := measure_machine(task.threads)):
             seconds_by_threads[task.threads] += round(row.seconds * 1e9)
-            bounds[key] = _bound(row, _number_type(step, plan, machine), machine)
+            flops = round(row.flops * plan._kernels.arithmetic(step.node))
+            bounds[key] = _bound(row, flops, _number_type(step, plan, machine), machine)
     for threads, _ in seconds_by_threads.most_common(1):
         if machine := measure_machine(threads):
             return Roofline(machine, bounds)
@@ -91,11 +94,11 @@ def _number_type(step: StepEvent, plan: Plan, machine: Machine) -> str:
     return "float32"
 
 
-def _bound(row: NodeTime, dtype: str, machine: Machine) -> Bound:
+def _bound(row: NodeTime, flops: int, dtype: str, machine: Machine) -> Bound:
     limit: Literal["arithmetic", "memory", "cache"] = "memory"
     least = row.bytes / machine.memory_bytes_per_second
     if least > _FASTER_THAN_MEMORY * row.seconds:
         limit, least = "cache", row.bytes / machine.cache_bytes_per_second
-    if (computing := row.flops / machine.flops_per_second[dtype]) > least:
+    if (computing := flops / machine.flops_per_second[dtype]) > least:
         limit, least = "arithmetic", computing
-    return Bound(limit, dtype, least, least / row.seconds)
+    return Bound(limit, dtype, least, least / row.seconds, flops)

@@ -42,6 +42,8 @@ class Lowered:
     """Which of `tensors` it takes at any length, with their axes: see `Tape.input`."""
     lengths: Sequence[str] = ()
     """The tensors that size its outputs, and so must exist before the segment runs."""
+    arithmetic: float = 1.0
+    """The share of the node's counted arithmetic that it does."""
 
 
 @dataclass(frozen=True)

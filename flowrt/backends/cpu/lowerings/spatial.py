@@ -84,7 +84,7 @@ def convolution(site: Site) -> Lowered:
 
     filters = site.packed(weight, ("filters", window, groups, side), pack)
     slot = concat_slice_of(site.graph, site.node.outputs[0])
-    return _with_epilogue(site, partial(convolve, filters=filters, slot=slot))
+    return _with_epilogue(site, partial(convolve, filters=filters, slot=slot), filters.arithmetic)
 
 
 def _volume_convolution(site: Site, weight: Weight, window: Window) -> Lowered:
@@ -92,16 +92,18 @@ def _volume_convolution(site: Site, weight: Weight, window: Window) -> Lowered:
     filters = site.packed(
         weight, ("volume", window, method), lambda w: pack_volume(w, window, *method)
     )
-    return _with_epilogue(site, partial(convolve_volume, filters=filters))
+    return _with_epilogue(site, partial(convolve_volume, filters=filters), filters.flat.arithmetic)
 
 
-def _with_epilogue(site: Site, convolution: Callable[..., View]) -> Lowered:
+def _with_epilogue(
+    site: Site, convolution: Callable[..., View], arithmetic: float = 1.0
+) -> Lowered:
     activation = fused_activation(site.node)
 
     def launch(tape: Tape, x: View, bias: View | None, residual: View | None) -> View:
         return convolution(tape, x, bias=bias, residual=residual, activation=activation)
 
-    return Lowered(launch, site.inputs(0, 2, 3))
+    return Lowered(launch, site.inputs(0, 2, 3), arithmetic=arithmetic)
 
 
 @lowering("flowrt.ExpandedConv")

@@ -27,11 +27,12 @@ function timeRows(row, isSimulated) {
     row.critical && "on the critical path",
   );
   const rate = row.flops && !isSimulated && `${row.rate.toFixed(1)} GFLOP/s`;
-  const above = row.limit === "arithmetic" && row.nearness > 1 && "its method skips some of the arithmetic counted";
+  const skipping = row.flopsDone && `its method does only ${formatFlops(row.flopsDone)}`;
+  const above = row.nearness > 1 && "it skips work, or the machine was busy while its limits were measured";
   return [
     [isSimulated ? "Simulator's time" : "Time", [strong(formatSeconds(row.seconds)), note(remarks)]],
     [row.op === "Transfer" ? "Moves" : "Work", joined(row.flops && formatFlops(row.flops), rate, row.bytes && formatBytes(row.bytes))],
-    ["Limit", [describeLimit(row), note(above)]],
+    ["Limit", [describeLimit(row), note(joined(skipping, above))]],
   ];
 }
 

@@ -3,7 +3,10 @@
 const MOST_POINTS = 400;
 const PLOT_MARGINS = { left: 48, right: 14, top: 22, bottom: 34 };
 
-const intensityOf = (step) => step.flops / step.bytes;
+/** A Winograd convolution is plotted by the arithmetic that it really does. */
+const flopsOf = (step) => step.flopsDone ?? step.flops;
+const intensityOf = (step) => flopsOf(step) / step.bytes;
+const rateOf = (step) => flopsOf(step) / step.seconds / 1e9;
 
 /** A logarithmic axis of whole decades, which holds these values. */
 function logAxis(values, from, to) {
@@ -62,7 +65,7 @@ function pointOf(step, x, y) {
   return svg("circle", {
     class: classes.filter(Boolean).join(" "),
     cx: x.at(intensityOf(step)),
-    cy: y.at(step.rate),
+    cy: y.at(rateOf(step)),
     r: 3 + 16 * Math.sqrt(step.share),
     "data-name": step.name,
     onclick: () => selectStep(step, "roofline"),
@@ -79,7 +82,7 @@ function drawRoofline(plotted) {
   const ridges = peaks.flatMap(([, peak]) => [peak / cache / 2, (2 * peak) / memory]);
   const { left, right, top, bottom } = PLOT_MARGINS;
   const x = logAxis([...plotted.map(intensityOf), ...ridges], left, width - right);
-  const rates = [...plotted.map((step) => step.rate), ...peaks.flatMap(([, peak]) => [peak / 2e10, peak / 0.8e9])];
+  const rates = [...plotted.map(rateOf), ...peaks.flatMap(([, peak]) => [peak / 2e10, peak / 0.8e9])];
   const y = logAxis(rates, height - bottom, top);
   const isSelected = (step) => selection.steps.has(step);
   const points = plotted.toSorted((a, b) => isSelected(a) - isSelected(b)).map((step) => pointOf(step, x, y));

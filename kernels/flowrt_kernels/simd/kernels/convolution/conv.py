@@ -49,6 +49,8 @@ class Filters:
     zeros: Array
     matmul: Callable[..., View] = narrow.matmul
     """What reads the weights in place of `method`, if the window is one pixel."""
+    arithmetic: float = 1.0
+    """The share of a direct convolution's multiplications that the method does."""
 
 
 def check_weights(w: Array, window: Window, groups: int) -> None:
@@ -79,7 +81,8 @@ def pack_filters(w: Array, window: Window, groups: int = 1, winograd_side: int =
         multiply = direct_float16 if weights.panels.dtype == FLOAT16 else None
         method = partial(convolve_directly, _skips_padding(w, window), multiply=multiply)
     zeros = np.zeros(groups * w.shape[1] * w.shape[-1], FLOAT32)
-    return Filters(w.shape, window, groups, method, weights, zeros)
+    arithmetic = ((winograd_side + 2) / (3 * winograd_side)) ** 2 if winograd_side else 1.0
+    return Filters(w.shape, window, groups, method, weights, zeros, arithmetic=arithmetic)
 
 
 def pack_bfloat16_filters(w: Array, window: Window) -> Filters:
