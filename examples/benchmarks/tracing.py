@@ -101,7 +101,9 @@ def browse(report: Path, queries: list[str]) -> dict[str, float]:
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        program, offline = shutil.which("chromium"), "--host-resolver-rules=MAP * ~NOTFOUND"
+        page = playwright.chromium.launch(executable_path=program, args=[offline]).new_page()
+        page.set_default_timeout(0)
 
         def open_report() -> None:
             page.goto(report.as_uri())

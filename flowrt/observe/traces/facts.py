@@ -9,6 +9,7 @@ from flowrt.observe.traces.machine import Machine
 from flowrt.observe.traces.measurements import Measurements
 from flowrt.observe.traces.modelled import Forecast, total_of
 from flowrt.observe.traces.nesting import own_times
+from flowrt.partition.totals import format_figure
 
 _NOISY_SPREAD = 0.1
 _NOISY_STEPS = 0.15
@@ -84,7 +85,7 @@ def _modelled(forecast: Forecast) -> list[Fact]:
         Fact("Modelled bottleneck", forecast.limit_name, limit),
     ]
     if rate := forecast.samples_per_second:
-        facts.append(Fact("Modelled throughput", f"{rate:,.0f}", "samples a second"))
+        facts.append(Fact("Modelled throughput", format_figure(rate), "samples a second"))
     return facts
 
 

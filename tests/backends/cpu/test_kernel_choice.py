@@ -10,7 +10,6 @@ import flowrt
 from flowrt.backends.cpu.lowerings import registry
 from flowrt.backends.cpu.runtime import fallback
 from flowrt.backends.cpu.runtime.segment import Segment
-from flowrt.observe.report.data import report_data
 from flowrt_kernels.registry import all_operators
 from flowrt_kernels.simd.compiler.kernel import NativeCodeError
 from flowrt_kernels.simd.kernels.convolution import winograd
@@ -159,7 +158,7 @@ def test_plans_traces_pictures_and_the_report_show_the_kernel(tmp_path):
     assert {(e["op_name"], e["kernel"], e["kernel_reason"]) for e in events} == expected
     trace.plan.draw(tmp_path / "p.dot")
     assert "Hardmax · numpy" in (tmp_path / "p.dot").read_text()
-    assert reason in report_data(trace)["items"]["kernel_reason"]
+    assert reason in trace.html()
 
 
 def test_every_lowering_names_an_operator():

@@ -95,7 +95,7 @@ def test_a_model_of_many_layers_opens_on_them_and_says_where_the_view_is(show):
     page.search(names[-1])
     assert page.text("#enclosing") == "partition0"
     page.click("#fit")
-    assert page.attributes("#enclosing", "hidden") == [""]
+    assert page.text("#enclosing") == ""
 
 
 def test_a_long_name_keeps_its_layers_number(show):

@@ -19,7 +19,6 @@ function nameEnclosingGroups() {
   const { x, y, scale, room } = graphCamera;
   const top = { x: (room.width / 2 - x) / scale, y: -y / scale };
   const around = [...drawn].filter(([item, box]) => opened.has(item) && holds(box, top.x, top.y));
-  byId("enclosing").hidden = !around.length;
   byId("enclosing").textContent = around.map(([item]) => shorten(item.label, LABEL_LENGTH)).join(" › ");
 }
 
@@ -118,6 +117,7 @@ function reveal(item) {
   for (const group of ancestors(item)) setOpen(group, true);
   drawGraph();
   graphCamera.centre(drawn.get(item), Math.max(graphCamera.scale, READABLE_SCALE));
+  graphCamera.cover(graphBounds());
 }
 
 function foldAll() {

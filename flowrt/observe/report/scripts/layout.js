@@ -49,7 +49,8 @@ function captionOf(item) {
   const detail = shorten(item.detail, LABEL_LENGTH);
   if (item.kind === "transfer") return [formatBytes(item.step?.bytes ?? 0), `→ ${item.device}`];
   if (item.kind !== "node") return [label, detail];
-  return [label, joined(detail !== label && detail, time || (!item.step ? "no step" : item.step.item === item ? formatSeconds(0) : "fused"))];
+  const isFused = isModelled(item) || (item.step && item.step.item !== item);
+  return [label, joined(detail !== label && detail, time || (isFused ? "fused" : item.step ? formatSeconds(0) : "no step"))];
 }
 
 function sizeOf(item) {

@@ -19,8 +19,9 @@ const FIGURES = [
     { key: "nearness", title: "Limit", width: 42, show: (share) => (share ? formatPercent(share) : "") },
   ] : []),
 ];
-const longestOperator = Math.max(...operators.map(({ name }) => textWidth(name, CELL_FONT)));
-const OPERATOR_COLUMN = { key: "op", title: "Operator", width: clamp(Math.ceil(longestOperator) + CELL_PADDING, 64, 112), isText: true };
+// The names need the room more than an operator that takes little of the time.
+const longestOperator = Math.max(...operators.filter(({ share }) => share > 0.05).map(({ name }) => textWidth(name, CELL_FONT)));
+const OPERATOR_COLUMN = { key: "op", title: "Operator", width: clamp(Math.ceil(longestOperator) + CELL_PADDING, 84, 124), isText: true };
 const nameColumn = (title) => ({ key: "name", title, isText: true });
 const MEASURED_NOTE = data.simulator
   ? `Times on ${data.simulator} are the simulator's.`

@@ -69,7 +69,7 @@ function epochBars(height) {
     reached = held.reduce((end, step) => Math.max(end, step.end), start);
     const label = joined(data.floorplans.length > 1 && partition, `epoch ${epoch + 1}`);
     const running = bar(start, reached, label, deviceColour(partitionsByName.get(partition).device));
-    return start > waited ? [bar(waited, start, "waiting for the host", "#667085"), running] : [running];
+    return start > waited ? [bar(waited, start, "host I/O", "#667085"), running] : [running];
   });
 }
 
