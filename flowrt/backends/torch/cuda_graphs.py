@@ -35,7 +35,7 @@ Launch = Callable[[Sequence[Tensor], Uploads], Results]
 class _Captured:
     graph: Any
     inputs: dict[int, Tensor]
-    """The buffers that it reads, by the index of the input. State is read where it lies."""
+    """The buffers that it reads, by the index of the input. Others are read where they lie."""
     outputs: list[Tensor | int]
     """The buffers that it writes. For state, its input's index, so that the caller can free it."""
     pending: PendingChecks | None
@@ -61,17 +61,29 @@ class CudaGraphs:
         self._runs = BoundedCache[int](_SHAPES_COUNTED)
         self._captured: dict[Hashable, _Captured] = {}
         self._room = _MOST_GRAPHS
+        self._places: list[Hashable] = []
+        self._moving: set[int] = set()
+        """The inputs that have had several addresses. A replay first copies these."""
 
     def run(self, launch: Launch, inputs: Sequence[Tensor], parameters: Hashable) -> Results:
         """`parameters` stands for all that the steps read on the host, other than shapes."""
-        places = [(inputs[index].data_ptr(), inputs[index].stride()) for index in self._state]
-        key = parameters, *places, *(tensor.shape for tensor in inputs)
+        self._note_places(inputs)
+        state = (self._places[index] for index in self._state)
+        key = parameters, *state, *(tensor.shape for tensor in inputs)
         if key not in self._captured and len(self._captured) < self._room:
             runs = self._runs.put(key, (self._runs.get(key) or 0) + 1)
             if runs > _RUNS_BEFORE_CAPTURE:
                 self._try_capture(key, launch, inputs)
         captured = self._captured.get(key)
         return captured.replay(inputs) if captured else launch(inputs, {})
+
+    def _note_places(self, inputs: Sequence[Tensor]) -> None:
+        """An input that stays where it is, such as a weight that is fed, is never copied."""
+        before, self._places = self._places, [(t.data_ptr(), t.stride()) for t in inputs]
+        moved = {index for index, place in enumerate(before) if place != self._places[index]}
+        if new := moved.difference(self._state, self._moving):
+            self._moving |= new
+            self._captured.clear()
 
     def clear(self) -> None:
         """Give the graphs' memory back."""
@@ -88,11 +100,7 @@ class CudaGraphs:
             )
 
     def _capture(self, launch: Launch, inputs: Sequence[Tensor]) -> _Captured:
-        buffers = {
-            index: tensor.clone(memory_format=torch.contiguous_format)
-            for index, tensor in enumerate(inputs)
-            if index not in self._state
-        }
+        buffers = {i: inputs[i].clone(memory_format=torch.contiguous_format) for i in self._moving}
         given = [buffers.get(index, tensor) for index, tensor in enumerate(inputs)]
         pool = next((captured.graph.pool() for captured in self._captured.values()), None)
         graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream()

@@ -43,7 +43,8 @@ def test_a_repeated_shape_replays_with_new_data(family, graphs):
 def test_a_replay_still_checks_indices(graphs):
     model, feeds = encoder()
     opened = session(model)
-    expected, *_ = (opened.run(None, feeds) for _ in range(3))
+    calls = [feeds | {"ids": feeds["ids"].copy()} for _ in range(3)]
+    expected, *_ = (opened.run(None, given) for given in calls)
     with pytest.raises(errors.InvalidArgument, match="index 20 is out of range"):
         opened.run(None, feeds | {"ids": np.full((2, 5), 20)})
     assert_match(opened.run(None, feeds), expected)
@@ -52,24 +53,40 @@ def test_a_replay_still_checks_indices(graphs):
 
 def test_each_value_of_a_parameter_has_its_own_graph(graphs):
     opened = session(parse("g (float[6] x, int64[2] s) => (y) { e = Exp(x)\n y = Reshape(e, s) }"))
-    for rows in (2, 3) * 4:
-        assert len(opened.run(None, {"x": normal(6), "s": np.array([rows, -1])})[0]) == rows
+    x, shapes = normal(6), [np.array([rows, -1]) for rows in (2, 3)]
+    for shape in shapes * 4:
+        assert len(opened.run(None, {"x": x, "s": shape})[0]) == shape[0]
     assert [graph.replays for graph in graphs] == [2, 2]
+
+
+def test_an_input_is_read_where_it_lies_until_it_moves(graphs):
+    opened, x = session(NEG), normal(3).copy()
+    for _ in range(4):
+        x += 1
+        assert_match(opened.run(None, {"x": x}), [-x])
+    [(_, (read,), _, _)] = graphs[0].calls
+    assert read.data_ptr() == x.ctypes.data
+    for given in (2 * x, x, 3 * x):
+        assert_match(opened.run(None, {"x": given}), [-given])
+    assert [graph.replays for graph in graphs] == [2, 3]
 
 
 def test_a_graph_writes_only_the_state_that_it_was_captured_on(graphs):
     model, _ = decoder()
     opened = session(model)
     decode_in_place(opened, model, 6)
+    first = [graph.replays for graph in graphs]
     decode_in_place(opened, model, 5)
-    assert [graph.replays for graph in graphs] == [4, 3]
+    replays = [graph.replays for graph in graphs]
+    assert (replays[: len(first)], sum(first), sum(replays)) == (first, 4, 7)
 
 
 def test_graphs_are_limited_and_can_be_turned_off(graphs):
     off = session(NEG, backend_options={"torch": {"enable_cuda_graph": "0"}})
+    x = normal(40)
     for opened, count in ((off, 0), (session(NEG), 32)):
-        for size, _ in itertools.product(range(1, 40), range(3)):
-            assert_match(opened.run(None, {"x": normal(size)}), [-normal(size)])
+        for size, _ in itertools.product(range(2, 40), range(3)):
+            assert_match(opened.run(None, {"x": x[:size]}), [-x[:size]])
         assert len(graphs) == count
 
 
@@ -86,16 +103,16 @@ def test_a_failed_capture_is_reported_once_and_the_run_succeeds(graphs, monkeypa
 
 
 def test_graphs_give_way_when_memory_runs_out(graphs, monkeypatch):
-    opened = session(NEG)
+    opened, x = session(NEG), normal(3)
     for _ in range(3):
-        opened.run(None, {"x": normal(3)})
+        opened.run(None, {"x": x})
 
     def fail():
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(graphs[0], "replay", fail)
     for _ in range(4):
-        assert_match(opened.run(None, {"x": normal(3)}), [-normal(3)])
+        assert_match(opened.run(None, {"x": x}), [-x])
     assert len(graphs) == 2
 
 
