@@ -33,15 +33,14 @@ WORK = {
 
 def measure(name: str, backends: dict[str, dict], batch: int, rounds: int) -> dict[str, float]:
     """Print a row for each back end, and return its ratio."""
+    torch.compiler.reset()
     load, make_feeds = WORK[name]
     module, feeds = load(), {n: torch.from_numpy(x) for n, x in make_feeds(batch).items()}
     calls, notes = {"eager": partial(module, **feeds)}, {}
     expected = [tensor.numpy() for tensor in calls["eager"]().values()]
     for label, settings in backends.items():
-        calls[label], start = (
-            partial(torch.compile(module, **settings), **feeds),
-            time.perf_counter(),
-        )
+        calls[label] = partial(torch.compile(module, **settings), **feeds)
+        start = time.perf_counter()
         results = [tensor.numpy() for tensor in calls[label]().values()]
         notes[label] = time.perf_counter() - start, largest_error(results, expected)
     timings, ratios = time_calls(calls, rounds, SECONDS_PER_TURN), {}
@@ -66,12 +65,15 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=WORK, default=list(WORK))
     parser.add_argument("--inductor", action="store_true", help="also time torch's own back end")
     parser.add_argument("--version", action="store_true", help="also time check_weights='version'")
+    parser.add_argument("--dynamic", action="store_true", help="also time dynamic=True")
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7)
     arguments = parser.parse_args()
     backends: dict[str, dict] = {"flowrt": {"backend": "flowrt"}}
     if arguments.version:
         backends["flowrt, version"] = {"backend": "flowrt", "options": {"check_weights": "version"}}
+    if arguments.dynamic:
+        backends["flowrt, dynamic"] = {"backend": "flowrt", "dynamic": True}
     if arguments.inductor:
         backends["Inductor"] = {"backend": "inductor"}
     print("| model | back end | eager PyTorch | compiled | ratio | compile time | error |")

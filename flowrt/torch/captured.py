@@ -12,6 +12,7 @@ from torch.export import Dim
 from flowrt import errors
 from flowrt.backends.torch.tensors import numpy_type
 from flowrt.graph.model import Model
+from flowrt.torch.decompositions import DecomposingInterpreter
 from flowrt.torch.export import exporting, to_model
 from flowrt.torch.outputs import Outputs, Symbols, formula
 from flowrt_kernels import sizes
@@ -28,6 +29,10 @@ class CapturedGraph:
     """Raises `NotImplemented`, with the cause, for a graph that flowrt cannot take."""
 
     def __init__(self, module: fx.GraphModule, arguments: Sequence[Any]) -> None:
+        if held := [*module.state_dict()]:
+            raise errors.NotImplemented(
+                f"torch has frozen {held[0]!r}, so a change would be missed"
+            )
         self._module = module
         nodes = module.graph.find_nodes(op="placeholder")
         inputs = [*map(_example, nodes)]
@@ -65,7 +70,7 @@ class CapturedGraph:
         def forward(*given: Any) -> tuple[Tensor, ...]:
             values = dict(enumerate(fixed)) | dict(zip(self.fed, given, strict=True))
             values |= {i: values[tensor].shape[axis] for i, (tensor, axis) in self._sizes.items()}
-            results = fx.Interpreter(self._module).run(*values.values())
+            results = DecomposingInterpreter(self._module).run(*values.values())
             return tuple(value for value in results if isinstance(value, Tensor))
 
         free = [

@@ -74,8 +74,6 @@ class _Compiled:
     ) -> None:
         self._module, self._graph, self._options = module, graph, options
         self._check_contents = contents
-        # A checksum on a GPU would have to be waited for, so there the weights are fed instead.
-        self._weights = graph.weights if graph.device.type == "cpu" or not contents else set()
         self._versions: list[_Version] = []
         self._by_sizes = BoundedCache[_Version](_SIZES_REMEMBERED)
         self._exporting = ForkSafeLock()
@@ -96,7 +94,7 @@ class _Compiled:
     def _prepare(self, args: Sequence[Any]) -> tuple[InferenceSession, dict[str, Any]]:
         version = self._version(args)
         named = dict(zip(version.exported.model.inputs, self._graph.fed, strict=True))
-        weights = {name: args[index] for name, index in named.items() if index in self._weights}
+        weights = {name: args[i] for name, i in named.items() if i in self._graph.weights}
         session, held = version.sessions.get(weights)
         specs = version.exported.model.inputs
         return session, {

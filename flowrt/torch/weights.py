@@ -10,40 +10,21 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
-import numba
-import numpy as np
 from torch import Tensor
 
 from flowrt import errors
 from flowrt.api.options import SessionOptions
 from flowrt.api.session import InferenceSession
 from flowrt.backends.torch.tensors import as_array
+from flowrt.graph import Graph
 from flowrt.graph.model import Model
+from flowrt.schedule.threads import default_thread_count
+from flowrt.torch.checksums import checksums
 from flowrt.torch.export import with_weights
-from flowrt_kernels.dtypes import Array
 from flowrt_kernels.locks import ForkSafeLock
 
 # A weight that is new in this many calls in a row is fed like any input from then on.
 _MOST_REBUILDS = 3
-
-_ODD = np.uint64(0x9E3779B97F4A7C15)
-
-
-@numba.njit(nogil=True)
-def _mix(words: Array) -> np.uint64:
-    """Each word has its own odd factor, so changing one, or swapping two, changes the sum."""
-    total, factor = np.uint64(0), _ODD
-    for index in range(len(words)):
-        word = words[index]
-        total += (word ^ (word >> np.uint64(29))) * factor
-        factor += _ODD + _ODD
-    return total
-
-
-def checksum(tensor: Tensor) -> Hashable:
-    data = as_array(tensor.cpu()).ravel("K").view(np.uint8)
-    whole = len(data) // 8 * 8
-    return _mix(data[:whole].view(np.uint64)), data[whole:].tobytes()
 
 
 @dataclass
@@ -60,7 +41,7 @@ class Sessions:
     def __init__(self, model: Model, options: SessionOptions, check_contents: bool) -> None:
         self._model, self._options, self._check_contents = model, options, check_contents
         self._built: dict[Hashable, _Built] = {}
-        self._fed: set[str] = set()
+        self._fed = _tables(model.graph)
         self._replaced: dict[str, Hashable] | None = None
         """The stamps of a session that has been dropped since the last call."""
         self._rebuilds = 0
@@ -69,9 +50,8 @@ class Sessions:
     def get(self, weights: Mapping[str, Tensor]) -> tuple[InferenceSession, set[str]]:
         """A session for the weights as they are now, and the names of those that it holds."""
         with self._lock:
-            held = {name: weight for name, weight in weights.items() if name not in self._fed}
-            stamps = {name: self._stamp(weight) for name, weight in held.items()}
-            key = _identity(held)
+            held = {name: weight for name, weight in weights.items() if self._holds(name, weight)}
+            stamps, key = self._stamps(held), _identity(held)
             if (built := self._built.get(key)) and built.stamps == stamps:
                 self._rebuilds = 0
                 return built.session, set(held)
@@ -83,11 +63,20 @@ class Sessions:
                     return self.get(weights)
             return self._build(held, stamps), set(held)
 
-    def _stamp(self, weight: Tensor) -> Hashable:
-        place = weight.data_ptr(), weight.stride()
-        if self._check_contents or weight.is_inference():  # Nothing counts the latter's changes.
-            return place, checksum(weight)
-        return place, weight._version
+    def _holds(self, name: str, weight: Tensor) -> bool:
+        """A checksum on a GPU would have to be waited for, so there such a weight is fed."""
+        return name not in self._fed and (weight.is_cpu or not self._needs_checksum(weight))
+
+    def _needs_checksum(self, weight: Tensor) -> bool:
+        """Nothing counts the changes to a tensor that was made in inference mode."""
+        return self._check_contents or bool(weight.is_inference())
+
+    def _stamps(self, weights: Mapping[str, Tensor]) -> dict[str, Hashable]:
+        read = {name: weight for name, weight in weights.items() if self._needs_checksum(weight)}
+        threads = self._options.num_threads or default_thread_count()
+        sums = dict(zip(read, checksums([*read.values()], threads), strict=True)) if read else {}
+        marks = sums | {name: w._version for name, w in weights.items() if name not in sums}
+        return {name: (w.data_ptr(), w.stride(), marks[name]) for name, w in weights.items()}
 
     def _build(self, held: Mapping[str, Tensor], stamps: dict[str, Hashable]) -> InferenceSession:
         # No copy is needed, since the session only runs while the weights are as they are now.
@@ -112,6 +101,12 @@ class Sessions:
                 "packs them, which is slower",
                 stacklevel=2,
             )
+
+
+def _tables(graph: Graph) -> set[str]:
+    """Embeddings are never packed, so they are fed and need no check."""
+    readers = {name: {node.op for node in graph.consumers(name)} for name in graph.inputs}
+    return {n for n, ops in readers.items() if ops == {"Gather"} and graph.spec(n).rank == 2}
 
 
 def _refuse_random(session: InferenceSession) -> None:

@@ -98,6 +98,15 @@ def test_batch_sizes_and_lengths_may_change(dynamic, exports, counts):
             fast(torch.full((2, 5), 20))
 
 
+@pytest.mark.parametrize("newer", [False, True])
+def test_torchs_own_encoder_layer_is_taken(newer):
+    kind = {"activation": "gelu", "norm_first": True} if newer else {}
+    module = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True, **kind).to(PLACE).eval()
+    padding = torch.arange(5, device=PLACE) >= torch.tensor([[5], [3]], device=PLACE)
+    causal = torch.ones(5, 5, dtype=torch.bool, device=PLACE).triu(1) if newer else None
+    check(compiled(module), module, randn(2, 5, 16), causal, padding)
+
+
 def test_numbers_may_change():
     def function(x, count, factor):
         return x[:count] * factor + count, count + len(x)
@@ -128,6 +137,21 @@ def test_no_change_to_a_weight_gives_a_stale_answer(counts):
         check(fast, module, x)
         check(fast, module, x)
     assert counts == {"to_model": 1, "InferenceSession": 1 + len(changes) * (PLACE == "cpu")}
+
+
+def test_a_changed_embedding_is_seen_without_a_new_session(counts):
+    module, ids = nn.Embedding(5, 3).to(PLACE), torch.arange(4, device=PLACE)
+    fast = compiled(module)
+    for _ in range(2):
+        check(fast, module, ids)
+        module.weight.data.add_(1)
+    assert counts["InferenceSession"] == 1
+
+
+def test_weights_that_torch_has_frozen_are_left_to_eager_pytorch():
+    module, freezing = dense(), torch._dynamo.config.patch(prepare_freezing=True)
+    with freezing, pytest.warns(UserWarning, match="torch has frozen"):
+        check(compiled(module), module, randn(4, 9))
 
 
 @pytest.mark.parametrize("replaced", [False, True])

@@ -13,6 +13,8 @@ from tests.support import assert_match, options
 torch = pytest.importorskip("torch", reason="it needs the `torch` extra")
 pytest.importorskip("onnxscript", reason="it needs the `torch` extra")
 
+from flowrt.torch import session  # noqa: E402
+
 nn = torch.nn
 
 
@@ -36,7 +38,7 @@ def check(opened, module, images):
 def test_a_session_has_the_modules_names_and_takes_any_batch():
     module = Net().eval()
     chosen = options(kernels="numpy", placement={"head*": "torch:cpu"})
-    opened = flowrt.torch.session(module, torch.randn(1, 3, 8, 8), chosen)
+    opened = session(module, torch.randn(1, 3, 8, 8), chosen)
     assert [arg.name for arg in opened.get_outputs()] == ["logits", "features"]
     devices = {name: node["device"] for name, node in opened.plan().graph.nodes.items()}
     assert (devices["stem.0.Conv"], devices["head.Gemm"]) == ("cpu:0", "torch:cpu")
@@ -48,7 +50,7 @@ def test_a_session_has_the_modules_names_and_takes_any_batch():
 
 def test_a_floorplan_has_the_modules_names():
     example = {"images": torch.randn(1, 3, 32, 32)}
-    opened = flowrt.torch.session(Net().eval(), example, options(placement={"*": "wse"}))
+    opened = session(Net().eval(), example, options(placement={"*": "wse"}))
     assert "stem.0" in "".join(plan.svg() for plan in opened.plan().floorplans.values())
 
 
@@ -57,7 +59,7 @@ def test_a_batch_size_that_the_module_looks_at_is_fixed():
         def forward(self, x):
             return x + 1 if x.shape[0] > 3 else x - 1
 
-    opened = flowrt.torch.session(Choosy(), (torch.zeros(2, 3),), options(False))
+    opened = session(Choosy(), (torch.zeros(2, 3),), options(False))
     with pytest.raises(errors.InvalidArgument, match="must have size 2 on axis 0"):
         opened.run(None, {"x": torch.zeros(5, 3)})
 
@@ -68,9 +70,9 @@ def test_a_module_that_cannot_be_exported_is_refused_with_the_cause():
             return x if x.sum() > 0 else -x
 
     with pytest.raises(errors.NotImplemented, match=r"cannot export it: .*data-dependent"):
-        flowrt.torch.session(Branching(), torch.zeros(2))
+        session(Branching(), torch.zeros(2))
     with pytest.raises(errors.NotImplemented, match=r"changes 'stem.1.*call eval\(\)"):
-        flowrt.torch.session(Net(), torch.zeros(2, 3, 8, 8))
+        session(Net(), torch.zeros(2, 3, 8, 8))
 
 
 def test_the_commands_take_a_pt2_file_and_say_that_it_can_run_code(flowrt_command, caplog):  # noqa: F811
