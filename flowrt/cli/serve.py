@@ -143,9 +143,9 @@ def _open(
         )
     if kind is None:
         return shared.open(source.location)
-    if shared.scheduler not in LOCAL_SCHEDULERS and Generate in getattr(
-        pipeline_class(kind), "__mro__", ()
-    ):
+    found = pipeline_class(kind)
+    generates = isinstance(found, type) and issubclass(found, Generate)
+    if generates and shared.scheduler not in LOCAL_SCHEDULERS:
         notice(f"{source.name} runs here, not on the cluster: each token needs the one before it.")
         shared = replace(shared, scheduler="threads")
     return pipeline(kind, source.location, shared.options(), **settings)

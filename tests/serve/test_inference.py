@@ -85,6 +85,12 @@ async def test_health_and_metadata():
     assert index == [{"name": name, "version": "1", "state": "READY"} for name in "mc"]
 
 
+async def test_metadata_corrects_a_wrongly_declared_output():
+    async with serving(parse("g (float[b, 2] x) => (float[1, 2] y) { y = Neg(x) }")) as client:
+        [output] = (await client.get("/v2/models/m")).json()["outputs"]
+    assert output["shape"] == [-1, 2]
+
+
 async def test_nested_data_and_the_id():
     fields = {"id": "7", "inputs": [tensor("ids", [[1, 2]]) | {"data": [[1, 2]]}]}
     async with serving(lookup()) as client:

@@ -16,6 +16,7 @@ from flowrt.serve.models.base import ModelEntry, QueuedModel
 from flowrt.serve.models.values import tensor_info, to_feed
 from flowrt.serve.models.warm_up import warm_up
 from flowrt.serve.tensors import TensorInfo
+from flowrt_kernels import sizes
 from flowrt_kernels.dtypes import STRING, Array
 from flowrt_kernels.specs import Value
 
@@ -24,7 +25,7 @@ class ServedSession(QueuedModel):
     def __init__(self, entry: ModelEntry, session: InferenceSession, limits: Limits) -> None:
         super().__init__(entry, session, limits)
         self._engine = session._engine
-        self.inputs, self.outputs = input_infos(session), output_infos(session)
+        self.inputs, self.outputs = input_infos(session), _output_infos(session)
         proof = self._engine.usual.rows
         if isinstance(proof, SeparateRows):
             self._rows: SeparateRows | None = proof
@@ -84,13 +85,19 @@ def input_infos(session: InferenceSession) -> dict[str, TensorInfo]:
     return {arg.name: tensor_info(specs[arg.name], arg.shape) for arg in session.get_inputs()}
 
 
-def output_infos(session: InferenceSession) -> dict[str, TensorInfo]:
+def _output_infos(session: InferenceSession) -> dict[str, TensorInfo]:
     declared, graph = session._engine.model.outputs, session._engine.usual.plan.graph
     infos = {}
     for arg, value in zip(session.get_outputs(), graph.outputs, strict=True):
-        inferred = graph.spec(value)
-        is_known = declared[arg.name].kind == "tensor" and inferred.dtype is not None
-        infos[arg.name] = tensor_info(inferred if is_known else declared[arg.name], arg.shape)
+        inferred, shape = graph.spec(value), list(arg.shape)
+        if declared[arg.name].kind != "tensor" or inferred.dtype is None:
+            infos[arg.name] = tensor_info(declared[arg.name], shape)
+            continue
+        # A declared size can be wrong: LightGBM's labels have a row each, but are declared [1].
+        for axis, size in enumerate(inferred.shape or ()):
+            if not isinstance(size, int) and not sizes.is_unknown(size):
+                shape[axis] = None
+        infos[arg.name] = tensor_info(inferred, shape)
     return infos
 
 
