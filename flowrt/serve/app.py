@@ -26,9 +26,9 @@ from flowrt.serve.models.session import ServedSession
 from flowrt.serve.routes.completions import CompletionRoutes
 from flowrt.serve.routes.inference import InferenceRoutes
 from flowrt.serve.routes.monitoring import MonitoringRoutes
-from flowrt.serve.routes.openai import OpenAiRoutes
+from flowrt.serve.routes.openai import OpenAiRoutes, openai_error
 from flowrt.serve.routes.pipelines import PipelineRoutes
-from flowrt.serve.routes.replies import Endpoint, error_reply
+from flowrt.serve.routes.replies import Endpoint, error_reply, plain_error
 
 API_KEY_VARIABLE = "FLOWRT_API_KEY"
 
@@ -92,4 +92,5 @@ def _served(entry: ModelEntry, limits: Limits) -> ServedModel:
 
 
 async def _no_route(request: Request, error: Exception) -> Response:
-    return error_reply(error)
+    is_openai = request.scope["path"].startswith(f"{request.scope.get('root_path', '')}/v1/")
+    return error_reply(error, openai_error if is_openai else plain_error)

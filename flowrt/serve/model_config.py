@@ -35,7 +35,7 @@ def _as_list(value: Any) -> Any:
 
 
 class _Latest(BaseModel):
-    num_versions: int = Field(1, ge=1)
+    num_versions: int = Field(default=1, ge=1)
 
 
 class _Specific(BaseModel):
@@ -58,7 +58,7 @@ class VersionPolicy(BaseModel):
 class _QueuePolicy(BaseModel):
     model_config = ConfigDict(extra="allow")
 
-    max_queue_size: int = Field(0, ge=0)
+    max_queue_size: int = Field(default=0, ge=0)
 
 
 class _DynamicBatching(BaseModel):
@@ -73,7 +73,7 @@ class ModelConfig(BaseModel):
     platform: str = ""
     backend: str = ""
     default_model_filename: str = ""
-    max_batch_size: int = Field(0, ge=0)
+    max_batch_size: int = Field(default=0, ge=0)
     version_policy: VersionPolicy = VersionPolicy()
     dynamic_batching: _DynamicBatching = _DynamicBatching()
     sequence_batching: dict[str, Any] | None = None

@@ -18,9 +18,9 @@ _KEEP_ALIVE_SECONDS = 75
 def bind(host: str, port: int) -> socket.socket:
     """Claim the address before the models load. Connections are refused until `run`."""
     try:
-        family, kind, protocol, _, address = socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM)[
-            0
-        ]
+        (family, kind, protocol, _, address), *_ = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )
         listener = socket.socket(family, kind, protocol)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:

@@ -16,7 +16,7 @@ from flowrt.serve.repository import (
     is_repository,
 )
 
-_SUFFIXES = (".onnx", ".pfm", ".webnn", ".json")
+_SUFFIXES = (".onnx", ".pfm", ".pt2", ".webnn", ".json")
 
 
 def find_sources(arguments: Sequence[str]) -> list[Source]:

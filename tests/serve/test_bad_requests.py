@@ -118,6 +118,7 @@ async def test_bad_bodies():
         assert_refused(reply, "gzip or deflate", 415)
         assert_refused(await client.get(INFER), "Method Not Allowed", 405)
         assert_refused(await client.get("/nowhere"), "Not Found", 404)
+        assert (await client.post("/v1/responses")).json()["error"]["message"] == "Not Found"
 
 
 async def test_json_may_nest_200_levels():

@@ -218,7 +218,7 @@ def test_a_cluster_runs_all_but_generation(tmp_path):
     flags = ["--pipeline", "e=embed", "--pipeline", "g=generate"]
     with closing(Cluster(tmp_path / "cluster")) as cluster:
         [worker] = cluster.add_workers()
-        flags += ["--scheduler", cluster.address]
+        flags += ["--scheduler", cluster.address, "--worker-wait", 5]
         with server_process(tmp_path, "m.onnx", "e", "g", *flags) as server:
             before = len(cluster.client.get_task_stream())
             reply = server.client.post("/v2/models/m/infer", json=body_of(ids=[[3]]))
@@ -230,3 +230,5 @@ def test_a_cluster_runs_all_but_generation(tmp_path):
             assert len(cluster.client.get_task_stream()) >= before + 2
             cluster.kill(worker)
             assert server.client.post("/pipelines/g", json={"text": ["a"]}).status_code == 200
+            away = server.client.post("/v2/models/m/infer", json=body_of(ids=[[3]]))
+            assert away.status_code == 503 and cluster.address not in away.text
