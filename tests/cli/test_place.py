@@ -125,6 +125,12 @@ def test_place_takes_a_placement(flowrt_command, tmp_path):
     assert (inputs(), inputs("--place", "add*=wse")) == (1, 3)
 
 
+@pytest.mark.minilm
+def test_minilm_sends_one_embedding_to_the_wafer_unaided(flowrt_command, model_path):
+    shown = flowrt_command("place", model_path("minilm"), "--json")
+    assert json.loads(shown.out)["total"]["samples_per_second"] >= 65_000
+
+
 def test_it_says_whether_a_model_fits(flowrt_command, tmp_path):
     layers = parse(
         "g (float[1,64] x) => (float[1,64] y) { a = MatMul(x, u) [last] y = MatMul(a, v) }",
