@@ -103,10 +103,7 @@ class SessionExecutor:
         self.engine, self._runner, self._run = session._engine, session._runner, session._plain_run
 
     def slots(self) -> int:
-        if not self.has_workers():
-            return self._runner.width()
-        answers = self._runner.ask_workers(_worker_threads, self._run).values()
-        return max(1, sum(answer for answer in answers if isinstance(answer, int)))
+        return self._runner.slots(self._run) if self.has_workers() else self._runner.width()
 
     def has_workers(self) -> bool:
         return self._runner.runs_tasks_remotely(self.engine.usual)
@@ -141,11 +138,6 @@ class SessionExecutor:
 
     def portable_function(self) -> Function:
         return _PortableFunction(self._session._handle(), self._bind)
-
-
-def _worker_threads() -> int:
-    worker: Any = current_worker()
-    return int(worker.state.nthreads) if worker else 1
 
 
 def _on_worker(bind: Bind, task: Task, engine: Engine, runner: Runner, run: Run, item: Any) -> Any:

@@ -52,9 +52,6 @@ class Runner(Protocol):
     def slots(self, run: Run) -> int:
         """How many calls of `map_tasks` can run at once. A cluster waits for its first worker."""
 
-    def ask_workers(self, question: Callable[[], Any], run: Run) -> dict[str, Any]:
-        """What `question()` returns or raises on each worker that responds, by address."""
-
     def offer(self, model: PortableModel) -> Callable[[], Any] | None:
         """A small function by which a task gets the engine, if collections go to this cluster."""
 

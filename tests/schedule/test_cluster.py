@@ -455,7 +455,7 @@ def test_a_slow_worker_is_avoided(cluster, monkeypatch):
         return x + (os.getpid() == pid)
 
     monkeypatch.setattr(dispatch, "_SLOW_SECONDS", 0.4)
-    monkeypatch.setattr(dispatch, "_AVOID_SECONDS", math.inf)
+    monkeypatch.setattr(workers, "_MOST_AVOIDED_SECONDS", math.inf)
     with session_on(cluster, with_custom_op("WasSlow", was_slow, monkeypatch)) as session:
         seen = ""
         for [slow] in session.map([{"x": np.zeros(1, np.float32)}] * 400):

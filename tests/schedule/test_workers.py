@@ -41,10 +41,19 @@ def test_a_worker_takes_two_devices_only_if_they_fit():
     assert assigned(["b"], room=99) == ["b"]
 
 
+def test_a_worker_is_avoided_for_longer_each_time_and_forgiven_at_once(monkeypatch):
+    monkeypatch.setattr("flowrt.schedule.cluster.workers.time", SimpleNamespace(monotonic=int))
+    worker, penalties = WorkerInfo("w", 1), []
+    for slow in [True] * 5 + [False, True]:
+        worker.record(slow)
+        penalties.append(worker.avoided_until)
+    assert penalties == [0, 2, 6, 10, 10, 0, 0]
+
+
 @pytest.mark.parametrize("ahead", [0, 10**15])
 def test_another_machines_clock_is_moved_to_ours(ahead):
     async def ask(*_):
-        return {"w": time.perf_counter_ns() + ahead}
+        return time.perf_counter_ns() + ahead
 
     clocks, start = Clocks(SimpleNamespace(ask=ask)), time.perf_counter_ns()
     event = asyncio.run(clocks.shifted(TaskEvent("t", "cpu:0", ahead, worker="w")))

@@ -37,7 +37,7 @@ class Clocks:
         lows, highs = [], []
         for _ in range(_READINGS):
             before = time.perf_counter_ns()
-            reading = (await self._workers.ask(time.perf_counter_ns, [worker])).get(worker)
+            reading = await self._workers.ask(worker, time.perf_counter_ns)
             if not isinstance(reading, int):
                 return None
             lows.append(before - reading)

@@ -112,6 +112,7 @@ class Connection:
         The last future is the task's. Any others carry the parts of a large `call`.
         """
         options |= {"workers": workers, "allow_other_workers": bool(workers)}
+        options["fifo_timeout"] = 0  # Or a worker starts the latest of a burst of tasks first.
 
         def submit(name: str, *task: Any) -> Any:
             # A reused key would give a stale result.

@@ -33,7 +33,7 @@ _QUEUED_BYTES, _MOST_QUEUED = 64_000_000, 4096
 # A slow task takes this many times the usual. It must also take the first of these times to count
 # against its worker, and the second to get a backup.
 _SLOW_FACTOR, _SLOW_SECONDS, _STUCK_SECONDS = 4, 0.2, 2
-_AVOID_SECONDS, _MOST_STUCK_WORKERS, _MOST_LOSSES = 10, 3, 10
+_MOST_STUCK_WORKERS, _MOST_LOSSES = 3, 10
 
 
 @dataclass(eq=False)
@@ -61,7 +61,9 @@ class Dispatcher:
         workers, recent = self._workers.usable(check), self._recent.copy()
         threads = sum(worker.threads for worker in workers)
         width = max(_QUEUED, threads + _QUEUED * len(workers))
-        if (seconds := min(seconds for seconds, _ in recent)) < _LEAST_SECONDS:
+        seconds = min(seconds for seconds, _ in recent)
+        # Tasks that avoid a worker are restricted, and Dask would assign them all at once.
+        if seconds < _LEAST_SECONDS or any(worker.avoided for worker in workers):
             return width
         affordable = _QUEUED_BYTES // max(1, *(size for _, size in recent))
         deep = min(math.ceil(threads * _QUEUED_SECONDS / seconds), affordable, _MOST_QUEUED)
@@ -78,7 +80,7 @@ class Dispatcher:
                     batch.stuck_on |= stuck
                     copies.append(asyncio.create_task(self._run_copy(batch)))
             for worker in () if copies[0] in done else batch.stuck_on:
-                worker.avoided_until = time.monotonic() + _AVOID_SECONDS
+                worker.record(slow=True)
             return [result.value for result in done.pop().result()]
         finally:
             for copy in copies:
@@ -116,7 +118,7 @@ class Dispatcher:
         self, batch: Batch, holders: Holders, futures: list[Future[Any]]
     ) -> tuple[list[Future[Any]], int]:
         """The wanted tasks, and the bytes sent. `futures` receives all that must be released."""
-        everyone, now, sent = self._workers.known.values(), time.monotonic(), 0
+        everyone, sent = self._workers.known.values(), 0
         # If every worker may hold the only device, tasks need not list them.
         anywhere = [*map(len, holders.values())] == [sum(w.usable for w in everyone)]
         listed = {} if anywhere else {d: [w.address for w in holders[d]] for d in holders}
@@ -124,7 +126,7 @@ class Dispatcher:
         for spec in batch.specs:
             able = holders[spec.function.device]
             fresh = [w for w in able if w not in batch.stuck_on] or able
-            best = [w.address for w in fresh if w.avoided_until < now] or [w.address for w in fresh]
+            best = [w.address for w in fresh if not w.avoided] or [w.address for w in fresh]
             # Dask queues an unrestricted task, and gives it to whichever worker comes free.
             workers = None if len(best) == len(everyone) else best
             call = pickle.dumps(partial(run_task, spec, listed), pickle.HIGHEST_PROTOCOL)
@@ -138,11 +140,8 @@ class Dispatcher:
     def _record(self, batch: Batch, results: Sequence[TaskResult], sent: int) -> None:
         seconds, address = max((result.seconds, result.worker) for result in results)
         if worker := self._workers.known.get(address):
-            slow = seconds > max(_SLOW_SECONDS, self._slow_seconds(batch))
-            if slow and worker.was_slow:
-                worker.avoided_until = time.monotonic() + _AVOID_SECONDS
-            worker.was_slow = slow
-        self._seconds.put(batch.kind, [*(self._seconds.get(batch.kind) or ())[-14:], seconds])
+            worker.record(slow=seconds > max(_SLOW_SECONDS, self._slow_seconds(batch)))
+        self._seconds.put(batch.kind, [*(self._seconds.get(batch.kind) or ())[-62:], seconds])
         self._recent.append((seconds, sent + sum(result.nbytes for result in results)))
 
     def _slow_seconds(self, batch: Batch) -> float:

@@ -203,15 +203,6 @@ class ClusterRunner:
             cluster.connection.wait(cluster.workers.wait_for, {HOST: 0}, check=check)
             return max(1, sum(worker.threads for worker in cluster.workers.usable(check)))
 
-    def ask_workers(self, question: Callable[[], Any], run: Run) -> dict[str, Any]:
-        if current_worker():
-            return self._local.ask_workers(question, run)
-        with self._connected() as cluster:
-            wait = partial(cluster.connection.wait, check=run.context.check_stopped)
-            wait(cluster.workers.wait_for, {HOST: 0})
-            addresses = [worker.address for worker in cluster.workers.usable()]
-            return dict(wait(cluster.workers.ask, question, addresses))
-
     def offer(self, model: PortableModel) -> Callable[[], Any] | None:
         try:
             current = None if current_worker() else Address.of(Client.current())

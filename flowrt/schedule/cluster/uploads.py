@@ -48,8 +48,8 @@ class Uploads:
     async def _free_weights(self) -> None:
         async with asyncio.timeout(_CLOSE_SECONDS):
             await self._workers.refresh()
-            present = [at for at in self._served if at in self._workers.known]
-            await self._workers.ask(partial(release, self._client), present)
+            free, present = partial(release, self._client), self._served & {*self._workers.known}
+            await asyncio.gather(*(self._workers.ask(worker, free) for worker in present))
 
     def _on_request(self, event: tuple[float, dict[str, Any]]) -> None:
         """This runs on the client's event loop, which must not wait."""
@@ -65,7 +65,7 @@ class Uploads:
 
         def send(content: list[Piece] | Exception) -> bool:
             call = partial(receive, worker, self._client, key, content)
-            answer = self._connection.wait(self._workers.ask, call, [worker]).get(worker)
+            answer = self._connection.wait(self._workers.ask, worker, call)
             if isinstance(answer, Exception):
                 raise Fail(f"the worker at {worker} cannot store the weights: {answer}")
             return answer is True

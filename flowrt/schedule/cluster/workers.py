@@ -4,7 +4,7 @@ import asyncio
 import math
 import pickle
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from flowrt.schedule.cluster.connection import POLL_SECONDS, Check, Connection
 
 # Both grow with the cluster, as Dask's own interval between heartbeats does.
 _REFRESH_SECONDS, _SILENT_SECONDS = 0.5, 5
-_ANSWER_SECONDS = _UNREACHABLE_SECONDS = 60
+_ANSWER_SECONDS, _RETRY_SECONDS, _MOST_AVOIDED_SECONDS = 60, 60, 10
 # Dask pauses a worker at this share of its memory limit, of which the process itself takes some.
 _USABLE_MEMORY, _PROCESS_BYTES = 0.8, 250_000_000
 
@@ -33,8 +33,17 @@ class WorkerInfo:
     tasks: frozenset[Any] = frozenset()
     progressed: float = 0
     """When it last finished a task, or had none."""
-    was_slow: bool = False
+    slow_in_a_row: int = 0
     avoided_until: float = 0
+
+    @property
+    def avoided(self) -> bool:
+        return self.avoided_until > time.monotonic()
+
+    def record(self, slow: bool) -> None:
+        """The penalty starts at nothing, since a worker's first tasks wait for the model."""
+        count = self.slow_in_a_row = self.slow_in_a_row + 1 if slow else 0
+        self.avoided_until = time.monotonic() + min(count * (count - 1), _MOST_AVOIDED_SECONDS)
 
 
 Holders = Mapping[str, Sequence[WorkerInfo]]
@@ -99,23 +108,19 @@ class Workers:
         finally:
             request.clear()  # Even if a traceback keeps this frame.
 
-    async def ask(self, question: Callable[[], Any], addresses: Collection[str]) -> dict[str, Any]:
-        """What it returns or raises on each of these workers, but for those that fall silent."""
-        call, run_on = serialization.dumps(question), self._connection.run_on
-        waiting = asked = {at: asyncio.create_task(run_on(at, call)) for at in addresses}
+    async def ask(self, address: str, question: Callable[[], Any]) -> Any:
+        """What it returns or raises on this worker. None if the worker does not respond."""
+        task = asyncio.create_task(self._connection.run_on(address, serialization.dumps(question)))
         try:
-            while waiting and (await asyncio.wait(waiting.values(), timeout=self.interval))[1]:
+            while not (await asyncio.wait([task], timeout=self.interval))[0]:
                 await self.refresh()
-                heard = {at for at, worker in self.known.items() if not worker.silent}
-                waiting = {at: asked[at] for at in heard & asked.keys()}
-            answers = {at: task.result() for at, task in asked.items() if task.done()}
-            for at in answers.keys() & self.known.keys():
-                delay = 0 if answers[at] else _UNREACHABLE_SECONDS
-                self.known[at].unreachable_until = time.monotonic() + delay
-            return {at: answer[at] for at, answer in answers.items() if answer}
+                if address not in self.known or self.known[address].silent:
+                    return None
         finally:
-            for task in asked.values():
-                task.cancel()
+            task.cancel()
+        if worker := self.known.get(address):
+            worker.unreachable_until = 0 if task.result() else time.monotonic() + _RETRY_SECONDS
+        return task.result().get(address)
 
     async def _refresh(self) -> None:
         request = self._connection.request

@@ -84,12 +84,6 @@ class LocalRunner:
     def slots(self, run: Run) -> int:
         return 1
 
-    def ask_workers(self, question: Callable[[], Any], run: Run) -> dict[str, Any]:
-        try:
-            return {"": question()}
-        except Exception as error:
-            return {"": error}
-
     def offer(self, model: PortableModel) -> None:
         return None
 
