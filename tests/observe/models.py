@@ -1,5 +1,6 @@
 """Small named models for the tests of pictures, traces and reports."""
 
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -8,8 +9,11 @@ import onnx.parser
 from onnx import helper, numpy_helper
 
 import flowrt
+from flowrt.observe.trace import Trace
+from flowrt.schedule.timeline import Timeline
 from tests.support import normal, options
 
+MS = 1_000_000
 AWKWARD_NAMES = [
     'say "hi"',
     "</script><script>window.injected=1</script>",
@@ -118,3 +122,20 @@ def session_of(model, **fields):
 def trace_of(model, rows=2, runs=3, **fields):
     with session_of(model, **fields) as session:
         return session.profile({"x": normal(rows, session.get_inputs()[0].shape[1])}, runs)
+
+
+def retimed(trace, ms=1.0, gap=0.0, slowdowns=(1, 1, 1), worker=""):
+    """Each step takes `ms`, one after another, and `gap` passes before each task."""
+
+    def run(slowdown):
+        now, tasks, length = 0, [], round(ms * slowdown * MS)
+        for task in trace._runs[0].tasks:
+            start = now = now + round(gap * MS)
+            steps = []
+            for step in task.steps:
+                steps.append(step._replace(start_ns=now, end_ns=(now := now + length)))
+            place = worker.format(task.device[-1])
+            tasks.append(replace(task, start_ns=start, end_ns=now, steps=steps, worker=place))
+        return Timeline(0, now, tasks=tasks)
+
+    return Trace([*map(run, slowdowns)], trace.plan)

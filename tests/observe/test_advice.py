@@ -9,11 +9,9 @@ from flowrt.observe.trace import Trace
 from flowrt.observe.traces import advice, roofline
 from flowrt.observe.traces.facts import noise_warning
 from flowrt.observe.traces.machine import Machine, measure_machine
-from flowrt.schedule.timeline import Timeline
-from tests.observe.models import chain, layers, parsed, session_of, trace_of
+from tests.observe.models import MS, chain, layers, parsed, retimed, session_of, trace_of
 from tests.support import normal
 
-MS = 1_000_000
 MACHINE = Machine("a processor", 4, 1, {"float32": 1e9, "int8": 4e9}, 1e8, 1e9)
 
 
@@ -21,23 +19,6 @@ MACHINE = Machine("a processor", 4, 1, {"float32": 1e9, "int8": 4e9}, 1e8, 1e9)
 def machine(monkeypatch):
     monkeypatch.setattr(roofline, "measure_machine", lambda threads: MACHINE)
     monkeypatch.setattr(advice, "available_cores", lambda: 1)
-
-
-def retimed(trace, ms=1.0, gap=0.0, slowdowns=(1, 1, 1), worker=""):
-    """Each step takes `ms`, one after another, and `gap` passes before each task."""
-
-    def run(slowdown):
-        now, tasks, length = 0, [], round(ms * slowdown * MS)
-        for task in trace._runs[0].tasks:
-            start = now = now + round(gap * MS)
-            steps = []
-            for step in task.steps:
-                steps.append(step._replace(start_ns=now, end_ns=(now := now + length)))
-            place = worker.format(task.device[-1])
-            tasks.append(replace(task, start_ns=start, end_ns=now, steps=steps, worker=place))
-        return Timeline(0, now, tasks=tasks)
-
-    return Trace([*map(run, slowdowns)], trace.plan)
 
 
 def advice_for(model, gap=0.0, rows=2, worker="", **options):

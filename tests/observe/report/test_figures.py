@@ -6,7 +6,7 @@ import pytest
 
 from flowrt.display.units import format_bytes, format_rate, format_seconds
 from tests.backends.wse.wafers import fabric
-from tests.observe.models import control_flow, layers, parsed, trace_of
+from tests.observe.models import control_flow, layers, parsed, retimed, trace_of
 from tests.observe.report.pages import (
     both_browsers,
     box_named,
@@ -147,7 +147,7 @@ def test_shapes_are_those_of_the_run(show):
 
 @both_browsers
 def test_the_roofline_and_the_advice_lead_to_their_steps(show, browser):
-    trace = trace_of(layers(2, 128), rows=64, runs=1, kernels="numpy")
+    trace = retimed(trace_of(layers(2, 128), 64, runs=1, kernels="numpy"), slowdowns=[1])
     page, machine = show(trace), trace.roofline().machine
     assert "cannot show how noisy" in page.text("#details .warning")
     assert page.texts(".advice > :first-child") == [advice.title for advice in trace.advice()]
@@ -162,7 +162,7 @@ def test_the_roofline_and_the_advice_lead_to_their_steps(show, browser):
     assert {f"float32 {peak}", f"memory {bandwidth}"} <= set(page.texts(".roof-label"))
     assert machine.processor in page.text("#machine")
     page.click(".advice button")
-    assert details(page)["Steps"] == str(len(trace.advice()[0].nodes))
+    assert details(page)["Steps"] == str(next(len(a.nodes) for a in trace.advice() if a.nodes))
     page.press("Escape")
     last = "#roofline circle:last-of-type"
     [name] = page.attributes(last, "data-name")
