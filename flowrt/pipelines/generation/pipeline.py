@@ -28,6 +28,7 @@ from flowrt_kernels.locks import ForkSafeLock
 Prompt = str | Sequence[Mapping[str, Any]]
 
 _USUAL_CONTEXT = 2048
+_CHARACTERS_PER_TOKEN = 8  # Few texts have more.
 
 
 class Generate(Pipeline):
@@ -189,17 +190,28 @@ class Generate(Pipeline):
         if isinstance(prompt, str):
             if len(prompt) > MAX_CHARACTERS:
                 raise InvalidArgument(f"the prompt is over {MAX_CHARACTERS:,} characters")
-            tokens = self.tokenizer.encode(prompt)
+            tokens = self._encode(prompt, special=True)
         elif not isinstance(prompt, list | tuple | np.ndarray):
             got = "null" if prompt is None else type(prompt).__name__
             raise InvalidArgument(f"a prompt must be text or a list of messages, got {got}")
         elif self._template is None:
             raise InvalidArgument("the model has no chat template, so its prompt must be text")
         else:  # The template writes the special tokens itself.
-            tokens = self.tokenizer.encode(self._template.render(prompt), special=False)
+            tokens = self._encode(self._template.render(prompt), special=False)
         if not tokens:
             raise InvalidArgument("the prompt is empty, so there is nothing to continue")
         return tokens
+
+    def _encode(self, text: str, special: bool) -> list[int]:
+        """A megabyte takes a second to tokenize, so the start of a long text is tried first."""
+        most = 2 * self.context_length  # Cutting a text may change its last few tokens.
+        start = text[: _CHARACTERS_PER_TOKEN * most]
+        if start != text and len(self.tokenizer.encode(start)) > most:
+            raise InvalidArgument(
+                f"the prompt has over {most:,} tokens in its {len(text):,} characters, "
+                f"but the model's context holds {self.context_length:,}"
+            )
+        return self.tokenizer.encode(text, special=special)
 
 
 def _local_session(model: Model, options: SessionOptions) -> InferenceSession:

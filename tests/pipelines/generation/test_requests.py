@@ -99,7 +99,7 @@ def test_lengths(chat):
         (None, "got null"),
         (7, "got int"),
         ("a" * CONTEXT, "256 tokens, but the model's context holds 256"),
-        ("word " * 210_000, "1,050,000 tokens"),
+        ("word " * 210_000, "over 512 tokens in its 1,050,000 characters"),
         ("\ud800", "surrogate"),
         ([], "empty"),
         (["Hi"], "message 0 must be a mapping"),
