@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -23,6 +24,8 @@ PROMPTS = [
     "summarize: " + "The river rose all night, and by morning the lower fields were a lake. " * 20,
     "Once upon a time, there was a",
 ]
+MESSAGES = [{"role": "user", "content": "What is gravity?"}]
+LENGTHS = {"max_new_tokens": 64, "min_new_tokens": 64}
 
 
 def export(repository, exporter, folder):
@@ -31,7 +34,8 @@ def export(repository, exporter, folder):
 
         python = os.environ.get("GENAI_PYTHON", sys.executable)
         command = [python, "-m", "onnxruntime_genai.models.builder", "-p", "fp32", "-e", "cpu"]
-        command += ["-i", snapshot_download(repository), "-o", folder, "-c", folder / "cache"]
+        original = snapshot_download(repository, allow_patterns=["*.json", "*.safetensors"])
+        command += ["-i", original, "-o", folder, "-c", folder / "cache"]
         subprocess.run([*command, "--extra_options", "hf_token=false"], check=True)
     else:
         from optimum.exporters.onnx import main_export
@@ -40,36 +44,44 @@ def export(repository, exporter, folder):
         main_export(repository, folder, task=f"{task}-with-past", do_validation=False)
 
 
-@pytest.mark.parametrize(
-    ("repository", "exporter"),
-    [(SMOLLM, "genai"), (SMOLLM, "optimum"), (GPT2, "optimum"), (T5, "optimum")],
-)
-def test_the_same_tokens_as_transformers(repository, exporter, model_folder):
+@cache
+def reference(repository):
+    """The prompts, and the tokens and texts that transformers gives for each alone."""
     from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(repository)
     kind = AutoModelForSeq2SeqLM if repository == T5 else AutoModelForCausalLM
-    original, wanted = kind.from_pretrained(repository).float(), []
-    prompts = [*PROMPTS, [{"role": "user", "content": "What is gravity?"}]]
-    prompts = prompts if tokenizer.chat_template else PROMPTS
-    lengths = {"max_new_tokens": 64, "min_new_tokens": 64}
+    original, tokens = kind.from_pretrained(repository).float(), []
+    prompts = [*PROMPTS, MESSAGES] if tokenizer.chat_template else PROMPTS
     for prompt in prompts:
         if not isinstance(prompt, str):
             prompt = tokenizer.apply_chat_template(
                 prompt, tokenize=False, add_generation_prompt=True
             )
         given = tokenizer(prompt, return_tensors="pt")
-        wanted.append(original.generate(**given, **lengths, do_sample=False)[0, -64:].tolist())
-    texts = tokenizer.batch_decode(wanted, True, False)
+        tokens.append(original.generate(**given, **LENGTHS, do_sample=False)[0, -64:].tolist())
+    texts = tokenizer.batch_decode(
+        tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+    )
+    return prompts, list(zip(texts, tokens, strict=True))
+
+
+def outcome(generation):
+    return generation.result(), generation.tokens
+
+
+@pytest.mark.parametrize(
+    ("repository", "exporter"),
+    [(GPT2, "optimum"), (T5, "optimum"), (SMOLLM, "genai"), (SMOLLM, "optimum")],
+)
+def test_the_same_tokens_as_transformers(repository, exporter, model_folder):
+    prompts, wanted = reference(repository)
     folder = model_folder(repository, exporter)
-    with flowrt.pipeline("generate", folder, **lengths) as chat:
-        assert chat._layout.layers
-        assert chat._layout.batching == "any length"
-        together = [chat.submit(prompt) for prompt in prompts]
-        assert [each.result() for each in together] == texts
-        assert [each.tokens for each in together] == wanted
-    with flowrt.pipeline("generate", folder, **lengths) as chat:
-        assert [chat([prompt])["text"][0] for prompt in prompts] == texts
+    with flowrt.pipeline("generate", folder, **LENGTHS) as chat:
+        assert not chat._layout.notices
+        assert list(map(outcome, [chat.submit(prompt) for prompt in prompts])) == wanted
+    with flowrt.pipeline("generate", folder, **LENGTHS) as chat:
+        assert [outcome(chat.submit(prompt)) for prompt in prompts] == wanted
 
 
 @pytest.fixture
