@@ -75,12 +75,14 @@ def test_an_odd_value_stays_in_its_row(run, rng, int8_rows, rows, odd):
 
 @pytest.mark.parametrize("bits", [2, 4, 8])
 @pytest.mark.parametrize(("code", "zero"), [(255, 0), (0, 255)])
-def test_the_largest_byte_products_do_not_saturate(run, bits, code, zero):
-    top, x = 2**bits - 1, np.float32([127, -127] * 4)[:7, None].repeat(256, 1)
-    codes, zeros = np.full((3, 1, 32 * bits), code, np.uint8), np.full((3, 1), zero & top, np.uint8)
-    packed = pack_blocks([codes], np.ones((3, 1), np.float32), zeros, 256, bits, 256)
+@pytest.mark.parametrize("size", [32, 256])
+def test_the_largest_byte_products_do_not_saturate(run, bits, code, zero, size):
+    top, x = 2**bits - 1, np.float32([127, -127] * 4)[:7, None].repeat(size, 1)
+    codes = np.full((3, 1, size * bits // 8), code, np.uint8)
+    zeros = np.full((3, 1), zero & top, np.uint8)
+    packed = pack_blocks([codes], np.ones((3, 1), np.float32), zeros, size, bits, size)
     got = run(block_matmul, x, packed, int8_rows=True)
-    assert_array_equal(got, x[:, :3] * 256 * (top if code else -top))
+    assert_array_equal(got, x[:, :3] * size * (top if code else -top))
 
 
 @pytest.mark.parametrize(

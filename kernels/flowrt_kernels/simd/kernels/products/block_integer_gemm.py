@@ -9,11 +9,16 @@ import math
 import numpy as np
 
 from flowrt_kernels.simd.compiler.integers import (
+    HAS_BYTE_PRODUCTS,
+    HAS_PAIR_PRODUCTS,
     ByteVector,
+    Int16Vector,
     Int32Vector,
     Int32Vectors,
     add_byte_products,
+    add_int16_products,
     add_small_byte_products,
+    byte_pair_products,
     integer_total,
     load_integers,
     splat_word,
@@ -61,6 +66,10 @@ _SUMS = 2 * _ROWS
 # holds a header for each row and then their codes, `_STEP` of each row in turn.
 _HEADER = 8  # Bytes: the scale, and what the sum starts from.
 _STEP = 16  # The smallest block.
+
+# Without VNNI, it takes a second multiplication to widen products to 32 bits. So those of small
+# codes are summed in 16 bits first. Two steps put 16 in a lane, and 16 * 15 * 127 < 2**15.
+_SUMS_IN_INT16 = HAS_PAIR_PRODUCTS and not HAS_BYTE_PRODUCTS
 
 
 def multiply_rounded(
@@ -158,17 +167,20 @@ def _sum_any_tile(height: int, a: Bytes, weights: Blocks, column: int, result: F
 
 @inline
 def _sum_tile_of(height: int, a: Bytes, weights: Blocks, column: int, result: Floats) -> None:
-    if weights.bits == 4:
-        _sum_tile(height, 4, a, weights, column, result)
+    size = weights.block_size
+    if _SUMS_IN_INT16 and weights.bits == 4 and size == 32:  # The usual form, with no inner loops.
+        _sum_tile(height, 4, 32, a, weights, column, result)
+    elif weights.bits == 4:
+        _sum_tile(height, 4, size, a, weights, column, result)
     elif weights.bits == 8:
-        _sum_tile(height, 8, a, weights, column, result)
+        _sum_tile(height, 8, size, a, weights, column, result)
     else:
-        _sum_tile(height, 2, a, weights, column, result)
+        _sum_tile(height, 2, size, a, weights, column, result)
 
 
 @inline
 def _sum_tile(
-    height: int, bits: int, a: Bytes, weights: Blocks, column: int, result: Floats
+    height: int, bits: int, size: int, a: Bytes, weights: Blocks, column: int, result: Floats
 ) -> None:
     totals, sums = stack(_SUMS), Int32Vectors(stack(_SUMS))
     for i in range(2 * height):
@@ -183,14 +195,8 @@ def _sum_tile(
             for row in range(height):
                 sums[2 * row] *= to_integers(left)
                 sums[2 * row + 1] *= to_integers(right)
-        for _ in range(weights.block_size // _STEP):
-            prefetch_codes(words, _STEP * bits // 32)
-            # Written out, because LLVM will not unroll a loop this long.
-            _add_four(height, bits, 0, a, words, sums)
-            _add_four(height, bits, 4, a, words, sums)
-            _add_four(height, bits, 8, a, words, sums)
-            _add_four(height, bits, 12, a, words, sums)
-            a, words = a + height * _STEP, words + _STEP * bits // 32 * PANEL
+        _add_block(height, bits, size // _STEP, a, words, sums)
+        a, words = a + height * size, words + size * bits // 32 * PANEL
         left, right = scales_at(weights, column, block)
         for row in range(height):
             scale, at = Floats(headers + row * _HEADER)[0], 2 * row
@@ -198,6 +204,37 @@ def _sum_tile(
             totals[at + 1] = fma(to_floats(sums[at + 1]), right * scale, totals[at + 1])
     for i in range(2 * height):
         store(result + i * LANES, totals[i])
+
+
+@inline
+def _add_block(
+    height: int, bits: int, steps: int, a: Bytes, words: Int32s, sums: Int32Vectors
+) -> None:
+    if bits == 8 or not _SUMS_IN_INT16:
+        _add_steps(height, bits, steps, a, words, sums)
+        return
+    narrow = Int32Vectors(stack(_SUMS))
+    for step in range(0, steps, 2):
+        for i in range(2 * height):
+            narrow[i] = Int32Vector(0)
+        codes = words + step * _STEP * bits // 32 * PANEL
+        _add_steps(height, bits, min(2, steps - step), a + step * height * _STEP, codes, narrow)
+        for i in range(2 * height):
+            sums[i] = add_int16_products(sums[i], Int16Vector(narrow[i]), Int16Vector(1))
+
+
+@inline
+def _add_steps(
+    height: int, bits: int, steps: int, a: Bytes, words: Int32s, sums: Int32Vectors
+) -> None:
+    for _ in range(steps):
+        prefetch_codes(words, _STEP * bits // 32)
+        # Written out, because LLVM will not unroll a loop this long.
+        _add_four(height, bits, 0, a, words, sums)
+        _add_four(height, bits, 4, a, words, sums)
+        _add_four(height, bits, 8, a, words, sums)
+        _add_four(height, bits, 12, a, words, sums)
+        a, words = a + height * _STEP, words + _STEP * bits // 32 * PANEL
 
 
 @inline
@@ -215,4 +252,8 @@ def _add_four(height: int, bits: int, k: int, a: Bytes, words: Int32s, sums: Int
 
 @inline
 def _add(bits: int, sums: Int32Vector, w: ByteVector, a: ByteVector) -> Int32Vector:
-    return add_byte_products(sums, w, a) if bits == 8 else add_small_byte_products(sums, w, a)
+    if bits == 8:
+        return add_byte_products(sums, w, a)
+    if _SUMS_IN_INT16:
+        return Int32Vector(Int16Vector(sums) + byte_pair_products(w, a))
+    return add_small_byte_products(sums, w, a)
