@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import re
 import sys
 from contextlib import suppress
@@ -62,13 +63,20 @@ def generate(
         if prompt is None:
             _converse(pipeline, messages, stats)
             return
-        text = sys.stdin.read() if prompt == "-" else prompt
+        text = _read_stdin() if prompt == "-" else prompt
         asked = [*messages, {"role": "user", "content": text}] if chat or messages else text
         _show(pipeline.submit(asked), stats)
 
 
+def _read_stdin() -> str:
+    try:
+        return io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise InvalidArgument(f"the prompt on stdin is not UTF-8: {error}") from None
+
+
 def _converse(pipeline: Generate, messages: list[dict[str, str]], stats: bool) -> None:
-    """Ctrl-C cuts an answer short, and the chat goes on."""
+    """In a terminal, the chat goes on after Ctrl-C in an answer, and after a refused message."""
     if not pipeline.has_chat_template:
         raise InvalidArgument("the model has no chat template, so give it a PROMPT to continue")
     if interactive := sys.stdin.isatty():
@@ -82,7 +90,13 @@ def _converse(pipeline: Generate, messages: list[dict[str, str]], stats: bool) -
         if not line.strip():
             continue
         question = {"role": "user", "content": line}
-        generation = pipeline.submit([*messages, question])
+        try:
+            generation = pipeline.submit([*messages, question])
+        except InvalidArgument as error:
+            if not interactive:
+                raise
+            notice(f"flowrt: {error}")
+            continue
         try:
             _show(generation, stats)
         except KeyboardInterrupt:

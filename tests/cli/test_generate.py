@@ -18,12 +18,15 @@ def test_a_prompt_is_continued(flowrt_command, folder, monkeypatch):
     result = flowrt_command("generate", folder, "Hello", "--max-new-tokens", 9, "--stats")
     assert (result.code, result.out) == (0, wanted)
     assert "5 tokens of prompt (0 cached)" in result.err
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello"))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("Hello".encode("utf-8-sig"))))
     assert flowrt_command("generate", folder, "-", "--max-new-tokens", 9).out == wanted
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("Hello".encode("utf-16"))))
+    assert "not UTF-8" in flowrt_command("generate", folder, "-").err
 
 
 def test_a_chat_keeps_its_history(flowrt_command, folder, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("Hi\n\nMore\n"))
+    monkeypatch.setattr(sys, "stdin", io.StringIO(f"Hi\n\n{'too long' * 40}\nMore\n"))
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
     result = flowrt_command("generate", folder, "--system", "Be brief", "--max-new-tokens", 5)
     messages, answers = [{"role": "system", "content": "Be brief"}], []
     with Generate(folder, max_new_tokens=5) as chat:
@@ -31,7 +34,8 @@ def test_a_chat_keeps_its_history(flowrt_command, folder, monkeypatch):
             messages.append({"role": "user", "content": line})
             answers += chat([messages])["text"]
             messages.append({"role": "assistant", "content": answers[-1]})
-    assert (result.code, result.out) == (0, "\n".join(answers) + "\n")
+    assert (result.code, result.out) == (0, f"> {answers[0]}\n> > > {answers[1]}\n> ")
+    assert "the model's context holds 256" in result.err
 
 
 def test_a_terminal_gets_no_control_characters(flowrt_command, folder, monkeypatch):

@@ -9,7 +9,7 @@ import numpy as np
 
 from flowrt.api.options import SessionOptions, whole_number
 from flowrt.api.session import InferenceSession
-from flowrt.errors import InvalidArgument
+from flowrt.errors import Fail, InvalidArgument
 from flowrt.graph.model import Model
 from flowrt.pipelines.base import Pipeline
 from flowrt.pipelines.columns import BadRow, Columns
@@ -78,9 +78,11 @@ class Generate(Pipeline):
     def _reset(self) -> None:
         self._lock = ForkSafeLock()
         self._batches: dict[int, Batch] = {}
+        self._closed = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: v for k, v in super().__getstate__().items() if k not in ("_lock", "_batches")}
+        local = "_lock", "_batches", "_closed"
+        return {name: value for name, value in super().__getstate__().items() if name not in local}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -90,6 +92,8 @@ class Generate(Pipeline):
     def _batch(self) -> Batch:
         """This process's own, since a forked child does not have its parent's thread."""
         with self._lock:
+            if self._closed:
+                raise Fail("the pipeline is closed")
             if os.getpid() not in self._batches:
                 session = self.session
                 if not isinstance(session._runner, LocalRunner):
@@ -113,7 +117,8 @@ class Generate(Pipeline):
     @property
     def pending(self) -> int:
         """The number of requests that are running or waiting."""
-        return self._batch.pending
+        batch = self._batches.get(os.getpid())
+        return batch.pending if batch else 0
 
     def _column_choices(self) -> Sequence[Sequence[str]]:
         return [("text",), ("messages",)]
@@ -162,7 +167,10 @@ class Generate(Pipeline):
         return True
 
     def close(self) -> None:
-        if batch := self._batches.get(os.getpid()):
+        """Cancel all requests, and free the cache and the weights."""
+        with self._lock:
+            batch, self._batches, self._closed = self._batches.get(os.getpid()), {}, True
+        if batch:
             batch.close()
         if self._template is not None:
             self._template.close()

@@ -6,6 +6,7 @@ import json
 import pickle
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -191,6 +192,13 @@ def test_cancelling_frees_a_place_and_closing_ends_the_rest(tmp_path, monkeypatc
     assert unfinished[-1].finish_reason == "cancelled"
     with pytest.raises(Fail, match="closed"):
         chat.submit(PROMPT)
+
+
+def test_closing_frees_the_cache(tmp_path):
+    with Generate(genai_folder(tmp_path)) as chat:
+        chat([PROMPT], max_new_tokens=1)
+        cache = weakref.ref(chat._batch._decoder._cache)
+    assert (cache(), chat.pending) == (None, 0)
 
 
 def test_a_pickled_pipeline_gives_the_same(chat):
