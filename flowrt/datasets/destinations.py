@@ -65,7 +65,10 @@ class Destination:
         if self._suffix in _OTHER_FORMATS:
             return "the destination is a folder, or ends in .npy, .zarr, .parquet, .csv or .jsonl"
         if self._suffix == ".npy" and len(names) != 1:
-            return f"there are {len(names)} outputs; choose one with --only, or give a folder"
+            return (
+                f"there are {len(names)} outputs; choose one with --only, or give a folder. "
+                "--keep and --on-error skip add columns, which count as outputs"
+            )
         if root.is_local and not Path(root.path).parent.is_dir():
             return f"the folder {str(Path(root.name).parent)!r} does not exist"
         for target in self.targets:

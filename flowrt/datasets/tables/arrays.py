@@ -64,7 +64,10 @@ class Npy:
 
     @contextmanager
     def opened(self, file: File) -> Iterator[IO[bytes]]:
-        with _reading(file, ".npz" if self.member else ".npy"), ExitStack() as stack:
+        kind = ".npz" if self.member else ".npy"
+        if not self.member and file.suffixes[-1:] != [kind]:
+            kind += " (a table's name must end in .parquet, .csv, .tsv or .jsonl)"
+        with _reading(file, kind), ExitStack() as stack:
             stream = stack.enter_context(file.open())
             if self.member:
                 archive = stack.enter_context(zipfile.ZipFile(stream))

@@ -78,8 +78,27 @@ def as_type(column: Any, kind: Any) -> Any:
     return from_values(column.to_pylist(), JSON) if kind == JSON else column.cast(kind)
 
 
+def item_type(kind: Any) -> Any:
+    """The type of the values, inside any lists."""
+    return item_type(kind.value_type) if is_list(kind) else kind
+
+
+def _as_float_type(kind: Any) -> Any:
+    return pa.list_(_as_float_type(kind.value_type)) if is_list(kind) else pa.float64()
+
+
 def integers_as_floats(column: Any) -> Any:
-    return column.cast(pa.float64(), safe=False) if pa.types.is_integer(column.type) else column
+    is_whole = pa.types.is_integer(item_type(column.type))
+    return column.cast(_as_float_type(column.type), safe=False) if is_whole else column
+
+
+def has_long_integers(column: Any) -> bool:
+    """Whether float64 would round one of its integers."""
+    if not pa.types.is_integer(item_type(column.type)):
+        return False
+    while is_list(column.type):
+        column = column.flatten()
+    return any(abs(end or 0) > _EXACT_IN_FLOAT64 for end in pc.min_max(column).as_py().values())
 
 
 def to_python(column: Any) -> list[Any]:

@@ -29,8 +29,8 @@ class Csv:
             chunks.append((len(chunk.records) - (not header), chunk.position))
             header = header or self._header(file, chunk.records[0])
         advice = (
-            "The first line must name the columns, with the --separator "
-            f"{self.separator!r} between them"
+            f"The first line must name the columns, with {self.separator!r} between them, "
+            "unless you give another --separator"
         )
         layout = text_layout(file, self.encoding, header, chunks)
         return replace(layout, index=("", "Unnamed: 0"), advice=advice)

@@ -14,7 +14,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
-from flowrt.datasets.tables.arrow import JSON, common_type, from_values
+from flowrt.datasets.tables.arrow import JSON, common_type, from_values, has_long_integers
 from flowrt.datasets.tables.layout import Block, Layout
 from flowrt.datasets.tables.storage import File
 from flowrt.datasets.tables.text import NOT_UTF8, read_chunks, text_layout
@@ -30,7 +30,7 @@ class JsonLines:
 
     def scan(self, file: File) -> Layout:
         types: dict[str, Any] = {}
-        chunks, advice = [], ""
+        chunks, long_integers, advice = [], set(), ""
         for chunk in read_chunks(file, self.encoding, None):
             chunks.append((len(chunk.records), chunk.position))
             objects, faults = _objects(chunk.records)
@@ -42,10 +42,12 @@ class JsonLines:
                     values.setdefault(key, []).append(value)
             if len(types.keys() | values.keys()) > MOST_KEYS:
                 raise InvalidArgument(f"{file.name!r} has over {MOST_KEYS:,} keys, the limit")
-            for key, column in values.items():
-                types[key] = common_type([types.get(key, pa.null()), from_values(column).type])
+            for key, column in zip(values, map(from_values, values.values()), strict=True):
+                types[key] = common_type([types.get(key, pa.null()), column.type])
+                if has_long_integers(column):
+                    long_integers.add(key)
         layout = text_layout(file, self.encoding, list(types), chunks)
-        return replace(layout, types=types, advice=advice)
+        return replace(layout, types=types, long_integers=frozenset(long_integers), advice=advice)
 
     def read(
         self, layout: Layout, start: int, stop: int, types: Mapping[str, Any]

@@ -26,6 +26,8 @@ class Layout:
     """In a text file, the byte offset and the line number of each start."""
     types: Mapping[str, Any] = field(default_factory=dict)
     """The columns' Arrow types, in formats where they can differ between files."""
+    long_integers: frozenset[str] = frozenset()
+    """The columns with integers that a float would round."""
     index: tuple[str, ...] = ()
     """The columns that hold pandas' index, and are never taken for data."""
     partitions: Mapping[str, str | None] = field(default_factory=dict)

@@ -96,8 +96,11 @@ def _required(layout: Layout, column: str, every: Collection[str], name: str) ->
 
 
 def no_column(layout: Layout, column: str, advice: str = "") -> InvalidArgument:
+    if not layout.columns:
+        cause = f". {layout.advice}" if layout.rows and layout.advice else ": it is empty"
+        return InvalidArgument(f"{layout.file.name!r} has no columns{cause}")
     names = [repr(name[:100]) for name in (*layout.columns, *layout.partitions)]
     if len(names) > _MOST_LISTED:
         names[_MOST_LISTED:] = [f"and {len(names) - _MOST_LISTED:,} more"]
-    missing = f"{layout.file.name!r} has no column {column!r}; it has {', '.join(names) or 'none'}"
+    missing = f"{layout.file.name!r} has no column {column!r}; it has {', '.join(names)}"
     return InvalidArgument(". ".join(filter(None, [missing, layout.advice, advice])))

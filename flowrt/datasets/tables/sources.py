@@ -90,7 +90,12 @@ class Source:
     def type_of(self, column: str) -> Any:
         """The Arrow type that holds a column in all files, or None if they cannot differ."""
         kinds = [layout.types[column] for layout in self.layouts if column in layout.types]
-        return require_arrow().common_type(kinds) if kinds else None
+        if not kinds:
+            return None
+        arrow = require_arrow()
+        kind = arrow.common_type(kinds)
+        is_long = any(column in layout.long_integers for layout in self.layouts)
+        return arrow.JSON if is_long and arrow.pa.types.is_floating(arrow.item_type(kind)) else kind
 
     def around(self, row: int) -> tuple[int, int]:
         """The nearest rows at which reading can begin: at or before `row`, and after it."""

@@ -55,8 +55,8 @@ def test_other_spellings_of_a_csv(text):
 @pytest.mark.parametrize(
     ("text", "x", "cause"),
     [
-        ("a;b\n1;2\n", PAIRS, "--separator ','"),
-        ("id;text\n1;hello\n", TEXT, "--separator ','"),
+        ("a;b\n1;2\n", PAIRS, "another --separator"),
+        ("id;text\n1;hello\n", TEXT, "another --separator"),
         ("1.5,2\n3,4\n", PAIRS, "first line must name the columns"),
         ("Sales report\na,b\n1,2\n", PAIRS, "line 2.*2 fields, and the header has 1"),
         ('a,b\n"1,5",2\n', PAIRS, r"row 0 \(line 2\), column 'a': '1,5' .* decimal point"),
@@ -66,7 +66,7 @@ def test_other_spellings_of_a_csv(text):
         ('x\n"open\n"next"\n', TEXT, "line 2: a quote is not closed"),
         ("id, x\n1, hello\n", TEXT, "a space after the separator"),
         ("x,x\n1,2\n", TEXT, "two columns named 'x'"),
-        ("", TEXT, "no column 'x'; it has none"),
+        ("", TEXT, "no columns: it is empty"),
     ],
 )
 def test_a_doubtful_csv_is_refused_with_the_cause(text, x, cause):
@@ -119,6 +119,25 @@ def test_kept_json_stays_as_it_came():
     Path("t.jsonl").write_text("".join(json.dumps(row | {"x": 0.1}) + "\n" for row in rows))
     lines = written("jsonl", "t.jsonl", spec("f4"), keep=list(rows[0])).splitlines()
     assert [*map(json.loads, lines)] == [row | {"y": 0.1} for row in rows]
+
+
+@pytest.mark.parametrize("ids", [[2**53 + 1, 0.5], [[0.5], [-(2**53) - 1]]])
+def test_a_long_integer_is_not_rounded_for_a_float_elsewhere_in_its_column(ids):
+    for number, id_ in enumerate(ids):
+        Path(f"{number}.jsonl").write_text(json.dumps({"id": id_, "x": 1}))
+    lines = written("jsonl", "*.jsonl", spec("f4"), keep=["id"]).splitlines()
+    assert [json.loads(line)["id"] for line in lines] == ids
+
+
+def test_a_null_in_a_list_of_whole_numbers_is_nan_for_a_float_input():
+    Path("t.jsonl").write_text('{"x": [1, 2]}\n{"x": [3, null]}')
+    np.testing.assert_array_equal(scored("t.jsonl", PAIRS)["y"], [[1, 2], [3, np.nan]])
+
+
+def test_a_workbook_is_told_which_formats_are_read():
+    Path("t.xlsx").write_bytes(b"PK\3\4" * 10)
+    with pytest.raises(InvalidArgument, match=r"must end in \.parquet, \.csv"):
+        scored("t.xlsx", PAIRS)
 
 
 @pytest.mark.parametrize(
