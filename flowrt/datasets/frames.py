@@ -32,8 +32,9 @@ def as_frame(source: Any, dataset: Dataset, results: Callable[[Dataset], Iterabl
     if not is_pandas:
         return table if hasattr(source, "__arrow_c_stream__") else _to_pandas(table)
     frame, names = _to_pandas(table).set_axis(source.index), list(map(str, source.columns))
-    for place, number in enumerate(map(names.index, dataset.kept)):
-        frame.insert(place, source.columns[number], source.iloc[:, number])
+    for place, (name, kept) in enumerate(dataset.kept.items()):
+        column = source.iloc[:, names.index(kept.column)]
+        frame.insert(place, column.name if name == kept.column else name, column)
     return frame
 
 

@@ -29,7 +29,7 @@ class Inputs:
         self._locations = [each for each in locations.values() if is_location(each)]
         read = [contents_of(each, data.columns(n)) for n, each in enumerate(data.sources)]
         self.contents: dict[str, Contents] = {n: read[i.source] for n, i in data.inputs.items()}
-        self._kept = {name: read[source] for name, source in data.kept.items()}
+        self._kept = {name: read[each.source] for name, each in data.kept.items()}
         self._selections = {name: data.selection(name) for name in data.inputs}
         self.whole = {}
         self._whole_files = {}
@@ -46,18 +46,19 @@ class Inputs:
     def identify(self, map_files: MapFiles) -> tuple[dict[str, Any], InputDigests]:
         found = InputDigests([*self.contents.values(), *self._kept.values()], map_files)
         fed = {n: [found.digests[each], self._selections[n]] for n, each in self.contents.items()}
-        kept = [[name, found.digests[each]] for name, each in self._kept.items()]
+        columns = self._dataset.kept
+        kept = [[n, columns[n].column, found.digests[each]] for n, each in self._kept.items()]
         return {"input": fed, **({"choice of kept columns": kept} if kept else {})}, found
 
     def protect(self, targets: Sequence[File]) -> None:
         """Refuse targets that hold an input's files, or lie in a folder that is read whole."""
         written, data = [*map(_resolved, targets)], self._dataset
         given = [_resolved(split_location(os.fspath(each))[0]) for each in self._locations]
-        numbers = {name: each.source for name, each in data.inputs.items()} | dict(data.kept)
+        numbers = data.source_numbers
         roots = {name: (file, [file]) for name, file in self._whole_files.items()}
         for number, source in enumerate(data.sources):
             if source.root.fs is not None:
-                name = next(name for name, its in numbers.items() if its == number)
+                name = next((n for n, its in numbers.items() if its == number), source.root.name)
                 roots[name] = source.root, source.files()
         for name, (root, files) in roots.items():
             # The folder that a glob starts from is not itself an input.

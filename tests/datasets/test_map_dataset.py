@@ -66,6 +66,21 @@ def test_an_object_that_was_replaced_is_another_input(s3):
     assert session().map_dataset(f"{s3}/t.parquet", "o.npy").resumed_rows == 32
 
 
+def test_a_kept_column_can_be_renamed():
+    frame = pd.DataFrame({"y": ["007"], "a=b": ["c"], "b": [1.5]})
+    frame.to_csv("t.csv", index=False)
+    np.savez("t.npz", **{name: frame[name].tolist() for name in frame})
+    with pytest.raises(InvalidArgument, match="--keep source_y=y"):
+        session().map_dataset(frame, keep=["y", "a=b"])
+    with pytest.raises(InvalidArgument, match="two kept columns would be named 'y'"):
+        session().map_dataset(frame, keep=["y", "y=a=b"])
+    with pytest.raises(TypeError, match="got Series"):
+        session().map_dataset(frame.b)
+    for source in (frame, "t.csv", "t.npz"):
+        found = session().map_dataset(source, keep=["truth=y", "a=b"])
+        assert found.to_dict("list") == {"truth": ["007"], "a=b": ["c"], "y": [3]}
+
+
 def test_frames_come_back_as_they_came():
     frame = table(100).to_pandas().set_axis(range(100, 0, -1))
     scored = session().map_dataset(frame, keep=["id"])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from bisect import bisect_right
 from collections import Counter
@@ -15,7 +16,7 @@ from flowrt.datasets.tables.arrays import Npy
 from flowrt.datasets.tables.layout import Layout
 from flowrt.datasets.tables.matching import find_column, match_columns, no_column
 from flowrt.datasets.tables.sources import Arrays, MapFiles, Source, find_source
-from flowrt.datasets.tables.splits import Input, Reader, Split
+from flowrt.datasets.tables.splits import Input, Kept, Reader, Split
 from flowrt.datasets.tables.storage import split_location
 from flowrt.datasets.tables.tensors import PythonValues
 from flowrt.datasets.tables.text import TextOptions
@@ -28,12 +29,18 @@ from flowrt_kernels.specs import Spec
 class Dataset:
     sources: Sequence[Source]
     inputs: Mapping[str, Input]
-    kept: Mapping[str, int]
-    """The source of each column that is carried through."""
+    kept: Mapping[str, Kept]
+    """By their names in the results."""
 
     @property
     def rows(self) -> int:
         return self.sources[0].rows
+
+    @property
+    def source_numbers(self) -> dict[str, int]:
+        """Of each input and each kept column."""
+        fed = {name: each.source for name, each in self.inputs.items()}
+        return fed | {name: each.source for name, each in self.kept.items()}
 
     def selection(self, name: str) -> str:
         """Which part of its source's files an input reads."""
@@ -68,7 +75,8 @@ class Dataset:
     def columns(self, source: int) -> list[str]:
         """The columns that are read from a source."""
         fed = [c for each in self.inputs.values() if each.source == source for c in each.columns]
-        return [*dict.fromkeys([*fed, *(c for c, its in self.kept.items() if its == source)])]
+        kept = [each.column for each in self.kept.values() if each.source == source]
+        return [*dict.fromkeys([*fed, *kept])]
 
     @cached_property
     def _types(self) -> list[dict[str, Any]]:
@@ -109,6 +117,7 @@ def open_dataset(
 
     `locations` has a path, a URL or a DataFrame for each input, and under "" one for all others. A
     path may end in `:COLUMN,COLUMN`. `axes` says where arrays have their rows, if not first.
+    `keep` has columns, or `NAME=COLUMN` to rename one.
     """
     if not specs:
         raise InvalidArgument("none of the model's inputs has rows to divide into batches")
@@ -123,8 +132,11 @@ def open_dataset(
             spec = replace(spec, shape=(shape[axis], *shape[:axis], *shape[axis + 1 :]))
         inputs[name] = opener.input(location, name, spec, axis, keep, is_alone)
     sources = enumerate(opener.sources.values())
-    paths = [("path", number) for number, source in sources if keep_paths and source.has_file_rows]
-    kept = dict([*paths[:1], *map(opener.kept, keep)])
+    paths = [("path", Kept(n, "path")) for n, each in sources if keep_paths and each.has_file_rows]
+    kept: dict[str, Kept] = {}
+    for name, column in [*paths[:1], *map(opener.kept, keep)]:
+        if kept.setdefault(name, column) != column:
+            raise InvalidArgument(f"two kept columns would be named {name!r}")
     dataset = Dataset(list(opener.sources.values()), inputs, kept)
     _check(dataset)
     return dataset
@@ -162,24 +174,31 @@ class _Opener:
         self, location: Any, name: str, spec: Spec, axis: int, keep: Sequence[str], is_alone: bool
     ) -> Input:
         found, selection = self._find(location, spec)
+        keep = [each if _kept_column(found, each) else each.split("=", 1)[-1] for each in keep]
         if isinstance(found, Source):
             columns = match_columns(_first_layout(found), name, spec, selection, keep, is_alone)
             return Input(self._number(found), columns, spec)
         member = _member(found, name, selection, keep, is_alone)
         return Input(self._number(found, member, axis), (member,), spec)
 
-    def kept(self, name: str) -> tuple[str, int]:
-        tables = []
-        for found in self._found.values():
-            if isinstance(found, Source):
-                tables.append(layout := _first_layout(found))
-                if (column := find_column(name, [*layout.columns, *layout.partitions])) is not None:
-                    return column, self._number(found)
-            elif name in (found.members or ()):
-                return name, self._number(found, name)
-        if tables:
-            raise no_column(tables[0], name, "--keep takes one column each time")
-        raise InvalidArgument(f"no source has a column or an array {name!r} to keep")
+    def kept(self, asked: str) -> tuple[str, Kept]:
+        """Its name in the results, and the column. A column's own name may hold `=` too."""
+        name, _, renamed = asked.partition("=")
+        choices = [("", asked), (name, renamed)] if name and renamed else [("", asked)]
+        for (name, wanted), found in itertools.product(choices, self._found.values()):
+            if (column := _kept_column(found, wanted)) is not None:
+                member = "" if isinstance(found, Source) else column
+                return name or column, Kept(self._number(found, member), column)
+        if tables := [found for found in self._found.values() if isinstance(found, Source)]:
+            raise no_column(_first_layout(tables[0]), wanted, "--keep takes one column each time")
+        raise InvalidArgument(f"no source has a column or an array {wanted!r} to keep")
+
+
+def _kept_column(found: Source | Arrays, name: str) -> str | None:
+    if isinstance(found, Arrays):
+        return name if name in (found.members or ()) else None
+    layout = _first_layout(found)
+    return find_column(name, [*layout.columns, *layout.partitions])
 
 
 def _member(found: Arrays, name: str, selection: str, keep: Sequence[str], is_alone: bool) -> str:
@@ -201,7 +220,7 @@ def _member(found: Arrays, name: str, selection: str, keep: Sequence[str], is_al
 
 
 def _check(dataset: Dataset) -> None:
-    numbers = {name: each.source for name, each in dataset.inputs.items()} | dict(dataset.kept)
+    numbers = dataset.source_numbers
     if len({source.rows for source in dataset.sources}) > 1:
         counts = ", ".join(f"{n!r} has {dataset.sources[s].rows:,}" for n, s in numbers.items())
         raise InvalidArgument(f"the inputs must have equally many rows, but {counts}")

@@ -60,7 +60,8 @@ def _from_pandas(series: Any) -> Any:
 
 def frame_source(frame: Any, name: str = "DataFrame") -> Source:
     if not is_pandas(frame):
-        if not hasattr(frame, "__arrow_c_stream__"):
+        # A Series has Arrow's stream interface too, but not as a table.
+        if not hasattr(frame, "__arrow_c_stream__") or hasattr(frame, "to_frame"):
             raise TypeError(f"a source is a path, a URL or a DataFrame, got {type(frame).__name__}")
         frame = pa.table(frame)
     file, reader = File(None, "", name), InMemory(frame)

@@ -26,6 +26,14 @@ class Input:
 
 
 @dataclass(frozen=True)
+class Kept:
+    """A column that is carried through to the results."""
+
+    source: int
+    column: str
+
+
+@dataclass(frozen=True)
 class Piece:
     """Some rows of a block."""
 
@@ -126,7 +134,7 @@ class Split:
     stop: int
     readers: Sequence[Reader]
     inputs: Mapping[str, Input]
-    kept: Mapping[str, int]
+    kept: Mapping[str, Kept]
 
     @property
     def files(self) -> list[File]:
@@ -134,7 +142,7 @@ class Split:
 
     def batches(self, size: int) -> Iterator[Batch]:
         """`size` rows at a time, across files. A split without rows gives one empty batch."""
-        kept = {name: (n, self.readers[n].types[name]) for name, n in self.kept.items()}
+        kept = {n: (k, self.readers[k.source].types[k.column]) for n, k in self.kept.items()}
         with ExitStack() as stack:
             each = [stack.enter_context(closing(reader.batches(size))) for reader in self.readers]
             for pieces in zip(*each, strict=True):
@@ -144,8 +152,8 @@ class Split:
 @dataclass(frozen=True)
 class Batch:
     inputs: Mapping[str, Input]
-    kept_types: Mapping[str, tuple[int, Any]]
-    """The source and the Arrow type of each kept column."""
+    kept_types: Mapping[str, tuple[Kept, Any]]
+    """Each kept column with its Arrow type."""
     pieces: Sequence[Sequence[Piece]]
     """From each source."""
 
@@ -178,8 +186,10 @@ class Batch:
 
     def kept(self) -> dict[str, Column]:
         columns = {}
-        for name, (source, kind) in self.kept_types.items():
-            parts = [p.block.columns[name][p.start : p.stop] for p in self.pieces[source]]
+        for name, (kept, kind) in self.kept_types.items():
+            parts = [
+                p.block.columns[kept.column][p.start : p.stop] for p in self.pieces[kept.source]
+            ]
             if isinstance(parts[0], np.ndarray):
                 columns[name] = np.concatenate(parts)
             else:

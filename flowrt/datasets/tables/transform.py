@@ -63,7 +63,8 @@ class Transform:
         if twice := [name for name in names if names.count(name) > 1]:
             raise InvalidArgument(
                 f"two columns of the results would be named {twice[0]!r}; "
-                "keep other columns, or choose other outputs with --only"
+                f"rename the kept one, as with --keep source_{twice[0]}={twice[0]}, "
+                "or choose other outputs with --only"
             )
         return transform.with_example(dataset, function)
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from flowrt.errors import Fail, InvalidArgument, NodeFailure
+from flowrt.errors import ClusterUnavailable, InvalidArgument, NodeFailure
 from tests.datasets.tables.support import results, scored, spec, table
 
 PAIRS = spec("i8", 2)
@@ -101,7 +101,9 @@ def test_all_rows_may_be_bad():
     assert table("t.parquet", PAIRS, total, on_error="skip")["y"].null_count == 20
 
 
-@pytest.mark.parametrize("error", [Fail("the cluster is lost"), RuntimeError("the device is gone")])
+@pytest.mark.parametrize(
+    "error", [ClusterUnavailable("it is lost"), RuntimeError("the device is gone")]
+)
 def test_a_failure_that_no_row_causes_is_not_skipped(error):
     write("t.parquet", None, ())
     calls = []

@@ -1,7 +1,6 @@
 """The guide's CSV, scored by its scikit-learn pipeline."""
 
 import csv
-import io
 import runpy
 from pathlib import Path
 
@@ -9,9 +8,6 @@ import pandas as pd
 import pytest
 
 import flowrt
-from flowrt.datasets.tables.dataset import open_dataset
-from flowrt.datasets.tables.transform import Transform
-from flowrt.datasets.tables.writers import write_tables
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "train_churn_model.py"
 
@@ -19,17 +15,8 @@ EXAMPLE = Path(__file__).parents[3] / "examples" / "train_churn_model.py"
 def test_the_results_are_scikit_learns():
     pipeline = runpy.run_path(str(EXAMPLE))["pipeline"]
     session = flowrt.InferenceSession("churn.onnx")
-    names = [output.name for output in session.get_outputs()]
-
-    def run(feeds):
-        return dict(zip(names, session.run(None, feeds), strict=True))
-
-    data = open_dataset({"": "customers.csv"}, session._engine.model.inputs, keep=["id"])
-    transform = Transform.prepare(data, run, outputs=names, on_error="skip")
-    file = io.BytesIO()
-    batches = data.split(0, data.rows).batches(32)
-    write_tables(file, "csv", (transform.apply(run, batch).table() for batch in batches))
-    *good, bad = csv.DictReader(io.StringIO(file.getvalue().decode()))
+    session.map_dataset("customers.csv", "scores.csv", keep=["id"], on_error="skip")
+    *good, bad = csv.DictReader(Path("scores.csv").read_text().splitlines())
 
     customers = pd.read_csv("customers.csv", nrows=2)
     assert [row["id"] for row in (*good, bad)] == ["007", "008", "009"]

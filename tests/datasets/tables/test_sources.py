@@ -222,6 +222,6 @@ from flowrt.datasets.tables.transform import Transform
 from flowrt_kernels.specs import Spec
 data = open_dataset({"": "x.npy"}, {"x": Spec()})
 (batch,) = data.split(0, 30).batches(30)
-print(Transform.prepare(data, dict, outputs=["x"]).apply(dict, batch).arrays()["x"].sum())
+print(Transform.prepare(data, dict, ["x"], "raise", {}).apply(dict, batch).arrays()["x"].sum())
 """
     assert float(subprocess.check_output([sys.executable, "-c", program])) == X.sum()
