@@ -67,10 +67,8 @@ def byte_count(spec: Spec) -> int:
 
 
 def node_work(graph: Graph, node: Node, given: Mapping[str, int]) -> Work:
-    def specs(values: Sequence[str]) -> list[Spec]:
-        return [with_sizes(graph.spec(value), given) for value in values]
-
-    own = work(node, specs(node.inputs), specs(node.writes))
+    inputs = [with_sizes(graph.spec(value), given) for value in node.inputs]
+    own = work(node, inputs, [with_sizes(graph.spec(value), given) for value in node.writes])
     return own + subgraph_work(node, given) if node.subgraphs else own
 
 

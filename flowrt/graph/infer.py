@@ -73,9 +73,10 @@ def _combine(old: Spec, new: Spec) -> Spec:
 
 def _output_specs(graph: Graph, node: Node, strict: bool) -> dict[str, Spec]:
     inputs = [graph.spec(value) if value else None for value in node.inputs]
-    captured = [graph.spec(value) for value in node.captures]
-    bodies = {name: _body_rule(body, captured) for name, body in node.subgraphs.items()}
-    call = Call(inputs, {**node.operator.defaults, **node.attributes, **bodies}, len(node.outputs))
+    attributes = {**node.operator.defaults, **node.attributes}
+    for name, body in node.subgraphs.items():
+        attributes[name] = _body_rule(body, [*map(graph.spec, node.captures)])
+    call = Call(inputs, attributes, len(node.outputs))
     try:
         inferred = node.operator.infer(call)
     except Exception as error:

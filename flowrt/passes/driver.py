@@ -69,11 +69,11 @@ class _Driver:
         self._by_op: dict[str, list[tuple[Rule, Propose]]] = {}
 
     def run(self, rules: Sequence[Rule]) -> None:
-        self._started = [(rule, rule.start(self._graph)) for rule in rules]
+        self._started = [(rule, started) for rule in rules if (started := rule.start(self._graph))]
         self._by_op = {}
         self._edits_left = _SPARE_EDITS + _EDITS_PER_NODE * _node_count(self._graph)
-        rooted = {op for rule in rules for op in rule.roots}
-        is_for_all = not all(rule.roots for rule in rules)
+        rooted = {op for rule, _ in self._started for op in rule.roots}
+        is_for_all = not all(rule.roots for rule, _ in self._started)
         self._to_fixed_point(node for node in self._graph if is_for_all or node.op in rooted)
         owners = [node for node in self._graph if node.subgraphs]
         for node in owners:

@@ -47,7 +47,8 @@ class Rule:
     name: str
     roots: frozenset[str]
     """The operators that it is tried on. Empty means all."""
-    start: Callable[[Graph], Propose]
+    start: Callable[[Graph], Propose | None]
+    """It gives None for a graph in which it can match nothing."""
 
 
 def rule(*roots: str) -> Callable[[Callable[[Graph, Node], Proposal]], Rule]:
@@ -57,7 +58,7 @@ def rule(*roots: str) -> Callable[[Callable[[Graph, Node], Proposal]], Rule]:
     )
 
 
-def indexed_rule(*roots: str) -> Callable[[Callable[[Graph], Propose]], Rule]:
+def indexed_rule(*roots: str) -> Callable[[Callable[[Graph], Propose | None]], Rule]:
     """Declare a rule with state for each graph: it takes the graph, and returns the matcher."""
     return lambda start: Rule(start.__name__, frozenset(roots), start)
 
@@ -122,8 +123,10 @@ class Builder:
             main = self.nodes[-1].writes[0]
         new = [
             replace(
-                node.reading(renamed),
+                node,
                 name=self._root.name if main in node.writes else node.name,
+                inputs=tuple(renamed.get(value, value) for value in node.inputs),
+                captures=tuple(renamed.get(value, value) for value in node.captures),
                 outputs=tuple(renamed.get(value, value) for value in node.outputs),
             )
             for node in self.nodes

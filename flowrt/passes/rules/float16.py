@@ -46,8 +46,9 @@ class _Reach(IntEnum):
 
 
 @indexed_rule()
-def widen_float16(graph: Graph) -> Propose:
-    return _widen(graph, _Reach.NONE)
+def widen_float16(graph: Graph) -> Propose | None:
+    held = any(weight.dtype == FLOAT16 for weight in graph.constants.values())
+    return _widen(graph, _Reach.NONE) if held or _has_float16(graph) else None
 
 
 def _widen(graph: Graph, of_outputs: _Reach) -> Propose:
