@@ -55,7 +55,7 @@ def test_from_an_object_store_to_an_object_store(cluster, s3, caplog, name):
     score(cluster, f"{s3}/in", f"{s3}/{name}")
     assert_scored(read(f"{s3}/{name}"), 300)
     assert "through the client" not in caplog.text
-    assert len(files(f"{s3}/{name}")) > 4
+    assert len(files(f"{s3}/{name}")) >= 4  # The marker, and a part or more for each file.
 
 
 def test_a_bad_row_on_a_worker_is_named_or_counted(cluster):
