@@ -23,7 +23,9 @@ sentences = sys.argv[1:] or [
 if len(sentences) < 2:
     sys.exit("give two sentences or more")
 
-embed = flowrt.pipeline("embed", "hf://Xenova/all-MiniLM-L6-v2", pooling="mean", normalize=True)
+# This repository has only the model and its tokenizer, so these are the original's settings.
+settings = {"pooling": "mean", "normalize": True, "max_length": 256}
+embed = flowrt.pipeline("embed", "hf://Xenova/all-MiniLM-L6-v2", **settings)
 vectors = embed(sentences)["embedding"]
 
 similarity = vectors @ vectors.T

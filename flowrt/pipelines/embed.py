@@ -45,6 +45,9 @@ class Embed(Encoder):
         modules, config = Modules(self.folder), self.folder.json("config.json")
         self._pools_prompt = modules.pools_prompt
         self._read_prompts(prompts)
+        # Exports leave out sentence-transformers' files, and with them the model's own length.
+        if self._text and self._text.is_tokenizers_length and not modules.is_listed:
+            self.defaults.append(f"max_length={self._text.max_length}")
         usual = [*_POOLED, *_STATES]
         if pooling or not modules.pools_prompt:
             usual = [*_STATES, *_POOLED]

@@ -138,7 +138,7 @@ class Modules:
                 layers.append(Dense.read(folder, path) if kind == "Dense" else unit_length)
             elif kind not in ("Transformer", "Pooling", "Dropout"):
                 raise InvalidArgument(
-                    f"{folder.where('modules.json')} lists {kind!r}, which flowrt lacks; export it "
-                    "into the model with `optimum-cli export onnx --library sentence_transformers`"
+                    f"{folder.where('modules.json')} lists {kind!r}, which flowrt lacks; "
+                    "export it with `optimum-cli export onnx --library-name sentence_transformers`"
                 )
         return layers

@@ -54,9 +54,11 @@ class TextInputs:
                 raise InvalidArgument(f"max_length is {max_length}, and the model takes {limit}")
         saved = setting(own, "max_seq_length", int, "sentence_bert_config.json")
         length = _least(max_length or saved or tokenizer.config.get("model_max_length"), limit)
+        self.max_length = length or _USUAL_LENGTH
+        self.is_tokenizers_length = bool(length and not (max_length or saved or self._is_fixed))
+        """Whether only the tokenizer or the positions gave it. An embedder's is often shorter."""
         if length is None:
             defaults.append(f"max_length={_USUAL_LENGTH}")
-        self.max_length = length or _USUAL_LENGTH
         self._pad_id = _pad_id(config, tokenizer)
         # SigLIP has no mask, and was trained on texts that are all padded to the longest.
         self._fills = str(config.get("model_type")).startswith("siglip")

@@ -87,12 +87,15 @@ def test_embed_agrees_with_sentence_transformers(exported, repository, prompt):
     assert_same_directions(embed(TEXTS, prompt=prompt)["embedding"], expected)
 
 
-def test_optimums_usual_export_has_the_pooling_built_in(tmp_path):
+def test_optimums_usual_export_has_the_pooling_built_in_and_loses_the_length(tmp_path):
+    from huggingface_hub import snapshot_download
     from optimum.exporters.onnx import main_export
     from sentence_transformers import SentenceTransformer
 
     repository = "sentence-transformers/all-MiniLM-L6-v2"
     main_export(repository, tmp_path, do_validation=False)
+    assert pipeline("embed", tmp_path).defaults == ["max_length=512"]
+    snapshot_download(repository, allow_patterns="*.json", local_dir=tmp_path)
     embed = pipeline("embed", tmp_path)
     assert (embed.output_names, embed.defaults) == (["sentence_embedding"], [])
     assert_same_directions(embed(TEXTS)["embedding"], SentenceTransformer(repository).encode(TEXTS))

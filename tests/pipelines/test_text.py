@@ -153,6 +153,12 @@ def test_a_silent_folder_gets_the_usual_settings_and_says_so(opened, caplog):
     assert notice.endswith("using max_length=512, pooling='mean', normalize=False")
 
 
+def test_an_export_without_its_modules_says_which_length_it_takes(opened):
+    settings = {"files": {"modules.json": None}, "normalize": True}
+    assert opened(**settings).defaults == [f"max_length={POSITIONS}"]
+    assert opened(**settings, max_length=9).defaults == []
+
+
 def test_a_dense_module(opened):
     weights = {"linear.weight": normal(5, SIZE), "linear.bias": normal(5)}
     files = {
