@@ -32,6 +32,8 @@ from flowrt_kernels.specs import Spec
 
 # The size of a row is not known before it is prepared. These only size a job's parts.
 _ASSUMED_TOKENS, _ASSUMED_IMAGE = 64, (3, 224, 224)
+# A batch is the least that a worker takes, and a crash loses it. Long texts take a second each.
+_MOST_BATCH_ROWS = 512
 
 
 def map_dataset(
@@ -56,7 +58,7 @@ def map_dataset(
         identity=partial(pipeline_identity, pipeline),
         seconds=(lambda _: None) if has_own_loop else partial(_seconds, executor.engine),
         rows_are_separate=has_own_loop or pipeline._merge_refusal is None,
-        batch_size=pipeline.rows_at_once,
+        batch_size=min(pipeline.rows_at_once, _MOST_BATCH_ROWS),
         prepares_rows=True,
     )
     result = mapping.map_dataset(computation, executor, source, output, **options)
