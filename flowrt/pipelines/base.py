@@ -65,8 +65,9 @@ class Pipeline:
             self.session = InferenceSession(self.folder.model_source(file), options)
         else:
             self.folder = ModelFolder(None, "the model in memory")
-            is_open = isinstance(model, InferenceSession)
-            self.session = model if is_open else InferenceSession(model, options)
+            if not isinstance(model, InferenceSession):
+                model = InferenceSession(model, options)
+            self.session = model
         self.reads = _names(self.reads) or [arg.name for arg in self.session.get_inputs()]
         self.gives = _names(self.gives)
 
@@ -146,12 +147,12 @@ class Pipeline:
     @property
     def _setting_names(self) -> frozenset[str]:
         """The settings that a call may pass."""
-        return steps.keywords(type(self), "preprocess") | steps.keywords(type(self), "postprocess")
+        return steps.keywords(self, "preprocess") | steps.keywords(self, "postprocess")
 
     def _call_settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """A call's settings over the constructor's. None asks for the default."""
         if unknown := given.keys() - self._setting_names:
-            fixed = steps.keywords(type(self), "__init__") - {"options"}
+            fixed = steps.keywords(self, "__init__") - {"options"}
             known = ", ".join(sorted(self._setting_names | fixed)) or "none"
             name, reason = min(unknown), f"its settings are {known}"
             reason = "give it when you make the pipeline" if name in fixed else reason

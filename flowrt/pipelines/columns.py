@@ -45,7 +45,7 @@ def as_columns(data: Any, choices: Sequence[Sequence[str]]) -> Columns:
 def _is_one_value(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return not value.ndim
-    single = str | bytes | bytearray | memoryview | os.PathLike | Mapping
+    single = str, bytes, bytearray, memoryview, os.PathLike, Mapping
     return isinstance(value, single) or not isinstance(value, Iterable)
 
 

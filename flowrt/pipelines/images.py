@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -110,7 +110,6 @@ def _reason(error: Exception) -> str:
 def _open(source: Any, label: str) -> Image:
     """Reads only the header, so that an enormous image is refused before it takes memory."""
     library = pillow()
-    image: Image
     if isinstance(source, library.Image):
         image = source
     elif isinstance(source, np.ndarray):
@@ -124,7 +123,7 @@ def _open(source: Any, label: str) -> Image:
         library.init()
         image = library.open(io.BytesIO(source), formats=[f for f in _FORMATS if f in library.OPEN])
     check_size(image.size, label)
-    return image
+    return cast("Image", image)
 
 
 def check_size(size: tuple[int, int], label: str) -> None:

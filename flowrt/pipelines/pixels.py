@@ -145,7 +145,8 @@ class PixelInputs:
             sides = zip(image.size, self._crop, strict=True)
             left, top = (self._round((whole - kept) / 2) for whole, kept in sides)
             image = image.crop((left, top, left + self._crop[0], top + self._crop[1]))
-        planes = np.atleast_3d(image.convert("L") if self._is_grey else image).transpose(2, 0, 1)
+        values = np.asarray(image.convert("L") if self._is_grey else image)
+        planes = np.atleast_3d(values).transpose(2, 0, 1)
         pixels: Array = np.ascontiguousarray(planes) * self._scale + self._shift
         pixels = pixels[::-1] if self._is_bgr else pixels
         pixels = pixels.transpose(1, 2, 0) if self._channels_last else pixels

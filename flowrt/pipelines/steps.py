@@ -93,18 +93,22 @@ def _no_rows(pipeline: Pipeline, request: Request) -> Columns:
 
 
 def _call(pipeline: Pipeline, step: str, settings: Mapping[str, Any], *columns: Columns) -> Columns:
-    names = keywords(type(pipeline), step) & settings.keys()
+    names = keywords(pipeline, step) & settings.keys()
     result = getattr(pipeline, step)(*columns, **{name: settings[name] for name in names})
     if not isinstance(result, Mapping):
         raise TypeError(f"{step} must return a dict, got {type(result).__name__}")
     return dict(result)
 
 
-@lru_cache
-def keywords(kind: type, method: str) -> frozenset[str]:
+def keywords(pipeline: Pipeline, method: str) -> frozenset[str]:
     """A method's optional parameters, and with `**settings` those of the one that it overrides."""
+    return _keywords(type(pipeline).__mro__[:-1], method)
+
+
+@lru_cache
+def _keywords(classes: tuple[type, ...], method: str) -> frozenset[str]:
     names: set[str] = set()
-    for function in (vars(each)[method] for each in kind.__mro__[:-1] if method in vars(each)):
+    for function in (vars(each)[method] for each in classes if method in vars(each)):
         parameters = inspect.signature(function).parameters.values()
         names |= {
             p.name for p in parameters if p.kind is p.KEYWORD_ONLY or p.default is not p.empty

@@ -41,7 +41,9 @@ def map_on_threads(
     """Each thread takes the next item. The error that is raised is that of the earliest item."""
     if min(threads, len(items)) <= 1:
         return [function(item, run) for item in items]
-    waiting, results, errors = deque(enumerate(items)), {}, {}
+    waiting = deque(enumerate(items))
+    results: dict[int, _Result] = {}
+    errors: dict[int, Exception] = {}
 
     def work(run: Run) -> None:
         while not errors:
