@@ -60,7 +60,7 @@ def map(
     ] = None,
     settings: Settings = None,
     keep: Annotated[
-        list[str] | None, Option(metavar="COLUMN", help="Copy this column to the results.")
+        list[str] | None, Option(metavar="[NAME=]COLUMN", help="Copy this column to the results.")
     ] = None,
     on_error: Annotated[
         str, Option(metavar="raise|skip", help="With skip, a bad row gets its reason as `error`.")
