@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 from flowrt.graph import Graph, Node
@@ -50,7 +50,8 @@ def with_sizes(spec: Spec, given: Mapping[str, int]) -> Spec:
     """The spec with these sizes put in. Sizes that depend on data stay symbolic."""
     if spec.shape is None or Size not in map(type, spec.shape):
         return spec
-    return replace(spec, shape=tuple(size_with(dim, given) for dim in spec.shape))
+    shape = tuple([size_with(dim, given) for dim in spec.shape])
+    return Spec(spec.dtype, shape, spec.content, spec.kind, spec.element, spec.key)
 
 
 def size_with(dim: Dim, given: Mapping[str, int]) -> Dim:

@@ -74,6 +74,8 @@ class Size:
         return _polynomial(total)
 
     def __mul__(self, other: Dim) -> Dim:
+        if other == 1:
+            return self
         total: Counter[_Factors] = Counter()
         for (left, a), (right, b) in itertools.product(self.terms, _terms(other).items()):
             total[tuple(sorted(left + right, key=lambda factor: factor.text))] += a * b

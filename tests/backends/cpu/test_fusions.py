@@ -67,6 +67,9 @@ def test_bias_residual_and_activation_join_the_product(activation):
         ("a = Mul(x, row)\n b = Pow(a, two)\n c = Exp(x)\n y = Sub(c, b)", "y", "Elementwise"),
         ("a = Abs(x)\n b = Sqrt(a)\n y = Div(a, b)", "y", "Elementwise"),
         ("a = Abs(x)\n y = Sqrt(a)", "y a", "Abs Sqrt"),
+        ("a = Abs(x)\n b = Sqrt(a)\n c = Sub(row, b)\n y = Mul(c, c)", "y", "Elementwise"),
+        ("a = Abs(x)\n b = Sqrt(a)\n c = Neg(b)\n y = Exp(c)", "y c", "Elementwise Exp"),
+        ("a = Abs(x)\n b = Sqrt(a)\n y = Add(b, deep)", "y", "Add Elementwise"),
         ("a = Less(x, low)\n b = Not(a)\n y = Where(b, x, row)", "y", "Elementwise"),
         (
             "a = QuantizeLinear(x, step, code)\n y = DequantizeLinear(a, step, code)",

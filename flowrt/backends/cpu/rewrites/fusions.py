@@ -24,7 +24,7 @@ from flowrt.backends.cpu.rewrites.joining import (
 from flowrt.backends.cpu.rewrites.subnormals import flush_subnormal_bias
 from flowrt.graph import Graph, Node
 from flowrt.passes import Builder, Proposal, rule
-from flowrt.passes.matching import all_float32, producer
+from flowrt.passes.matching import all_float32, producer, sole_consumer
 from flowrt.passes.rules import epilogues
 from flowrt.passes.rules.epilogues import BIAS, LINEAR, RESIDUAL, column_count, is_row, sole_source
 from flowrt_kernels.dtypes import FLOAT32
@@ -33,6 +33,8 @@ from flowrt_kernels.simd.kernels.pointwise.activation import BY_OPERATOR
 from flowrt_kernels.sizes import Dim
 
 _MOST_TERMS = 24
+# The rules that come before `fuse_elementwise` must still see their own operators.
+_CHAINED_OPS = set(FORMULA_OPS).difference(*(earlier.roots for earlier in qdq.AFTER_EPILOGUES))
 
 
 @rule("Reshape")
@@ -107,11 +109,26 @@ def fuse_elementwise(graph: Graph, node: Node) -> Proposal:
         # A smaller result would be computed again for each element that it is broadcast to.
         inner = as_formula(graph, source) if source and graph.spec(value).shape == shape else None
         if source and inner and outer and len(inner.terms) + len(outer.terms) <= _MOST_TERMS:
-            inputs, terms = _substituted(outer, value, inner)
-            build = Builder(graph, node)
-            fused = build.add("flowrt.Elementwise", *inputs, terms=terms)
-            return build.replace([source, node], fused)
+            return _fused_onwards(graph, [source, node], _substituted(outer, value, inner))
     return None
+
+
+def _fused_onwards(graph: Graph, chain: list[Node], formula: Formula) -> Proposal:
+    """Take in the readers that add only weights, which spares a long chain an edit for each."""
+    while reader := sole_consumer(graph, value := chain[-1].outputs[0], *_CHAINED_OPS):
+        outer = as_formula(graph, reader)
+        if (
+            outer is None
+            or value in graph.outputs
+            or {v for v in outer.inputs if v not in graph.constants} != {value}
+            or graph.spec(reader.outputs[0]).shape != graph.spec(value).shape
+            or len(formula.terms) + len(outer.terms) > _MOST_TERMS
+        ):
+            break
+        chain, formula = [*chain, reader], _substituted(outer, value, formula)
+    build = Builder(graph, chain[-1])
+    fused = build.add("flowrt.Elementwise", *formula.inputs, terms=formula.terms)
+    return build.replace(chain, fused)
 
 
 # The CPU's rewrites, in order. The rules of a stage run together until none applies.
@@ -167,8 +184,9 @@ def _depth(graph: Graph, linear: Node) -> int:
 def _substituted(outer: Formula, value: str, inner: Formula) -> Formula:
     """`outer`, with `inner` in the place of its input `value`."""
     inputs = tuple(dict.fromkeys(v for v in inner.inputs + outer.inputs if v != value))
-    terms: list[Term] = []
-    for formula in (inner, outer):
+    is_renumbered = inputs != inner.inputs
+    terms: list[Term] = [] if is_renumbered else [*inner.terms]
+    for formula in (inner, outer) if is_renumbered else (outer,):
         start = len(inputs) + len(terms)
         places = [start - 1 if v == value else inputs.index(v) for v in formula.inputs]
         places += range(start, start + len(formula.terms))
