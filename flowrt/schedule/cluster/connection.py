@@ -62,12 +62,12 @@ class Connection:
     def __init__(self, address: Address) -> None:
         self.address = address
         self.client: Any = _connect(address)
-        self._stream = self.client.scheduler_comm
+        self._stream: Any = self.client.scheduler_comm
 
     @property
     def lost(self) -> bool:
         # A client that has reconnected by itself has a new stream, and has lost its tasks.
-        return self.client.status != "running" or self._stream.closed()
+        return self.client.status != "running" or bool(self._stream.closed())
 
     def check(self) -> None:
         if self.lost:
