@@ -108,14 +108,15 @@ class TorchBackend:
         return devices.device_name(self._device(device))
 
     def to_device(self, array: Array, device: str) -> TorchTensor:
-        with devices.using(target := self._device(device)):
+        with devices.allocating(target := self._device(device), array):
             return TorchTensor(upload(array, target), array if array.size <= MAX_CONTENT else None)
 
     def to_host(self, tensor: TorchTensor) -> Array:
         return tensor.to_host()
 
     def copy_to(self, tensor: TorchTensor, device: str) -> TorchTensor:
-        with devices.using(tensor.tensor.device), devices.using(target := self._device(device)):
+        target = self._device(device)
+        with devices.using(tensor.tensor.device), devices.allocating(target, tensor):
             return TorchTensor(tensor.tensor.to(target), tensor.on_host, tensor.pending)
 
     def synchronize(self, device: str) -> None:

@@ -149,3 +149,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     """torch's allocators for the CPU and for Apple's GPUs raise a plain RuntimeError."""
     phrases = ("out of memory", "can't allocate memory", "not enough memory")
     return isinstance(error, torch.OutOfMemoryError) or any(p in str(error) for p in phrases)
+
+
+@contextmanager
+def allocating(device: torch.device, value: Any) -> Iterator[None]:
+    """As `using`, to make a copy of an array or a tensor on the device."""
+    try:
+        with using(device):
+            yield
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        raise EPFail(
+            f"{device} ran out of memory for a tensor of shape {list(value.shape)}, which takes "
+            f"{value.nbytes / 1e6:,.1f} MB. Try a smaller batch. torch says: {error}"
+        ) from None

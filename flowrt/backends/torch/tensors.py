@@ -13,7 +13,7 @@ from torch import Tensor
 
 from flowrt import errors
 from flowrt.backends.torch.checks import PendingChecks
-from flowrt.backends.torch.devices import device_name, synchronize, using
+from flowrt.backends.torch.devices import allocating, device_name, synchronize, using
 from flowrt.device.tensors import DeviceTensor
 from flowrt_kernels.dtypes import BFLOAT16, Array, DType, display_name
 from flowrt_kernels.specs import Spec
@@ -120,14 +120,14 @@ class TorchTensor(DeviceTensor):
             return self.on_host
         if self.tensor.is_cpu:
             return as_array(self.tensor)
-        with using(self.tensor.device):
+        with allocating(self.tensor.device, self):
             return as_array(self.tensor.contiguous().cpu())
 
     def numpy(self) -> Array:
         return self.to_host().copy()
 
     def copy(self) -> TorchTensor:
-        with using(self.tensor.device):
+        with allocating(self.tensor.device, self):
             dense = self.tensor.clone(memory_format=torch.contiguous_format)
         return TorchTensor(dense, pending=self.pending)
 

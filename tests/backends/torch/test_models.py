@@ -184,13 +184,23 @@ def test_integer_division_never_traps(op):
 def test_running_out_of_memory_names_the_node_and_the_session_survives():
     text = """g (float[1] x, int64[1] size) => (y) {
         wide = Expand(x, size)
-        [greedy] e = Exp(wide)
+        [greedy] e = Softmax(wide)
         y = ReduceSum(e)
     }"""
     opened, x = session(parse(text)), np.zeros(1, np.float32)
-    with pytest.raises(errors.NodeFailure, match=r"'greedy' \(Exp\): .* ran out of memory"):
+    with pytest.raises(errors.NodeFailure, match=r"'greedy' \(Softmax\): .* ran out of memory"):
         opened.run(None, {"x": x, "size": np.array([2**50])})
-    assert opened.run(None, {"x": x, "size": np.array([5])})[0] == 5
+    assert opened.run(None, {"x": x, "size": np.array([4])})[0] == 1
+
+
+def test_an_output_that_does_not_fit_on_the_device_is_a_clear_error():
+    opened = session(parse("g (float[1] x, int64[1] size) => (y) { y = Expand(x, size) }"))
+    binding = opened.io_binding()
+    binding.bind_cpu_input("x", np.zeros(1, np.float32))
+    binding.bind_cpu_input("size", np.array([2**47]))
+    binding.bind_output("y", DEVICE)
+    with pytest.raises(errors.EPFail, match=rf"ran out of memory for a tensor of shape .{2**47}"):
+        opened.run_with_iobinding(binding)
 
 
 def test_the_error_for_memory_holds_no_tensor(monkeypatch):

@@ -5,6 +5,7 @@ time steps runs the others.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from flowrt_kernels.ops.recurrent.layers import BACKWARDS
 _ACTIVATIONS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
 # Where ONNX keeps each of torch's gates.
 _GATES = {"LSTM": [0, 2, 3, 1], "GRU": [1, 0, 2], "RNN": [0]}
+_IGNORED = "activations", "activation_alpha", "activation_beta", "hidden_size", "output_sequence"
 
 
 def _refuse_activations(graph: Graph, node: Node) -> str | None:
@@ -60,11 +62,11 @@ def _step(
 def _loop(
     op: str,
     x: Tensor,
+    lengths: Tensor | None,
+    linear: int,
     weights: Sequence[Tensor],
     state: Sequence[Tensor],
-    lengths: Tensor | None,
     backwards: bool,
-    linear: int,
 ) -> list[Tensor]:
     """One direction's outputs, and then its last state."""
     w, r, bias = weights
@@ -107,26 +109,17 @@ def _recurrent(op: str) -> Callable[..., tuple[Tensor, ...]]:
         if lengths is None and direction != "reverse" and linear_before_reset and x.numel():
             layer = run.derived(_torch_layer, op, w, r, bias)
             y, last = layer(x, tuple(state) if op == "LSTM" else state[0])
-            y, state = (
-                y.unflatten(2, (len(w), -1)).transpose(1, 2),
-                last if op == "LSTM" else [last],
-            )
+            y = y.unflatten(2, (len(w), -1)).transpose(1, 2)
+            state = last if op == "LSTM" else [last]
         else:
             if lengths is not None:
                 problem = f"sequence_lens must be between 0 and {len(x)}, got "
                 run.expect(lengths, 0, len(x), lambda found: ValueError(f"{problem}{found}"))
             bias = w.new_zeros(len(w), 2 * w.shape[1]) if bias is None else bias
+            loop = partial(_loop, op, x, lengths, linear_before_reset)
             parts = [
-                _loop(
-                    op,
-                    x,
-                    (w[d], r[d], bias[d]),
-                    [s[d] for s in state],
-                    lengths,
-                    back,
-                    linear_before_reset,
-                )
-                for d, back in enumerate(BACKWARDS[direction])
+                loop((w[way], r[way], bias[way]), [part[way] for part in state], backwards)
+                for way, backwards in enumerate(BACKWARDS[direction])
             ]
             y, *state = map(torch.stack, zip(*parts, strict=True))
             y = y.transpose(0, 1)
@@ -138,13 +131,5 @@ def _recurrent(op: str) -> Callable[..., tuple[Tensor, ...]]:
 
 
 for _op in _GATES:
-    _ignored = (
-        "activations",
-        "activation_alpha",
-        "activation_beta",
-        "hidden_size",
-        "output_sequence",
-    )
-    lowering(f"{_op}-1", floats=True, outputs=3, ignores=_ignored, refuses=_refuse_activations)(
-        _recurrent(_op)
-    )
+    _facts = {"floats": True, "outputs": 3, "ignores": _IGNORED, "refuses": _refuse_activations}
+    lowering(f"{_op}-1", **_facts)(_recurrent(_op))
