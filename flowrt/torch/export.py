@@ -5,6 +5,7 @@ The weights never pass through protobuf, so a model may be past its limit of 2 G
 
 import ast
 import logging
+import re
 import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,6 +14,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from onnx_ir import Shape
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
 
@@ -23,6 +25,7 @@ from flowrt.graph.model import Model
 from flowrt_kernels.dtypes import Array
 
 _SCOPES = "pkg.torch.onnx.name_scopes"
+_SYMBOL = re.compile(r"\bs\d+\b")
 
 
 @contextmanager
@@ -49,15 +52,22 @@ def root_cause(error: BaseException) -> str:
     return ": ".join([type(error).__name__, *lines[:1]])
 
 
-def to_model(program: ExportedProgram, output_names: Sequence[str] | None = None) -> Model:
-    """A model with its own copy of the program's weights."""
+def to_model(
+    program: ExportedProgram, output_names: Sequence[str] | None = None, dynamic_shapes: Any = None
+) -> Model:
+    """A model with its own copy of the program's weights. `dynamic_shapes` only names sizes."""
     with exporting():
         # flowrt's own rewrites do the optimizer's work, and keep track of the nodes' names.
         exported = torch.onnx.export(
-            program, output_names=output_names, optimize=False, verbose=False
+            program,
+            output_names=output_names,
+            dynamic_shapes=dynamic_shapes,
+            optimize=False,
+            verbose=False,
         )
     _refuse_writes(exported.exported_program)
     graph, weights = exported.model.graph, {}
+    _name_sizes(graph)
     for name in [*graph.initializers]:
         graph.inputs.append(value := graph.initializers.pop(name))
         weights[name], value.const_value = value.const_value.numpy().copy(), None
@@ -93,3 +103,22 @@ def _name_nodes(graph: Any) -> None:
         node.name = f"{name}_{counts[name]}" if counts[name] else name
         counts[name] += 1
         node.metadata_props.clear()
+
+
+def _name_sizes(graph: Any) -> None:
+    """torch calls a free size `s34` or the like. It becomes `batch`, or `ids_1` for that axis."""
+    names: dict[str, str] = {}
+    is_taken = any(str(size) == "batch" for value in graph.inputs for size in value.shape or ())
+    for index, value in enumerate(graph.inputs):
+        for axis, size in enumerate(map(str, value.shape or ())):
+            if _SYMBOL.fullmatch(size):
+                is_batch = not (index or axis or is_taken)
+                names.setdefault(size, "batch" if is_batch else f"{value.name}_{axis}")
+    for value in (*graph.inputs, *(v for node in graph.all_nodes() for v in node.outputs)):
+        if value.shape is not None:
+            value.shape = Shape(
+                _SYMBOL.sub(lambda found: names.get(found[0], found[0]), str(size))
+                if _SYMBOL.search(str(size))
+                else size
+                for size in value.shape
+            )

@@ -34,7 +34,9 @@ def session(
         program = _with_free_batch(module, args, kwargs) or _export(module, args, kwargs, None)
     else:
         program = _export(module, args, kwargs, dynamic_shapes)
-    return InferenceSession(to_model(program, output_names(program)), options)
+    if isinstance(dynamic_shapes, ShapesCollection):
+        dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+    return InferenceSession(to_model(program, output_names(program), dynamic_shapes), options)
 
 
 def output_names(program: ExportedProgram) -> list[str] | None:
@@ -45,9 +47,8 @@ def output_names(program: ExportedProgram) -> list[str] | None:
     returned = layout.unflatten([*range(len(results))])
     named = isinstance(returned, Mapping) and [*returned.values()] == [*range(len(results))]
     taken = {node.name for node in program.graph.nodes}
-    return (
-        [*returned] if named and all(type(k) is str and k not in taken for k in returned) else None
-    )
+    usable = named and all(type(key) is str and key not in taken for key in returned)
+    return [*returned] if usable else None
 
 
 def _arguments(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -40,12 +40,20 @@ def test_a_session_has_the_modules_names_and_takes_any_batch():
     chosen = options(kernels="numpy", placement={"head*": "torch:cpu"})
     opened = session(module, torch.randn(1, 3, 8, 8), chosen)
     assert [arg.name for arg in opened.get_outputs()] == ["logits", "features"]
+    assert [arg.shape for arg in opened.get_inputs()] == [["batch", 3, 8, 8]]
+    assert opened.get_outputs()[0].shape == ["batch", 4]
     devices = {name: node["device"] for name, node in opened.plan().graph.nodes.items()}
     assert (devices["stem.0.Conv"], devices["head.Gemm"]) == ("cpu:0", "torch:cpu")
     before = pickle.loads(pickle.dumps(module))
     module.head.weight.data.zero_()
     for each in (opened, pickle.loads(pickle.dumps(opened))):
         check(each, before, torch.randn(5, 3, 8, 8))
+
+
+def test_sizes_keep_the_names_that_they_are_given():
+    free = {"input": {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim("batch")}}
+    opened = session(nn.ReLU(), torch.zeros(2, 3), options(False), dynamic_shapes=free)
+    assert opened.get_inputs()[0].shape == ["input_0", "batch"]
 
 
 def test_a_floorplan_has_the_modules_names():
