@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 
 from flowrt.device.backend import Backends
 from flowrt.device.work import ASSUMED_BATCH, assume_sizes, byte_count, with_sizes
@@ -79,13 +80,13 @@ class Costs:
         self._sizes = _two_sets_of_sizes(graph)
         self._elements = [_elements_fed(graph, sizes) for sizes in self._sizes]
         self._nodes: dict[Node, Estimate] = {}
+        # With fixed sizes, the two sets are the same, and one cost is enough.
+        sized = self._sizes if self._elements[1] > self._elements[0] else self._sizes[:1]
         for part in plan.partitions:
             nodes = list(part.graph)
             in_numpy = {node for node in nodes if any(v in numpy_values for v in node.writes)}
             for node in nodes:
-                line = self._fit_line(
-                    [backends[part.device].cost(graph, node, s) for s in self._sizes]
-                )
+                line = self._fit_line([backends[part.device].cost(graph, node, s) for s in sized])
                 if node in in_numpy:
                     self._nodes[node] = self._in_numpy(node, *line, len(in_numpy) == len(nodes))
                 else:
@@ -95,9 +96,9 @@ class Costs:
 
     def of(self, nodes: Iterable[Node]) -> Estimate:
         parts = [self._nodes[node] for node in nodes]
-        return Estimate(
-            sum((part.fixed for part in parts), Load()), sum((part.each for part in parts), Load())
-        )
+        if len(parts) == 1:
+            return parts[0]
+        return Estimate(_sum([part.fixed for part in parts]), _sum([part.each for part in parts]))
 
     def elements_for(self, seconds: float) -> float:
         """How many must be fed for the single-threaded kernels to take this long."""
@@ -128,6 +129,10 @@ class Costs:
         specs = [*map(self._graph.spec, node.reads + node.writes)]
         objects = any(spec.kind != "tensor" or spec.dtype == STRING for spec in specs)
         return objects or bool(node.subgraphs) or node.operator.custom
+
+
+def _sum(loads: Sequence[Load]) -> Load:
+    return Load(*(sum(map(attrgetter(part), loads)) for part in ("threaded", "single", "locked")))
 
 
 def numpy_slowdown(node: Node) -> int:
