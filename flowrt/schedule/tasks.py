@@ -11,6 +11,7 @@ import numpy as np
 
 from flowrt.device.backend import Backends, Partition, Program, RunContext
 from flowrt.device.tensors import Device
+from flowrt.errors import EPFail
 from flowrt.graph import Node
 from flowrt.graph.weights import WeightStore
 from flowrt.partition.transfer import Transfer
@@ -116,7 +117,10 @@ class _TransferProgram:
 
     def run(self, inputs: Sequence[Value], context: RunContext) -> list[Value]:
         start = perf_counter_ns()
-        moved = self.move(inputs[0])
+        try:
+            moved = self.move(inputs[0])
+        except EPFail as error:
+            raise EPFail(f"{self.node}: {error}") from error
         if context.recorder is not None:
             # Only the side that is in host memory has a type and shape that flowrt can read.
             specs = [spec_of(moved if isinstance(moved, np.ndarray) else inputs[0])]

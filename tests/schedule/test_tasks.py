@@ -63,3 +63,12 @@ def test_delayed_gives_outputs_that_no_task_computes():
     [results] = dask.compute(flowrt.InferenceSession(model).delayed({"x": x}))
     assert_match([results["x"], results["w"]], [x, normal(2, seed=1)])
     assert not np.shares_memory(results["x"], x)
+
+
+def test_a_transfer_that_fails_is_named(monkeypatch):
+    def refuse(*_, **__):
+        raise errors.EPFail("out of memory")
+
+    monkeypatch.setattr("flowrt.device.tensors.Device.send", refuse)
+    with pytest.raises(errors.EPFail, match=r"Transfer.*: out of memory"):
+        chain(stages=2).run(None, {"x": normal(2, 3)})
