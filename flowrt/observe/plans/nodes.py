@@ -170,11 +170,11 @@ def total_flops(node: PlanNode) -> int:
 
 def as_networkx(nodes: Sequence[PlanNode]) -> nx.DiGraph[str]:
     dag: nx.DiGraph[str] = nx.DiGraph()
-    shown = ("path", "op", "device", "partition", "reason", "origins", "kernel", "kernel_reason")
-    shown += ("reads", "writes", "inputs", "outputs")
+    shown = ["path", "op", "device", "partition", "reason", "origins", "kernel", "kernel_reason"]
+    shown += ["reads", "writes", "inputs", "outputs"]
     writers: dict[str, str] = {}
     for node in nodes:
-        keys = (*shown, "source", "bytes") if node.source else shown
+        keys = [*shown, "source", "bytes"] if node.source else shown
         dag.add_node(node.name, flops=total_flops(node), **{k: getattr(node, k) for k in keys})
         for value in filter(writers.__contains__, node.reads):
             dag.add_edge(writers[value], node.name)

@@ -33,7 +33,7 @@ def timeline_data(trace: Measurements, places: Mapping[StepKey, int]) -> list[Da
 
 def _lanes(trace: Measurements, run: Timeline, places: Mapping[StepKey, int]) -> list[Data]:
     """One for each thread, and one for each device that times its own steps."""
-    lanes = defaultdict(list)
+    lanes: dict[tuple[str, str], list[Data]] = defaultdict(list)
     for task in sorted(run.tasks, key=lambda task: (task.worker, task.start_ns)):
         data = _task(task, run.start_ns, places)
         if task.name in trace.plan._timed_on_device:
