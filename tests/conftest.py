@@ -27,3 +27,8 @@ def model_path():
         return path
 
     return get
+
+
+def pytest_runtest_setup(item):
+    if sys.platform != "linux" and item.get_closest_marker("linux"):
+        pytest.skip("it needs Linux")

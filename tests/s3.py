@@ -13,6 +13,7 @@ import pytest
 
 @pytest.fixture(scope="session")
 def s3_endpoint():
+    pytest.importorskip("moto")
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]

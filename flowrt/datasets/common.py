@@ -1,8 +1,9 @@
 """What the readers and the writers of data sets share."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -57,9 +58,14 @@ class Summary:
         return Summary(rows, resumed, counts.get(BAD_ROWS, 0), written, own)
 
 
+_SPECIAL = r"^\.|[/\\%\x00-\x1f]"
+if os.name == "nt":  # It also forbids these characters, and the names of its devices.
+    _SPECIAL += r'|[<>:"|?*]|[. ]$|^(?i:(?=(con|prn|aux|nul|com\d|lpt\d)(\.|$))).'
+
+
 def file_name(output: str) -> str:
     """An output's name as a file name, with characters that are special in paths as %XX."""
-    return re.sub(r"^\.|[/\\%\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", output)
+    return re.sub(_SPECIAL, lambda found: f"%{ord(found[0]):02X}", output)
 
 
 def stored_shape(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
@@ -93,5 +99,11 @@ def locked(path: Path, destination: str) -> Iterator[None]:
         lock = FileLock(path).acquire(blocking=False)
     except Timeout:
         raise Fail(f"another job is writing {destination!r}") from None
-    with lock:
-        yield
+    try:
+        with lock:
+            yield
+    finally:
+        if os.name == "nt":  # The open lock kept a finished job from removing its folder.
+            with suppress(OSError):
+                path.unlink(missing_ok=True)
+                path.parent.rmdir()

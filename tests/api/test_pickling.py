@@ -66,7 +66,7 @@ def test_dask_tells_sessions_apart_without_hashing_their_weights():
     assert tokenize(one) != before
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", [pytest.param("fork", marks=pytest.mark.linux), "spawn"])
 def test_a_used_session_works_in_a_child_process(method):
     session = flowrt.InferenceSession(layers(), options(num_threads=2, shards=2, stages=2))
     session.run(None, {"v0": X})

@@ -208,6 +208,7 @@ def test_eight_threads_share_one_session(stages):
 
 @pytest.mark.parametrize("stages", [1, 2])
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+@pytest.mark.linux
 def test_a_forked_child_uses_its_parents_session(stages):
     session, x = layer(stages=stages, num_threads=2), normal(900, 48)
     session.run(None, {"x": x})

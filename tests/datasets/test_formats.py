@@ -132,6 +132,7 @@ def test_a_type_that_the_formats_lack_is_stored_as_float32(mapped):
     assert_array_equal(np.load("y.npy"), np.float32([1.5, -3]), strict=True)
 
 
+@pytest.mark.linux
 def test_names_with_colons_as_from_tensorflow(mapped):
     pq.write_table(pa.table({"a:0": [5.0], "b:0": [2.0]}), "12:00.parquet")
     model = 'g (float[N] "a:0", float[N] "b:0") => (y) { y = Sub("a:0", "b:0") }'

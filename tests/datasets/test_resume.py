@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import resource
 import shutil
 import signal
 import subprocess
@@ -67,6 +66,7 @@ def heed_ctrl_c():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
+@pytest.mark.linux
 def test_kills_and_ctrl_c_lose_no_finished_batch(flowrt_command):
     chance, safe = random.Random(0), 0
     for sent in (signal.SIGINT, signal.SIGKILL):
@@ -89,7 +89,10 @@ def test_kills_and_ctrl_c_lose_no_finished_batch(flowrt_command):
     assert_finished()
 
 
+@pytest.mark.linux
 def test_a_full_disk_in_the_middle_of_a_batch(flowrt_command):
+    import resource
+
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     flowrt_command("run", "m.onnx", "-i", "x.npy")
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_001, limits[1]))

@@ -92,6 +92,7 @@ def test_an_overwritten_file_is_an_error(stored, change):
 
 
 @pytest.mark.parametrize("fate", ["deleted", "moved", "replaced"])
+@pytest.mark.linux
 def test_a_file_outlives_its_name(stored, fate):
     weight, path = stored
     if fate == "deleted":
@@ -107,6 +108,7 @@ def test_a_file_outlives_its_name(stored, fate):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.linux
 def test_a_forked_child_reads_a_deleted_file(stored):
     weight, path = stored
     path.unlink()
@@ -135,6 +137,7 @@ def test_a_relative_path_survives_a_change_of_directory(tmp_path, monkeypatch, r
     np.testing.assert_array_equal(weight.read(), WEIGHT)
 
 
+@pytest.mark.linux
 def test_descriptors_are_bounded_and_given_back(tmp_path, read_on_demand):
     def open_descriptors():
         return len(list(Path("/dev/fd").iterdir()))

@@ -73,6 +73,7 @@ def test_what_a_local_cluster_leaves_set_is_not_the_users_wish(monkeypatch):
     ("in_shell", "in_program", "wish"),
     [("", "", "None"), ("1", "", "1"), ("", "1", "1"), ("3", "", "3")],
 )
+@pytest.mark.linux
 def test_a_local_cluster_made_before_the_import_changes_no_wish(in_shell, in_program, wish):
     program = f"""
     if {in_program!r}:

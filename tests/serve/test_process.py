@@ -183,6 +183,7 @@ def test_the_report_covers_pipelines(server):
         assert f"{name}: the last" in server.client.get(f"/report/{name}").text
 
 
+@pytest.mark.linux
 def test_sigterm_finishes_the_requests_of_clients_that_stayed(tmp_path):
     save(lookup(), tmp_path / "m.onnx")
     (tmp_path / "held.py").write_text(HELD)

@@ -125,6 +125,7 @@ def test_it_works_where_nothing_can_be_written(answer, monkeypatch):
     assert answer() == (21, True)
 
 
+@pytest.mark.linux
 def test_it_works_without_a_home(answer, monkeypatch):
     def unknown(user):
         raise KeyError(user)
