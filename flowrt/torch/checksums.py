@@ -42,14 +42,14 @@ def _pointer(_: Any, address: Any) -> Any:
     return numba.types.voidptr(address), convert
 
 
-@numba.njit(inline="always")
+@numba.njit(inline="always")  # type: ignore[untyped-decorator]
 def _mixed(word: np.uint64) -> np.uint64:
     """It is one to one, so changing a single word always changes a sum."""
     word = (word ^ (word >> np.uint64(32))) * _ODD
     return word ^ (word >> np.uint64(29))
 
 
-@numba.njit(nogil=True)
+@numba.njit(nogil=True)  # type: ignore[untyped-decorator]
 def _sum_share(spans: Array, share: int, shares: int) -> Array:
     """A word is mixed with its place, so moving it changes the sum too."""
     sums = np.empty(len(spans), np.uint64)

@@ -49,8 +49,8 @@ def compile_graph(
     except errors.NotImplemented as error:
         _warn(error)
         return module.forward  # type: ignore[no-any-return]
-    usual = {"device": "cpu" if graph.device.type == "cpu" else device_name(graph.device)}
-    return _Compiled(module, graph, SessionOptions(**usual | given), check == "contents").run
+    given.setdefault("device", "cpu" if graph.device.type == "cpu" else device_name(graph.device))
+    return _Compiled(module, graph, SessionOptions(**given), check == "contents").run
 
 
 def _warn(cause: object) -> None:

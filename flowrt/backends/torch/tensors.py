@@ -49,7 +49,7 @@ def as_tensor(array: Array) -> Tensor:
     dtype = torch_type(array.dtype)
     if not array.size:
         return torch.empty(array.shape, dtype=dtype, device="cpu")
-    dense = np.require(array, requirements="CA")
+    dense = np.require(array, requirements=["C", "A"])
     if dtype == torch.bfloat16:
         return torch.from_dlpack(dense.view(np.int16)).view(dtype)
     return torch.from_dlpack(dense)
