@@ -214,6 +214,6 @@ def test_memory_stays_flat_over_many_requests(chat):
         return sys.getallocatedblocks(), len(chat._batch._decoder._cache._pages)
 
     before, capacity = blocks_after(range(500))
-    after, same_capacity = blocks_after(range(500, 2000))
+    after, same_capacity = blocks_after(range(500, 10_500))
     assert capacity == same_capacity
     assert after - before < 1000
