@@ -69,7 +69,7 @@ def _token_list(value: Any, where: str) -> tuple[int, ...]:
 
 def _usual_names(decoder: dict[str, Any], where: str) -> dict[str, str]:
     """genai states each name, with `%d` for the layer in those of the cache."""
-    stated = {}
+    stated: dict[str, str] = {}
     for side in ("inputs", "outputs"):
         given = setting(decoder, side, dict, where) or {}
         stated |= {role: setting(given, role, str, where) or role for role in given}

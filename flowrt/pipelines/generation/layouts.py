@@ -53,11 +53,11 @@ def load_models(
     folder: ModelFolder, file: str | None, config: Config, options: SessionOptions
 ) -> Models:
     file = file or folder.file or config.decoder_file or next(filter(folder.has, _DECODERS), None)
-    file = file or folder.model_source().rpartition("/")[2]
+    named = file = file or folder.model_source().rpartition("/")[2]
 
     def sibling(part: str) -> str:
         """`encoder_model_q4.onnx` goes with `decoder_model_merged_q4.onnx`."""
-        return _PART.sub(part, file) if _PART.match(file) else f"{part}.onnx"
+        return _PART.sub(part, named) if _PART.match(named) else f"{part}.onnx"
 
     def load(name: str) -> Model:
         return renamed(read_source(folder.model_source(name), options)[1], config.names)
@@ -66,6 +66,7 @@ def load_models(
         merged = sibling("decoder_model_merged")
         file = merged if folder.has(merged) else sibling("decoder_model")
     plain, cached = sibling("decoder_model"), sibling("decoder_with_past_model")
+    first: Model | None
     if file in (plain, cached) and folder.has(cached):
         first, decoder = load(plain), load(cached)
     else:

@@ -120,11 +120,8 @@ def _operands(node: Node, parts: Iterable[Heads | None]) -> Operands:
 
 
 def _cached_operands(graph: Graph, new: Builder, node: Node) -> Operands:
-    bias = graph.spec(node.input(3)).shape or ()
-    if node.attribute("short_bias") and bias[-1:] not in (
-        (),
-        graph.spec(node.outputs[1]).shape[2:3],
-    ):
+    bias, keys = (graph.spec(x).shape or () for x in (node.input(3), node.outputs[1]))
+    if node.attribute("short_bias") and bias and bias[-1:] != keys[2:3]:
         raise NotPageable(f"the mask of {node} may be shorter than its keys")
     return _operands(node, (as_heads(new, x, graph.spec(x).shape, None) for x in node.inputs[:3]))
 

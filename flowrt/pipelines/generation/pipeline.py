@@ -66,7 +66,9 @@ class Generate(Pipeline):
             raise InvalidArgument(f"{folder.where('config.json')} has no decoder_start_token_id")
         super().__init__(decoder, options, **settings)
         self.folder, self.reads = folder, ("text",)
-        self.first, self.encoder = (m and _local_session(m, options) for m in (first, encoder))
+        self._first, self._encoder = (
+            _local_session(each, options) if each else None for each in (first, encoder)
+        )
         self._reset()
         if not known:
             self._warn(
@@ -98,7 +100,7 @@ class Generate(Pipeline):
                 session = self.session
                 if not isinstance(session._runner, LocalRunner):
                     session = _local_session(session._engine.model, session.get_session_options())
-                decoder = Decoder(self._layout, session, self.first, self.encoder)
+                decoder = Decoder(self._layout, session, self._first, self._encoder)
                 self._batches = {os.getpid(): Batch(decoder, self.max_sequences)}
             return self._batches[os.getpid()]
 
@@ -174,13 +176,13 @@ class Generate(Pipeline):
             batch.close()
         if self._template is not None:
             self._template.close()
-        for session in filter(None, (self.first, self.encoder)):
+        for session in filter(None, (self._first, self._encoder)):
             session.close()
         super().close()
 
     def _request(self, prompt: Any, settings: Settings) -> Request:
         tokens, config = self._tokenize(prompt), self._config
-        start, source = (config.start_tokens, tokens) if self.encoder else (tokens, [])
+        start, source = (config.start_tokens, tokens) if self._encoder else (tokens, [])
         room = self.context_length - len(start)
         if room < 1 or len(source) > self.context_length:
             raise InvalidArgument(

@@ -58,7 +58,7 @@ def checked_settings(given: Mapping[str, Any]) -> Settings:
 
 
 def _number(name: str, value: Any, kind: type, least: float, most: float) -> Any:
-    fits: bool = isinstance(value, Integral if kind is int else Real) and type(value) is not bool
+    fits: bool = type(value) is not bool and isinstance(value, Integral if kind is int else Real)
     if fits and least <= value <= most:
         return kind(value)
     lower = f" from {least}" if least > -math.inf else ""

@@ -63,7 +63,7 @@ _LOWEST = float(np.finfo(np.float32).min)
 
 class _Cache(NamedTuple):
     pages: Floats
-    count: int
+    page_count: int
     page_size: int
     offset: int
     tables: Ints
@@ -183,7 +183,7 @@ def _append(
         if bias_length and bias_length[0] != 1 and bias_length[0] < start + cache.added:
             return True
         for index in range(-(-(start + cache.added) // PAGE)):
-            if not 0 <= cache.tables[sample * cache.table_length + index] < cache.count:
+            if not 0 <= cache.tables[sample * cache.table_length + index] < cache.page_count:
                 return True
         for token in range(cache.added):
             keys, place = _keys(cache, head, (start + token) // PAGE), (start + token) % PAGE
