@@ -1,5 +1,6 @@
 """A session for a `torch.nn.Module`."""
 
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,6 +14,9 @@ from flowrt import errors
 from flowrt.api.options import SessionOptions
 from flowrt.api.session import InferenceSession
 from flowrt.torch.export import exporting, to_model
+
+# A guard that two inputs have one batch size. The model declares that, by naming both alike.
+_SAME_BATCH = re.compile(r"L\S+\.size\(\)\[0\] == L\S+\.size\(\)\[0\]")
 
 
 def session(
@@ -86,4 +90,5 @@ def _with_free_batch(
 
 def _takes_any_size(program: ExportedProgram) -> bool:
     ranges = program.range_constraints.values()
-    return not program._guards_code and all(r.lower <= 1 and r.upper > sys.maxsize for r in ranges)
+    unbounded = all(r.lower <= 1 and r.upper > sys.maxsize for r in ranges)
+    return unbounded and all(map(_SAME_BATCH.fullmatch, program._guards_code))

@@ -50,6 +50,13 @@ def test_a_session_has_the_modules_names_and_takes_any_batch():
         check(each, before, torch.randn(5, 3, 8, 8))
 
 
+def test_several_inputs_share_a_free_batch():
+    module, x = nn.CosineSimilarity(), torch.randn(5, 3)
+    opened = session(module, (x[:2].clone(), x[3:].clone()), options(False))
+    assert [arg.shape for arg in opened.get_inputs()] == [["batch", 3]] * 2
+    assert_match(opened.run(None, {"x1": x, "x2": x.exp()}), [module(x, x.exp()).numpy()])
+
+
 def test_sizes_keep_the_names_that_they_are_given():
     free = {"input": {0: torch.export.Dim.DYNAMIC, 1: torch.export.Dim("batch")}}
     opened = session(nn.ReLU(), torch.zeros(2, 3), options(False), dynamic_shapes=free)
