@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from flowrt.schedule.runner import Runner
 from flowrt.schedule.tasks import Run
 from flowrt.schedule.threads import current_worker, default_thread_count
 from flowrt_kernels.dtypes import Array
+from flowrt_kernels.locks import cached_property
 
 if TYPE_CHECKING:
     from flowrt.api.session import InferenceSession

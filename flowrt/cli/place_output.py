@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +11,7 @@ from flowrt.device.simulated import Floorplan
 from flowrt.display.names import counted
 from flowrt.display.units import format_bytes, format_seconds
 from flowrt.partition.totals import ModelledTotal, modelled_total
+from flowrt_kernels.locks import cached_property
 
 _ROWS_SHOWN = 10
 

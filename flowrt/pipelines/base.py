@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 from flowrt.api.options import SessionOptions
@@ -18,6 +17,7 @@ from flowrt.pipelines.batching import TRUNCATED, RowRunner
 from flowrt.pipelines.columns import BadRow, Columns, as_columns, concatenate, row_count
 from flowrt.pipelines.folder import ModelFolder
 from flowrt_kernels.interrupts import import_whole
+from flowrt_kernels.locks import cached_property
 
 if TYPE_CHECKING:
     from PIL.Image import Image

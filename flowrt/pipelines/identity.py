@@ -11,7 +11,6 @@ import copyreg
 import hashlib
 import sys
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -85,8 +84,8 @@ class _Digests:
                 return [value.co_code, value.co_names, value.co_consts]
             case property():
                 return [value.fget]
-            case cached_property():
-                return [value.func]
+            case object(func=method) if type(value).__name__ == "cached_property":
+                return [method]
             case FunctionType() if self._is_own(value):
                 cells = [cell.cell_contents for cell in value.__closure__ or ()]
                 defaults = [value.__defaults__, value.__kwdefaults__]

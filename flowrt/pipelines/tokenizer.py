@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from flowrt.errors import InvalidArgument, NoSuchFile
 from flowrt.pipelines.extras import require
 from flowrt.pipelines.folder import ModelFolder
+from flowrt_kernels.locks import cached_property
 
 MAX_TOKENIZER_BYTES = 256 * 2**20
 _FILE = "tokenizer.json"

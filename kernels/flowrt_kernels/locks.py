@@ -118,11 +118,11 @@ class cached_property(Generic[_Result]):
     """
 
     def __init__(self, method: Callable[[Any], _Result]) -> None:
-        self._method = method
+        self.func = method
         self.__doc__ = method.__doc__
 
     def __get__(self, instance: Any, owner: type | None = None) -> _Result:
         if instance is None:
             return self  # type: ignore[return-value]
         known: dict[str, _Result] = vars(instance)
-        return known.setdefault(self._method.__name__, self._method(instance))
+        return known.setdefault(self.func.__name__, self.func(instance))

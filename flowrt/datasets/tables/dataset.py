@@ -8,7 +8,6 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 from flowrt.datasets.common import require
@@ -22,6 +21,7 @@ from flowrt.datasets.tables.tensors import PythonValues
 from flowrt.datasets.tables.text import TextOptions
 from flowrt.errors import InvalidArgument
 from flowrt_kernels.interrupts import import_whole
+from flowrt_kernels.locks import cached_property
 from flowrt_kernels.specs import Spec
 
 

@@ -6,7 +6,7 @@ import itertools
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,6 +19,7 @@ from flowrt.datasets.tables.text import COMPRESSIONS, TextOptions
 from flowrt.errors import InvalidArgument
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.interrupts import import_whole
+from flowrt_kernels.locks import cached_property
 from flowrt_kernels.specs import Spec
 
 __all__ = ["MapFiles", "Source", "TextOptions", "find_source", "read_whole"]
