@@ -26,7 +26,7 @@ class BadRow(InvalidArgument):
 def as_columns(data: Any, choices: Sequence[Sequence[str]]) -> Columns:
     """The first choice of columns that a mapping or a table has. A list holds rows."""
     if not (isinstance(data, Mapping) or hasattr(data, "columns")):
-        data = _from_rows(data, choices[0])
+        data = _from_rows(data, choices)
     # Arrow's `columns` are the values themselves.
     present = list(getattr(data, "column_names", None) or getattr(data, "columns", data))
     names = next((c for c in choices if all(name in present for name in c)), None)
@@ -49,10 +49,12 @@ def _is_one_value(value: Any) -> bool:
     return isinstance(value, single) or not isinstance(value, Iterable)
 
 
-def _from_rows(data: Any, names: Sequence[str]) -> Mapping[str, Any]:
+def _from_rows(data: Any, choices: Sequence[Sequence[str]]) -> Mapping[str, Any]:
     rows = [data] if _is_one_value(data) else _column(data)
-    if len(rows) and all(isinstance(row, Mapping) and set(names) <= set(row) for row in rows):
-        return {name: [row[name] for row in rows] for name in names}
+    for names in choices:
+        if len(rows) and all(isinstance(row, Mapping) and set(names) <= set(row) for row in rows):
+            return {name: [row[name] for row in rows] for name in names}
+    names = choices[0]
     if len(names) == 1:
         return {names[0]: rows}
     if any(_is_one_value(row) or len(row) != len(names) for row in rows):

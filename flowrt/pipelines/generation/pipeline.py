@@ -51,7 +51,7 @@ class Generate(Pipeline):
         if not isinstance(model, str | os.PathLike | ModelFolder):
             raise InvalidArgument("generate needs a model's folder, which holds its tokenizer")
         self.settings = {}
-        checked_settings(self._call_settings(settings))
+        self._call_settings(settings)
         self.max_sequences = whole_number("max_sequences", max_sequences, least=1)
         self.rows_at_once = 8 * self.max_sequences
         folder, options = ModelFolder.open(model), options or SessionOptions()
@@ -108,6 +108,11 @@ class Generate(Pipeline):
     def _setting_names(self) -> frozenset[str]:
         return SETTING_NAMES
 
+    def _call_settings(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        settings = super()._call_settings(given)
+        checked_settings(settings)  # A bad value must fail a job, and not each of its rows.
+        return settings
+
     @property
     def has_chat_template(self) -> bool:
         return self._template is not None
@@ -139,6 +144,7 @@ class Generate(Pipeline):
             with request.generation as generation:
                 self._batch.add([request])
                 yield from generation
+                _require_complete(generation)
 
         return pieces()
 
@@ -154,7 +160,10 @@ class Generate(Pipeline):
                 raise BadRow(str(error), row) from None
         try:
             self._batch.add(requests)
-            return {"text": [request.generation.result() for request in requests]}
+            texts = [request.generation.result() for request in requests]
+            for request in requests:
+                _require_complete(request.generation)
+            return {"text": texts}
         finally:
             for request in requests:
                 request.generation.cancel()
@@ -201,6 +210,11 @@ class Generate(Pipeline):
             if len(prompt) > MAX_CHARACTERS:
                 raise InvalidArgument(f"the prompt is over {MAX_CHARACTERS:,} characters")
             tokens = self._encode(prompt, special=True)
+        elif isinstance(prompt, Mapping) and "role" in prompt:
+            raise InvalidArgument(
+                "a prompt must be text or a list of messages, got one message; "
+                "a call takes a list of prompts, so pass one conversation as [messages]"
+            )
         elif not isinstance(prompt, list | tuple | np.ndarray):
             got = "null" if prompt is None else type(prompt).__name__
             raise InvalidArgument(f"a prompt must be text or a list of messages, got {got}")
@@ -222,6 +236,12 @@ class Generate(Pipeline):
                 f"but the model's context holds {self.context_length:,}"
             )
         return self.tokenizer.encode(text, special=special)
+
+
+def _require_complete(generation: Generation) -> None:
+    """A caller that gets only the text could not tell that closing cut it short."""
+    if generation.finish_reason == "cancelled":
+        raise Fail("the pipeline was closed before the text was complete")
 
 
 def _local_session(model: Model, options: SessionOptions) -> InferenceSession:

@@ -59,6 +59,7 @@ def test_messages_get_the_chat_template(chat):
     assert generation.tokens == [reference_logits(tokens).argmax()]
     plain = [{"role": "user", "content": "Hi"}]
     assert chat({"messages": [plain]}) == {"text": ["".join(chat.stream(parts))]}
+    assert chat([{"messages": plain}]) == chat([plain])
 
 
 def test_stop_tokens_and_the_least_length(chat):
@@ -103,6 +104,7 @@ def test_lengths(chat):
         ("word " * 210_000, "over 512 tokens in its 1,050,000 characters"),
         ("\ud800", "surrogate"),
         ([], "empty"),
+        ({"role": "user", "content": "Hi"}, r"one conversation as \[messages\]"),
         (["Hi"], "message 0 must be a mapping"),
         ([{"role": "user"}], "content of message 0"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], "content of message 0"),
@@ -128,6 +130,12 @@ def test_a_bad_prompt_names_its_row_and_cause(chat, prompt, cause):
 def test_a_bad_setting_is_refused_at_once(chat, settings):
     with pytest.raises(InvalidArgument, match=next(iter(settings)).split("_")[0]):
         chat.stream(PROMPT, **settings)
+
+
+def test_a_bad_setting_fails_a_job_and_not_its_rows(chat, tmp_path):
+    (source := tmp_path / "prompts.jsonl").write_text('{"text": "Hi"}\n')
+    with pytest.raises(InvalidArgument, match=r"^temperature must be"):
+        chat.map_dataset(source, tmp_path / "answers.jsonl", temperature=-1, on_error="skip")
 
 
 def test_many_callers_each_get_what_they_would_alone(tmp_path):
@@ -192,6 +200,24 @@ def test_cancelling_frees_a_place_and_closing_ends_the_rest(tmp_path, monkeypatc
     assert unfinished[-1].finish_reason == "cancelled"
     with pytest.raises(Fail, match="closed"):
         chat.submit(PROMPT)
+
+
+@pytest.mark.parametrize("streams", [False, True])
+def test_closing_during_a_call_gives_no_partial_text(tmp_path, monkeypatch, streams):
+    with Generate(genai_folder(tmp_path)) as chat, ThreadPoolExecutor(1) as caller:
+        batch, entered = chat._batch, threading.Event()
+
+        def run(*arguments, real=batch._decoder.run):
+            entered.set()
+            batch._running[0].generation._finished.wait(60)
+            return real(*arguments)
+
+        monkeypatch.setattr(batch._decoder, "run", run)
+        call = caller.submit(lambda: list(chat.stream(PROMPT)) if streams else chat([PROMPT]))
+        assert entered.wait(60)
+        chat.close()
+        with pytest.raises(Fail, match="closed before the text was complete"):
+            call.result()
 
 
 def test_closing_frees_the_cache(tmp_path):

@@ -18,6 +18,11 @@ def tokenizer(tmp_path_factory):
     return Tokenizer(ModelFolder.open(genai_folder(tmp_path_factory.mktemp("model"))))
 
 
+def test_the_import_path_may_hold_a_path_object(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
+    assert ChatTemplate("{{ messages[0].role }}", tokenizer).render(MESSAGES) == "user"
+
+
 def test_templates_have_what_transformers_gives_them(tokenizer):
     source = (
         "  {% for m in messages %}\n{% generation %}{{ m | tojson }}{% endgeneration %}"
