@@ -21,6 +21,7 @@ from flowrt.pipelines.lookup import pipeline_class
 from flowrt.schedule.local.schedulers import LOCAL_SCHEDULERS
 
 if TYPE_CHECKING:
+    from flowrt.serve.limits import Limits
     from flowrt.serve.repository import Source
 
 
@@ -96,7 +97,7 @@ def serve(
                 version=source.version,
                 limits=replace(chosen, queue=source.queue or chosen.queue),
                 max_batch_size=source.max_batch_size,
-                example=_example(model, files[name]) if name in files else None,
+                example=_example(model, files[name], chosen) if name in files else None,
             )
             entries.append(entry)
         app = create_app(entries, limits=chosen, report=report)
@@ -151,9 +152,16 @@ def _open(
     return pipeline(kind, source.location, shared.options(), **settings)
 
 
-def _example(model: InferenceSession | Pipeline, file: str) -> Any:
+def _example(model: InferenceSession | Pipeline, file: str, limits: Limits) -> Any:
+    from starlette.exceptions import HTTPException
+
     from flowrt.serve.bodies import read_json
+    from flowrt.serve.models.columns import read_columns
 
     if isinstance(model, InferenceSession):
         return read_inputs(model, [file])
-    return read_json(Path(file).read_bytes(), repr(file))
+    data = read_json(Path(file).read_bytes(), repr(file))
+    try:
+        return read_columns(model, data, limits)
+    except (InvalidArgument, HTTPException) as error:
+        raise InvalidArgument(f"--example {file}: {error}") from None

@@ -11,9 +11,9 @@ from flowrt.serve import tensors
 from flowrt.serve.bodies import Body, parse
 from flowrt.serve.failures import listed, quoted
 from flowrt.serve.models.base import ServedModel
-from flowrt.serve.models.values import dump_json, to_tensor
+from flowrt.serve.models.values import dump_json, to_tensor, with_base64
 from flowrt.serve.tensors import DATATYPES, DTYPES, TensorInfo
-from flowrt_kernels.dtypes import Array
+from flowrt_kernels.dtypes import STRING, Array
 
 JSON_LENGTH = "Inference-Header-Content-Length"
 MOST_AXES = 32
@@ -158,7 +158,8 @@ def write_reply(
             raw.append(tensors.to_bytes(tensor))
             outputs.append(output | {"parameters": {"binary_data_size": len(raw[-1])}})
         else:
-            outputs.append(output | {"data": tensors.to_values(tensor)})
+            data = tensors.to_values(tensor)
+            outputs.append(output | {"data": with_base64(data) if tensor.dtype == STRING else data})
     named = {"model_name": model.name, "model_version": model.version}
     text = dump_json(
         named | ({} if request.id is None else {"id": request.id}) | {"outputs": outputs}

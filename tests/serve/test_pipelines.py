@@ -3,12 +3,14 @@
 import asyncio
 import base64
 import io
+import json
 
 import numpy as np
 import pytest
 from PIL import Image
 
 import flowrt
+from flowrt.cli.serve import _example
 from flowrt.errors import InvalidArgument
 from flowrt.serve import Limits
 from tests.pipelines.folders import (
@@ -28,6 +30,7 @@ from tests.serve.support import (
     serving,
     until,
 )
+from tests.support import parse
 
 pytestmark = pytest.mark.anyio
 
@@ -181,6 +184,17 @@ async def test_rerank(tmp_path):
     assert repeated.status_code == 413
 
 
+async def test_rerank_takes_no_sigmoid_of_a_probability(tmp_path):
+    model = parse("""g (int64[b, n] input_ids) => (float[b, 1] logits) <int64[1] axes = {1}> {
+        ids = Cast <to = 1> (input_ids)  least = ReduceMin(ids, axes)  logits = Sigmoid(least) }""")
+    rerank = flowrt.pipeline("rerank", text_folder(tmp_path, "score", {"onnx/model.onnx": model}))
+    [score] = rerank({"query": "a cat", "text": ["a dog"]})["score"]
+    fields = {"query": "a cat", "texts": ["a dog"], "raw_scores": False}
+    async with serving(rerank) as client:
+        [rank] = (await client.post("/rerank", json=fields)).json()
+    assert rank["score"] == pytest.approx(score)
+
+
 async def test_images_come_as_base64_or_as_binary_tensors(tmp_path):
     red, green, blue = (base64.b64encode(png(c)).decode() for c in ("red", "green", "blue"))
     images = [red, f"data:image/png;base64,{green}", {"b64": blue}]
@@ -196,6 +210,50 @@ async def test_images_come_as_base64_or_as_binary_tensors(tmp_path):
     assert tensors["label"].tolist() == ["blue"]
     assert tensors["score"] == pytest.approx(columns.json()["score"][2:])
     assert broken.status_code == 400 and broken.json()["error"].startswith("row 1:")
+
+
+async def test_a_models_own_input_may_be_named_image(tmp_path):
+    model = parse("""g (float[b, 3, h, w] image) => (float[b, 3] logits) <int64[2] axes = {2, 3}>
+        { logits = ReduceMean <keepdims = 0> (image, axes) }""")
+
+    class Scaled(flowrt.Pipeline):
+        def preprocess(self, columns):
+            return {"image": np.float32(columns["image"]) / 2}
+
+    classify = flowrt.pipeline("classify", image_folder(tmp_path, files={"model.onnx": model}))
+    green = np.array([base64.b64encode(png("green")).decode()], object)
+    pixels = np.uint8([2, 4, 6]).reshape(1, 3, 1, 1)
+    async with serving({"m": classify, "s": Scaled(model)}) as client:
+        [described] = (await client.get("/v2/models/m")).json()["inputs"]
+        assert outputs_of(await client.infer(image=green))["label"].tolist() == ["green"]
+        assert outputs_of(await client.infer("s", image=pixels))["logits"].tolist() == [[1, 2, 3]]
+        numbers = await client.post("/pipelines/s", json={"image": pixels.tolist()})
+        names = await client.post("/pipelines/s", json={"image": [[["a.png"]]]})
+    assert described["datatype"] == "BYTES"
+    assert numbers.json() == {"logits": [[1, 2, 3]]}
+    assert names.status_code == 400 and "opens no path" in names.text
+
+
+def test_an_example_holds_images_as_a_request_does(tmp_path):
+    classify, file = flowrt.pipeline("classify", image_folder(tmp_path)), tmp_path / "first.json"
+    classify.allow_paths = False
+    file.write_text(json.dumps({"image": [base64.b64encode(png("blue")).decode()]}))
+    assert classify(_example(classify, str(file), Limits()))["label"] == ["blue"]
+    file.write_text('{"image": ["cat.png"]}')
+    with pytest.raises(InvalidArgument, match=r"first\.json: 'image' takes .* base64"):
+        _example(classify, str(file), Limits())
+
+
+async def test_bytes_in_a_reply_are_the_usual_base64():
+    class Files(flowrt.Pipeline):
+        def postprocess(self, outputs, inputs):
+            return {"file": [b"\xfb\xff\xfe"], "parts": [{"all": [b"\xfb\xff\xfe"]}]}
+
+    async with serving(Files(lookup())) as client:
+        columns = (await client.post("/pipelines/m", json={"ids": [[1]]})).json()
+        tensors = outputs_of(await client.infer(ids=[[1]]))
+    assert columns == {"file": ["+//+"], "parts": [{"all": ["+//+"]}]}
+    assert (tensors["file"][0], json.loads(tensors["parts"][0])) == ("+//+", {"all": ["+//+"]})
 
 
 async def test_a_pipelines_columns_are_its_tensors(embed):

@@ -37,10 +37,17 @@ def characters(columns: Columns) -> int:
 def _item(name: str, item: Any) -> Any:
     if isinstance(item, dict) and item.keys() == {"b64"}:
         return _decoded(name, item["b64"])
-    if name != IMAGE or isinstance(item, bytes):
+    if name != IMAGE or isinstance(item, bytes) or _is_numbers(item):
         return item
     is_url = isinstance(item, str) and item.startswith("data:")
     return _decoded(name, item.partition(";base64,")[2] if is_url else item)
+
+
+def _is_numbers(item: Any) -> bool:
+    """Many models call their tensor of pixels `image` too."""
+    if not isinstance(item, list):
+        return False
+    return set(map(type, item)) <= {int, float} or all(map(_is_numbers, item))
 
 
 def _decoded(name: str, text: Any) -> bytes:

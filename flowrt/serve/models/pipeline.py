@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from flowrt.api.options import RunOptions
@@ -10,6 +11,7 @@ from flowrt.pipelines import Pipeline, steps
 from flowrt.pipelines.classify import Classify, Rerank
 from flowrt.pipelines.columns import concatenate, row_count
 from flowrt.pipelines.embed import Embed
+from flowrt.pipelines.encoder import Encoder
 from flowrt.schedule.local.runner import LocalRunner
 from flowrt.serve.batcher import Answer, Job
 from flowrt.serve.limits import Limits
@@ -34,6 +36,11 @@ class ServedPipeline(QueuedModel):
         self.batch_rows = min(self.batch_rows, pipeline.rows_at_once)
         self._has_own_loop = type(pipeline).compute is not Pipeline.compute
         fed, any_type = input_infos(self.session), TensorInfo(STRING, [-1], any_type=True)
+        # A column may be named like one of the model's inputs, and yet hold something else.
+        if isinstance(pipeline, Encoder):
+            fed = {}
+        elif self._has_own_loop or type(pipeline).preprocess is not Pipeline.preprocess:
+            fed = {name: replace(info, any_type=True) for name, info in fed.items()}
         self.inputs = {
             name: fed.get(name, any_type)
             for choice in pipeline._column_choices()

@@ -1,5 +1,6 @@
 """Values that the protocol has no tensor for. Each of their items travels as a text of JSON."""
 
+import base64
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,8 +15,21 @@ from flowrt_kernels.specs import Spec
 
 
 def dump_json(value: Any) -> bytes:
-    """Arrays become lists, and bytes base64."""
+    """Arrays become lists. A value that may hold bytes goes through `with_base64` first."""
     return to_json(value, bytes_mode="base64", fallback=lambda array: np.asarray(array).tolist())
+
+
+def with_base64(value: Any) -> Any:
+    """pydantic's own base64 is the URL kind, whose - and _ most decoders drop without an error."""
+    if isinstance(value, bytes | bytearray):
+        return base64.b64encode(value).decode()
+    if isinstance(value, np.ndarray) and value.dtype.kind in "OS":
+        return with_base64(value.tolist())
+    if isinstance(value, Mapping):
+        return {key: with_base64(item) for key, item in value.items()}
+    if isinstance(value, list | tuple) and not set(map(type, value)) <= {str, int, float}:
+        return [*map(with_base64, value)]
+    return value
 
 
 def tensor_info(spec: Spec, shape: Sequence[object], *, optional: bool = False) -> TensorInfo:
@@ -60,5 +74,8 @@ def to_tensor(value: Any) -> Array:
         shape = (len(items),)
         if items and all(isinstance(item, int | float | np.number) for item in items):
             return np.array(items)
-    texts = [item if isinstance(item, str | bytes) else dump_json(item).decode() for item in items]
+    texts = [
+        item if isinstance(item, str | bytes) else dump_json(with_base64(item)).decode()
+        for item in items
+    ]
     return np.array(texts, STRING).reshape(shape)

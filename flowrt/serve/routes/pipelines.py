@@ -7,10 +7,12 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from flowrt.errors import InvalidArgument
+from flowrt.pipelines.classify import Rerank
 from flowrt.serve.bodies import Body, parse, read_object
 from flowrt.serve.catalog import Catalog
 from flowrt.serve.models.generator import ServedGenerator
 from flowrt.serve.models.pipeline import ServedPipeline
+from flowrt.serve.models.values import with_base64
 from flowrt.serve.routes.replies import Operation, json_reply
 
 
@@ -38,7 +40,8 @@ class PipelineRoutes:
     async def rerank(self, request: Request, body: bytes) -> Response:
         asked = parse(_Rerank, body)
         model = self._catalog.for_task(asked.model, ServedPipeline, "rerank")
-        activations = {None: None, True: "none", False: "sigmoid"}
+        is_probability = isinstance(model.pipeline, Rerank) and model.pipeline._is_probability
+        activations = {None: None, True: "none", False: "none" if is_probability else "sigmoid"}
         with model.statistics.measuring():
             data = {"query": asked.query, "text": asked.texts}
             answer = await model.call(data, {"activation": activations[asked.raw_scores]})
@@ -69,4 +72,4 @@ class PipelineRoutes:
             if not isinstance(settings := data.pop("parameters", None) or {}, dict):
                 raise InvalidArgument("field 'parameters' must be an object of settings")
             answer = await model.call(data, settings)
-            return json_reply(answer.outputs, answer.headers())
+            return json_reply(with_base64(answer.outputs), answer.headers())
