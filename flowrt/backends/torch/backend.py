@@ -123,7 +123,10 @@ class TorchBackend:
         devices.synchronize(self._device(device))
 
     def from_dlpack(self, data: Any) -> TorchTensor:
-        tensor = torch.from_dlpack(data).contiguous()
+        with torch.inference_mode(False):
+            # torch's own DLPack export refuses a tensor that is not on the current GPU.
+            shared = data.detach() if isinstance(data, torch.Tensor) else torch.from_dlpack(data)
+            tensor = shared.contiguous()
         # The producer's work is now ahead of the caller's stream, which may not be flowrt's.
         if tensor.is_cuda:
             own = torch.cuda.default_stream(tensor.device)
@@ -133,7 +136,8 @@ class TorchBackend:
     def at_address(
         self, address: int, dtype: DType, shape: Sequence[int], device: str
     ) -> TorchTensor:
-        return TorchTensor(at_address(address, dtype, shape, self._device(device)))
+        with devices.using(target := self._device(device)):
+            return TorchTensor(at_address(address, dtype, shape, target))
 
 
 def state_inputs(graph: Graph) -> list[int]:

@@ -88,11 +88,13 @@ def claim_gpu(uuids: list[str], folder: Path) -> tuple[int, FileLock]:
 
 @contextmanager
 def using(device: torch.device) -> Iterator[None]:
-    """Shut out the caller's autograd, autocast and choice of stream.
+    """Shut out the caller's autograd, inference mode, autocast and choice of stream.
 
     All work goes on the default stream, so it stays in order whichever thread queues it.
     """
     with ExitStack() as stack:
+        if torch.is_inference_mode_enabled():  # Its tensors could not be written in a later run.
+            stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
         if device.type != "meta" and torch.is_autocast_enabled(device.type):
             stack.enter_context(torch.autocast(device.type, enabled=False))

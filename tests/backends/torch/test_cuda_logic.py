@@ -71,6 +71,28 @@ def test_an_input_is_read_where_it_lies_until_it_moves(graphs):
     assert [graph.replays for graph in graphs] == [2, 3]
 
 
+def test_a_graph_captured_in_inference_mode_replays_outside_it(graphs):
+    opened, feeds = session(NEG), [normal(3) + turn for turn in range(5)]
+    for turn, x in enumerate(feeds):
+        with torch.inference_mode(turn < 4):
+            assert_match(opened.run(None, {"x": x}), [-x])
+    assert [graph.replays for graph in graphs] == [3]
+
+
+def test_a_tensor_on_a_gpu_that_is_not_the_current_one_is_shared(monkeypatch):
+    from flowrt.api.devices import backend_of
+
+    def refuse(*_, **__):
+        raise BufferError("Can't export tensors on a different CUDA device index")
+
+    monkeypatch.setattr(torch.Tensor, "__dlpack__", refuse)
+    with torch.inference_mode():
+        given = torch.zeros(3)
+        shared = backend_of(DEVICE).from_dlpack(given).tensor
+    shared.add_(1)  # as a run does to its state
+    assert given.tolist() == [1, 1, 1]
+
+
 def test_a_graph_writes_only_the_state_that_it_was_captured_on(graphs):
     model, _ = decoder()
     opened = session(model)
