@@ -33,6 +33,8 @@ class CapturedGraph:
             raise errors.NotImplemented(
                 f"torch has frozen {held[0]!r}, so a change would be missed"
             )
+        if module.graph.find_nodes(op="call_function", target=torch._assert_async):
+            raise errors.NotImplemented("it has an assert on data, which the exporter would drop")
         self._module = module
         nodes = module.graph.find_nodes(op="placeholder")
         inputs = [*map(_example, nodes)]
@@ -129,7 +131,9 @@ def _is_weight(tensor: Tensor) -> bool:
 
 
 def _refuse_modes(module: fx.GraphModule, results: Sequence[Tensor]) -> None:
-    if torch.is_grad_enabled() and any(result.requires_grad for result in results):
+    switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    records = torch.is_grad_enabled() or any(switch.args[0] for switch in switches)
+    if records and any(result.requires_grad for result in results):
         raise errors.NotImplemented(
             "it needs gradients; for inference, call it under torch.no_grad()"
         )
@@ -137,7 +141,6 @@ def _refuse_modes(module: fx.GraphModule, results: Sequence[Tensor]) -> None:
         raise errors.NotImplemented("it returns no tensor")
     if torch.is_autocast_enabled(results[0].device.type):
         raise errors.NotImplemented("autocast is on; use the option precision='bfloat16'")
-    switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
     if switches and switches[-1].args[0] != torch.is_grad_enabled():
         raise errors.NotImplemented("it turns gradients on or off for its caller")
 

@@ -65,6 +65,7 @@ def to_model(
             optimize=False,
             verbose=False,
         )
+        _refuse_strides(exported.exported_program)
     _refuse_writes(exported.exported_program)
     graph, weights = exported.model.graph, {}
     _name_sizes(graph)
@@ -92,6 +93,15 @@ def _refuse_writes(program: ExportedProgram) -> None:
             raise errors.NotImplemented(
                 f"it changes {spec.target!r} as it runs; if it is in training mode, call eval()"
             )
+
+
+def _refuse_strides(program: ExportedProgram) -> None:
+    """The exporter takes every tensor to be in C order, at the start of its memory."""
+    strided = torch.ops.aten.as_strided.default
+    for node in program.graph.find_nodes(op="call_function", target=strided):
+        base, offset = node.args[0].meta["val"], node.args[3:]
+        if not base.is_contiguous() or (offset and base.storage_offset()):
+            raise errors.NotImplemented("it calls as_strided on a transposed or sliced tensor")
 
 
 def _name_nodes(graph: Any) -> None:

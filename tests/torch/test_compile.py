@@ -234,6 +234,37 @@ def test_what_flowrt_cannot_take_runs_eagerly_with_one_warning(make, cause):
     assert cause in message
 
 
+def test_gradients_that_a_graph_turns_on_are_left_to_eager_pytorch():
+    model = dense()
+
+    def function(x):
+        with torch.enable_grad():
+            return model(x)
+
+    with pytest.warns(UserWarning, match="it needs gradients"):
+        assert compiled(function)(randn(2, 9)).requires_grad
+
+
+@pytest.mark.skipif(PLACE != "cpu", reason="on a GPU, a failed assert ends the context")
+def test_an_assert_on_data_still_fails():
+    # pytest would rewrite an assert, so this is the call that dynamo makes of one.
+    def function(x):
+        torch._assert_async((x > 0).all(), "not positive")
+        return x.log()
+
+    with pytest.warns(UserWarning, match="an assert"), pytest.raises(RuntimeError, match="not pos"):
+        compiled(function)(-randn(3).abs())
+
+
+def test_as_strided_is_taken_only_on_memory_in_c_order():
+    def function(x):
+        return x.as_strided((2, 2), (1, 2)) + 1
+
+    check(fast := compiled(function), function, randn(3, 3))
+    with pytest.warns(UserWarning, match="as_strided on a transposed"):
+        check(fast, function, randn(3, 3).T)
+
+
 def test_autocast_is_left_to_eager_pytorch():
     module = dense()
     with torch.autocast(torch.device(PLACE).type), pytest.warns(UserWarning, match="autocast is"):
