@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from flowrt.datasets.common import require_arrow
 from flowrt.datasets.tables.sources import MapFiles, Source
 from flowrt.datasets.tables.storage import File, locate
 from flowrt.datasets.tasks import local_stamp
@@ -105,10 +106,11 @@ class Frame:
 
     def digest(self, map_files: MapFiles) -> str:
         pa, digest, source = import_whole("pyarrow"), hashlib.blake2b(digest_size=16), self.source
-        types = dict.fromkeys(self.columns)
+        types, without_views = dict.fromkeys(self.columns), require_arrow().without_views
         for block in source.format.read(source.layouts[0], 0, source.rows, types):
+            plain = {name: c.cast(without_views(c.type)) for name, c in block.columns.items()}
             # Taking the rows leaves out whatever else is in their buffers.
-            table = pa.table(block.columns).take(np.arange(block.rows))
+            table = pa.table(plain).take(np.arange(block.rows))
             sink = pa.BufferOutputStream()
             with pa.ipc.new_stream(sink, table.schema) as writer:
                 writer.write_table(table)

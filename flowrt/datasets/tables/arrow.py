@@ -61,7 +61,13 @@ def _listed(value: Any) -> Any:
 
 def common_type(kinds: Iterable[Any]) -> Any:
     """A type that holds the values of all these, or else JSON."""
-    schemas = [pa.schema({"": kind}) for kind in dict.fromkeys(kinds)]
+    distinct = list(dict.fromkeys(kinds))
+    if len(distinct) > 1:
+        # Arrow does not unify types that hold the same values in different ways.
+        if not all(pa.types.is_dictionary(kind) or pa.types.is_null(kind) for kind in distinct):
+            distinct = [k.value_type if pa.types.is_dictionary(k) else k for k in distinct]
+        distinct = [*map(without_views, distinct)]
+    schemas = [pa.schema({"": kind}) for kind in distinct]
     try:
         kind = pa.unify_schemas(schemas, promote_options="permissive").types[0]
     except pa.ArrowException:
@@ -69,6 +75,19 @@ def common_type(kinds: Iterable[Any]) -> Any:
     # pandas gives categories an index of 8 bits, which those of all files together may outgrow.
     is_categorical = pa.types.is_dictionary(kind)
     return pa.dictionary(pa.int32(), kind.value_type, kind.ordered) if is_categorical else kind
+
+
+def without_views(kind: Any) -> Any:
+    """A type for the same values that pyarrow can take rows from. Polars gives text as views."""
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, without_views(kind.value_type), kind.ordered)
+    if is_list(kind) and (item := without_views(kind.value_type)) != kind.value_type:
+        return pa.large_list(item)
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(without_views(field.type)) for field in kind])
+    if kind == pa.string_view():
+        return pa.large_string()
+    return pa.large_binary() if kind == pa.binary_view() else kind
 
 
 def as_type(column: Any, kind: Any) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from flowrt.datasets.common import BLOCK_BYTES
-from flowrt.datasets.tables.arrow import JSON, from_values
+from flowrt.datasets.tables.arrow import JSON, from_values, without_views
 from flowrt.datasets.tables.layout import Block, Layout
 from flowrt.datasets.tables.sources import Source
 from flowrt.datasets.tables.storage import File
@@ -45,7 +45,9 @@ class InMemory:
 
     def _column(self, number: int) -> Any:
         if isinstance(self.frame, pa.Table):
-            return self.frame.column(number)
+            column = self.frame.column(number)
+            is_categorical = pa.types.is_dictionary(column.type)
+            return column.cast(without_views(column.type)) if is_categorical else column
         # A pandas column is converted whole, so that all its rows get one type.
         if number not in self._converted:
             self._converted[number] = _from_pandas(self.frame.iloc[:, number])

@@ -13,6 +13,7 @@ from flowrt.datasets.common import input_changed, require_arrow
 from flowrt.datasets.tables.layout import Block, Column, Format, Layout
 from flowrt.datasets.tables.storage import File, reaching
 from flowrt.datasets.tables.tensors import Fault, in_runs, joined, to_tensor
+from flowrt.errors import InvalidArgument
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.specs import Spec
 
@@ -123,6 +124,16 @@ def _named(file: File, blocks: Iterator[Block]) -> Iterator[Block]:
         yield from blocks
 
 
+def _in_common_type(file: File, name: str, column: Column, kind: Any) -> Column:
+    try:
+        return require_arrow().as_type(column, kind)
+    except ValueError as error:
+        raise InvalidArgument(
+            f"{file.name!r}, column {name!r}: it is {column.type} here, and other files make it "
+            f"{kind}, which cannot hold its values ({error}); give it one type in all files"
+        ) from error
+
+
 def _repeated(value: str | None, rows: int) -> Column:
     pa = require_arrow().pa
     return pa.repeat(pa.scalar(value, pa.string()), rows)
@@ -193,8 +204,9 @@ class Batch:
             if isinstance(parts[0], np.ndarray):
                 columns[name] = np.concatenate(parts)
             else:
-                arrow = require_arrow()
-                columns[name] = arrow.pa.concat_arrays([arrow.as_type(p, kind) for p in parts])
+                pairs = zip(self.pieces[kept.source], parts, strict=True)
+                alike = [_in_common_type(p.file, kept.column, part, kind) for p, part in pairs]
+                columns[name] = require_arrow().pa.concat_arrays(alike)
         return columns
 
     def where(self, row: int, source: int = 0) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -105,8 +106,24 @@ def _exists(file: File) -> bool:
     return True
 
 
+def _fixed_depth(pattern: File) -> int | None:
+    """How many parts of the path come before its first wildcard, if it has one.
+
+    A local folder that exists, such as the current one, may have brackets in its name.
+    """
+    parts = pattern.path.split("/")
+    for depth, part in enumerate(parts):
+        path = Path("/".join(parts[: depth + 1]))
+        if _WILDCARD.search(part) and not (pattern.is_local and path.is_dir()):
+            return depth
+    return None
+
+
 def _matches(pattern: File) -> list[str]:
-    return list(pattern.fs.glob(pattern.path)) if _WILDCARD.search(pattern.path) else []
+    if (depth := _fixed_depth(pattern)) is None:
+        return []
+    parts = pattern.path.split("/")
+    return list(pattern.fs.glob("/".join([*map(glob.escape, parts[:depth]), *parts[depth:]])))
 
 
 def list_files(root: File, whole_files: Sequence[str] = ()) -> tuple[File, list[File]]:
@@ -118,11 +135,11 @@ def list_files(root: File, whole_files: Sequence[str] = ()) -> tuple[File, list[
     with reaching(root.name):
         if not _exists(root):
             parts = root.path.split("/")
-            depth = next(i for i, part in enumerate(parts) if _WILDCARD.search(part))
+            depth = _fixed_depth(root) or 0
             name = root.name.rsplit("/", len(parts) - depth)
             base = File(root.fs, "/".join(parts[:depth]), name[0] if len(name) > 1 else ".")
             start = os.path.normpath(base.path) if base.is_local else base.path
-            matches = root.fs.glob(f"{start}/{'/'.join(parts[depth:])}", detail=True)
+            matches = root.fs.glob("/".join([glob.escape(start), *parts[depth:]]), detail=True)
             below = {path[len(start) :].lstrip("/"): info for path, info in matches.items()}
             asked = any(part.startswith((".", "_")) for part in parts[depth:])
             files = [

@@ -140,6 +140,9 @@ def _json_values(column: Any, labels: list[Any] | None = None) -> list[str]:
         column = column.cast(pa.float32()).cast(pa.string()).cast(pa.float64())
     elif pa.types.is_temporal(kind) and not pa.types.is_interval(kind):
         column = column.cast(pa.string())
+    elif getattr(kind, "extension_name", "") == "pandas.period":
+        # Arrow holds only the number of periods since 1970.
+        column = pa.array(column.to_pandas().astype("string"))
     return list(map(_json, column.to_pylist()))
 
 

@@ -4,6 +4,7 @@ import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from pandas.testing import assert_frame_equal
 
@@ -85,3 +86,24 @@ def test_labels_are_found_for_probabilities_only():
         other = Transpose(p)
     }""")
     assert class_labels(load_model(model)) == {"p": ["b", "a"], "zipped": ["a", "b"]}
+
+
+def test_text_as_polars_gives_it_is_written(tmp_path):
+    text = pa.array(["007", "b"], pa.string_view())
+    kept = {
+        "id": text,
+        "shop": pa.DictionaryArray.from_arrays(pa.array([1, 0], pa.uint32()), text),
+        "tags": pa.array([["x"], []], pa.large_list(pa.string_view())),
+        "about": pa.StructArray.from_arrays([text], ["name"]),
+    }
+    frame, output = pa.table({"a": [1, 2], "b": [3, 4], **kept}), tmp_path / "y.parquet"
+    mapped(frame, output=output, keep=list(kept))
+    assert pq.read_table(output, columns=list(kept)).to_pydict() == pa.table(kept).to_pydict()
+
+
+def test_a_kept_period_is_written_as_pandas_shows_it(tmp_path):
+    months = pd.array(["2020-01", None], "period[M]")
+    frame = pd.DataFrame({"month": months, "a": [1, 2], "b": [3, 4]})
+    mapped(frame, output=tmp_path / "y.csv", keep=["month"])
+    lines = (tmp_path / "y.csv").read_text().splitlines()
+    assert [line.split(",")[0] for line in lines] == ['"month"', '"2020-01"', ""]

@@ -225,3 +225,25 @@ data = open_dataset({"": "x.npy"}, {"x": Spec()})
 print(Transform.prepare(data, dict, ["x"], "raise", {}).apply(dict, batch).arrays()["x"].sum())
 """
     assert float(subprocess.check_output([sys.executable, "-c", program])) == X.sum()
+
+
+@pytest.mark.parametrize("kind", [pa.dictionary(pa.int8(), pa.string()), pa.string_view()])
+def test_kept_text_stays_text_when_files_store_it_differently(tmp_path, kind):
+    pq.write_table(pa.table({"x": [1.0], "id": pa.array(["007"], kind)}), tmp_path / "0.parquet")
+    pq.write_table(pa.table({"x": [2.0], "id": ["008"]}), tmp_path / "1.parquet")
+    assert scored(tmp_path, spec("f4"), keep=["id"])["id"] == ["007", "008"]
+
+
+def test_a_kept_id_that_the_other_files_type_cannot_hold_is_named(tmp_path):
+    pq.write_table(pa.table({"x": [1.0], "id": [2**60 + 1]}), tmp_path / "0.parquet")
+    pq.write_table(pa.table({"x": [2.0], "id": [1.0]}), tmp_path / "1.parquet")
+    with pytest.raises(InvalidArgument, match=r"0\.parquet', column 'id': it is int64 here"):
+        scored(tmp_path, spec("f4"), keep=["id"])
+
+
+def test_a_glob_works_in_a_folder_with_brackets_in_its_name(tmp_path, monkeypatch):
+    (folder := tmp_path / "[2024] sales").mkdir()
+    for number in (1, 2, 3):
+        (folder / f"{number}.csv").write_text(f"x\n{number}\n")
+    monkeypatch.chdir(folder)
+    assert scored("[12]*.csv", spec("f4")) == {"y": [1, 2]}
