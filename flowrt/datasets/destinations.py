@@ -20,6 +20,7 @@ from flowrt.datasets.common import (
     require_arrow,
     stored_shape,
 )
+from flowrt.datasets.parts.folder import has_parts
 from flowrt.datasets.staging import Column, Staging, TableStaging
 from flowrt.datasets.tables.arrays import is_zarr
 from flowrt.datasets.tables.sources import TextOptions
@@ -64,6 +65,8 @@ class Destination:
         root = self.root
         if self._suffix in _OTHER_FORMATS:
             return "the destination is a folder, or ends in .npy, .zarr, .parquet, .csv or .jsonl"
+        if self.is_folder and root.suffixes[-1:] in ([".csv"], [".jsonl"]) and has_parts(root):
+            return "it is a folder of parts; pass --parts, or remove it"
         if self._suffix == ".npy" and len(names) != 1:
             return (
                 f"there are {len(names)} outputs; choose one with --only, or give a folder. "

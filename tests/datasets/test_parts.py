@@ -190,3 +190,12 @@ def test_state_that_cannot_be_read_is_left_alone(state, cause):
         score("out")
     assert score("out", overwrite=True).resumed_rows == 0
     assert_scored(read("out"), 300)
+
+
+@pytest.mark.parametrize("is_finished", [False, True])
+def test_forgetting_parts_does_not_put_arrays_among_them(is_finished):
+    score("out.csv") if is_finished else crash("out.csv", 100)
+    with pytest.raises(InvalidArgument, match="folder of parts; pass --parts"):
+        score("out.csv", part_rows=None, overwrite=True)
+    score("out.csv", overwrite=True)
+    assert_scored(read("out.csv"), 300)

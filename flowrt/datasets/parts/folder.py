@@ -50,6 +50,11 @@ def parts_format(root: File, asked: bool | str) -> str:
     return kind
 
 
+def has_parts(root: File) -> bool:
+    """Whether a job with parts has begun or finished in this folder."""
+    return any(root.fs.isfile(root.child(name).path) for name in (_STATE, SUCCESS))
+
+
 class Record(NamedTuple):
     """Of a finished part."""
 
