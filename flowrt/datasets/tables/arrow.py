@@ -6,6 +6,7 @@ import json
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -94,7 +95,34 @@ def as_type(column: Any, kind: Any) -> Any:
     """The column in the type that `common_type` gave."""
     if kind is None or column.type == kind:
         return column
-    return from_values(column.to_pylist(), JSON) if kind == JSON else column.cast(kind)
+    if kind == JSON:
+        return from_values(column.to_pylist(), JSON)
+    if column.null_count < len(column):
+        _check_cast(column.type, kind)
+    return column.cast(kind)
+
+
+def _check_cast(old: Any, new: Any) -> None:
+    """Refuse the changes of value that Arrow's safe cast allows."""
+    old, new = (k.value_type if pa.types.is_dictionary(k) else k for k in (old, new))
+    if pa.types.is_decimal(old) and pa.types.is_floating(new):
+        raise ValueError("decimals would be rounded")
+    if is_text(old) and not is_text(new):
+        raise ValueError("text would become bytes")
+    for index in range(old.num_fields):
+        field = old.field(index)
+        _check_cast(field.type, new.field(field.name if pa.types.is_struct(new) else index).type)
+
+
+def hides_booleans(column: Any, values: Iterable[Any]) -> bool:
+    """Whether Arrow made numbers of `True` or `False`, as it does among floats."""
+    kind = column.type
+    if not pa.types.is_floating(item_type(kind)):
+        return False
+    while is_list(kind):
+        rows = (row for row in values if isinstance(row, Iterable))
+        kind, values = kind.value_type, [*chain.from_iterable(rows)]
+    return not {bool, np.bool_}.isdisjoint(map(type, values))
 
 
 def item_type(kind: Any) -> Any:
@@ -179,6 +207,9 @@ def _parsed(text: Any, dtype: DType) -> Array:
     """Numbers, `true` and `false`, or JSON lists. What pyarrow takes for null is missing."""
     is_whole = dtype.kind in "biu"
     exact = pa.uint64() if dtype == np.uint64 else pa.int64() if is_whole else pa.float64()
+    for mark in "xX" if is_whole else "":  # Arrow would read 0x10 as 16.
+        if len(marked := text.filter(pc.match_substring(text, mark))):
+            raise ValueError(f"{reprlib.repr(marked[0].as_py())} is not a number")
     with suppress(pa.ArrowInvalid):
         return to_numpy(text.cast(exact), dtype)
     text = pc.utf8_trim_whitespace(text)

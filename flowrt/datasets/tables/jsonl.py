@@ -14,7 +14,13 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.json
 
-from flowrt.datasets.tables.arrow import JSON, common_type, from_values, has_long_integers
+from flowrt.datasets.tables.arrow import (
+    JSON,
+    common_type,
+    from_values,
+    has_long_integers,
+    hides_booleans,
+)
 from flowrt.datasets.tables.layout import Block, Layout
 from flowrt.datasets.tables.storage import File
 from flowrt.datasets.tables.text import NOT_UTF8, read_chunks, text_layout
@@ -43,7 +49,8 @@ class JsonLines:
             if len(types.keys() | values.keys()) > MOST_KEYS:
                 raise InvalidArgument(f"{file.name!r} has over {MOST_KEYS:,} keys, the limit")
             for key, column in zip(values, map(from_values, values.values()), strict=True):
-                types[key] = common_type([types.get(key, pa.null()), column.type])
+                kind = JSON if hides_booleans(column, values[key]) else column.type
+                types[key] = common_type([types.get(key, pa.null()), kind])
                 if has_long_integers(column):
                     long_integers.add(key)
         layout = text_layout(file, self.encoding, list(types), chunks)

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from flowrt.datasets.common import BLOCK_BYTES
-from flowrt.datasets.tables.arrow import JSON, from_values, without_views
+from flowrt.datasets.tables.arrow import JSON, from_values, hides_booleans, without_views
 from flowrt.datasets.tables.layout import Block, Layout
 from flowrt.datasets.tables.sources import Source
 from flowrt.datasets.tables.storage import File
@@ -56,7 +56,9 @@ class InMemory:
 
 def _from_pandas(series: Any) -> Any:
     with suppress(pa.ArrowException, ValueError, TypeError, OverflowError, RecursionError):
-        return pa.array(series)
+        column = pa.array(series)
+        if series.dtype != object or not hides_booleans(column, series):
+            return column
     return from_values(series.astype(object).where(series.notna(), None), JSON)
 
 

@@ -247,3 +247,12 @@ def test_a_glob_works_in_a_folder_with_brackets_in_its_name(tmp_path, monkeypatc
         (folder / f"{number}.csv").write_text(f"x\n{number}\n")
     monkeypatch.chdir(folder)
     assert scored("[12]*.csv", spec("f4")) == {"y": [1, 2]}
+
+
+@pytest.mark.parametrize("nest", [lambda v: v, lambda v: [v], lambda v: {"a": v}])
+@pytest.mark.parametrize("ids", [(Decimal("0.12345678901234567891"), 0.5), ("a", b"a")])
+def test_a_kept_value_is_not_changed_to_suit_another_file(tmp_path, ids, nest):
+    for number, id_ in enumerate(ids):
+        pq.write_table(pa.table({"x": [1.0], "id": [nest(id_)]}), tmp_path / f"{number}.parquet")
+    with pytest.raises(InvalidArgument, match=r"0\.parquet', column 'id': it is"):
+        scored(tmp_path, spec("f4"), keep=["id"])

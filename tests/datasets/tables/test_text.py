@@ -9,6 +9,7 @@ from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -212,3 +213,22 @@ def test_a_csv_has_a_column_for_each_value():
     Path("t.csv").write_text('x\n"[[1, 2], [3, 4]]"\n')
     content = written("csv", "t.csv", spec("i8", 2, 2))
     assert cells(content) == [["y_0_0", "y_0_1", "y_1_0", "y_1_1"], ["1", "2", "3", "4"]]
+
+
+@pytest.mark.parametrize(
+    "ids", [[0.5, True, None], [False, 0.5], [[0.5], None, [1.5, True]], [1, True]]
+)
+def test_a_kept_boolean_among_numbers_stays_one(ids):
+    Path("t.jsonl").write_text("".join(json.dumps({"id": id_, "x": 1}) + "\n" for id_ in ids))
+    for source in ("t.jsonl", pd.DataFrame({"id": ids, "x": 1})):
+        lines = written("jsonl", source, spec("f4"), keep=["id"]).splitlines()
+        assert repr([json.loads(line)["id"] for line in lines]) == repr(ids)
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u8", "?", "f4"])
+@pytest.mark.parametrize("text", ["0x1", " 0X1"])
+def test_hexadecimal_is_a_bad_value(text, dtype):
+    Path("t.csv").write_text(f"x\n1\n{text}\n0\n")
+    found = scored("t.csv", spec(dtype), on_error="skip")
+    assert found["y"] == [1, None, 0]
+    assert "is not a number" in found["error"][1]
