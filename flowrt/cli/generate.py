@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # A terminal would obey these. Tabs and newlines are text.
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_USUAL_ANSWER = 256  # tokens
 
 
 def generate(
@@ -61,7 +62,7 @@ def generate(
     messages = [] if system is None else [{"role": "system", "content": system}]
     with pipeline:
         if prompt is None:
-            _converse(pipeline, messages, stats)
+            _converse(pipeline, messages, max_new_tokens, stats)
             return
         text = _read_stdin() if prompt == "-" else prompt
         asked = [*messages, {"role": "user", "content": text}] if chat or messages else text
@@ -75,13 +76,16 @@ def _read_stdin() -> str:
         raise InvalidArgument(f"the prompt on stdin is not UTF-8: {error}") from None
 
 
-def _converse(pipeline: Generate, messages: list[dict[str, str]], stats: bool) -> None:
+def _converse(
+    pipeline: Generate, messages: list[dict[str, str]], max_new_tokens: int | None, stats: bool
+) -> None:
     """In a terminal, the chat goes on after Ctrl-C in an answer, and after a refused message."""
     if not pipeline.has_chat_template:
         raise InvalidArgument("the model has no chat template, so give it a PROMPT to continue")
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
             import_whole("readline")
+    room = min(max_new_tokens or _USUAL_ANSWER, pipeline.context_length // 4)
     while True:
         try:
             line = input("> " if interactive else "")
@@ -91,7 +95,7 @@ def _converse(pipeline: Generate, messages: list[dict[str, str]], stats: bool) -
             continue
         question = {"role": "user", "content": line}
         try:
-            generation = pipeline.submit([*messages, question])
+            generation = _ask(pipeline, messages, question, room)
         except InvalidArgument as error:
             if not interactive:
                 raise
@@ -103,6 +107,34 @@ def _converse(pipeline: Generate, messages: list[dict[str, str]], stats: bool) -
             if not interactive:
                 raise
         messages += question, {"role": "assistant", "content": generation.result()}
+
+
+def _ask(
+    pipeline: Generate, messages: list[dict[str, str]], question: dict[str, str], room: int
+) -> Generation:
+    """Drop the oldest turns from `messages` until the answer has `room` tokens, or none is left.
+
+    A question that is refused drops nothing.
+    """
+    too_long = import_whole("flowrt.pipelines.generation.pipeline").PromptTooLong
+    first = start = sum(message["role"] == "system" for message in messages)
+    while True:
+        is_alone = start == len(messages)
+        try:
+            generation = pipeline.submit([*messages[:first], *messages[start:], question])
+        except too_long:
+            if is_alone:
+                raise
+        else:
+            if is_alone or generation.prompt_tokens + room <= pipeline.context_length:
+                break
+            generation.cancel()
+        start += 2
+    if dropped := (start - first) // 2:
+        del messages[first:start]
+        turns = counted(dropped, "turn")
+        notice(f"flowrt: the context is full, so the chat forgets its oldest {turns}")
+    return generation
 
 
 def _show(generation: Generation, stats: bool) -> None:

@@ -48,6 +48,8 @@ class Pipeline:
     """The most tokens, padding included, in one run of the model."""
     allow_paths = True
     """Whether `load_image` opens paths and URLs. A server turns this off."""
+    _list_columns: tuple[str, ...] = ()
+    """The columns whose rows are lists, which a table may store as JSON text."""
 
     def __init__(
         self,

@@ -76,6 +76,7 @@ def _inputs(pipeline: Pipeline) -> dict[str, Spec]:
         or PythonValues(
             aliases=tuple(choice[place] for choice in others if len(choice) == len(names)),
             suffixes=SUFFIXES if name == "image" else (),
+            lists=pipeline._list_columns,
         )
         for place, name in enumerate(names)
     }

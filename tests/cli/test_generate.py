@@ -1,3 +1,4 @@
+import csv
 import io
 import json
 import sys
@@ -68,3 +69,29 @@ def test_map_answers_conversations_and_skips_bad_rows(flowrt_command, folder, tm
         0: wanted[0],
         2: wanted[1],
     }
+
+
+def test_a_full_chat_drops_its_oldest_turns(flowrt_command, folder, monkeypatch):
+    lines, asked, submit = [letter * 70 for letter in "abcde"], [], Generate.submit
+    monkeypatch.setattr(Generate, "submit", lambda self, m: asked.append(m) or submit(self, m))
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(lines)))
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: True)
+    result = flowrt_command("generate", folder, "--system", "Be brief", "--max-new-tokens", 2)
+    assert result.code == 0
+    assert result.err.count("forgets its oldest 1 turn") == 3
+    assert [m["content"] for m in asked[-1] if m["role"] != "assistant"] == ["Be brief", *lines[3:]]
+
+
+def test_map_reads_messages_from_json_text(flowrt_command, folder, tmp_path):
+    messages = [{"role": "user", "content": "One"}]
+    with (tmp_path / "in.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["messages"], [json.dumps(messages)], ["One"], ['"One"']])
+    result = flowrt_command(
+        *("map", folder, "--pipeline", "generate", "--set", "max_new_tokens=4"),
+        *("--input", "in.csv", "--output", "out.jsonl", "--on-error", "skip"),
+    )
+    assert result.code == 0, result.err
+    good, *bad = map(json.loads, (tmp_path / "out.jsonl").read_bytes().splitlines())
+    with Generate(folder) as chat:
+        assert [good["text"]] == chat([messages], max_new_tokens=4)["text"]
+    assert ["is not a list in JSON" in row["error"] for row in bad] == [True, True]

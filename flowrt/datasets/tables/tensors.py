@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
+import reprlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +27,8 @@ class PythonValues(Spec):
     """Other names that its column may have."""
     suffixes: tuple[str, ...] = ()
     """Of files that are each one value, such as ".jpg". A folder of those is then a table."""
+    lists: tuple[str, ...] = ()
+    """The names under which its column holds lists. Text there, as in a CSV, is read as JSON."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +68,7 @@ def converted(values: Array, dtype: DType | None) -> Array:
 def to_tensor(columns: Mapping[str, Column], spec: Spec) -> Array | Fault:
     """One column's rows, or those of several side by side. `spec` has its rows first."""
     if isinstance(spec, PythonValues):
-        return _python_values(columns)
+        return _python_values(columns, spec)
     parts = []
     for name, column in columns.items():
         try:
@@ -93,13 +99,25 @@ def to_tensor(columns: Mapping[str, Column], spec: Spec) -> Array | Fault:
     return Fault(shapes + advice, list(columns))
 
 
-def _python_values(columns: Mapping[str, Column]) -> Array:
-    [column] = columns.values()
+def _python_values(columns: Mapping[str, Column], spec: PythonValues) -> Array | Fault:
+    [(name, column)] = columns.items()
     if not isinstance(column, np.ndarray):
         values = require_arrow().to_python(column)
     else:
         values = column.tolist() if column.ndim == 1 else column
+    if name.strip().casefold() in spec.lists:
+        try:
+            values = [_parsed_list(value) if isinstance(value, str) else value for value in values]
+        except ValueError as error:
+            return Fault(str(error), [name])
     return np.fromiter(values, object, len(column))
+
+
+def _parsed_list(text: str) -> list[Any]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(found := json.loads(text), list):
+            return found
+    raise ValueError(f"{reprlib.repr(text)} is not a list in JSON")
 
 
 def in_runs(columns: Mapping[str, Column], rows: int, spec: Spec) -> Iterator[Array | Fault]:

@@ -1,5 +1,6 @@
 """Find a folder's encoder and decoder, whichever tool exported them, and prepare their graphs."""
 
+import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -53,16 +54,19 @@ def load_models(
     folder: ModelFolder, file: str | None, config: Config, options: SessionOptions
 ) -> Models:
     file = file or folder.file or config.decoder_file or next(filter(folder.has, _DECODERS), None)
-    named = file = file or folder.model_source().rpartition("/")[2]
+    file = file or folder.model_source().rpartition("/")[2]
+    place, named = posixpath.split(file)
 
     def sibling(part: str) -> str:
         """`encoder_model_q4.onnx` goes with `decoder_model_merged_q4.onnx`."""
-        return _PART.sub(part, named) if _PART.match(named) else f"{part}.onnx"
+        name = _PART.sub(part, named) if _PART.match(named) else f"{part}.onnx"
+        beside = posixpath.join(place, name)
+        return beside if place and folder.has(beside) else name
 
     def load(name: str) -> Model:
         return renamed(read_source(folder.model_source(name), options)[1], config.names)
 
-    if file.startswith("encoder_model"):
+    if named.startswith("encoder_model"):
         merged = sibling("decoder_model_merged")
         file = merged if folder.has(merged) else sibling("decoder_model")
     plain, cached = sibling("decoder_model"), sibling("decoder_with_past_model")

@@ -31,10 +31,15 @@ _USUAL_CONTEXT = 2048
 _CHARACTERS_PER_TOKEN = 8  # Few texts have more.
 
 
+class PromptTooLong(InvalidArgument):
+    """The model's context cannot hold the prompt."""
+
+
 class Generate(Pipeline):
     """Continues a text, or answers a list of messages. All callers' requests decode together."""
 
     gives = ("text",)
+    _list_columns = ("messages",)
 
     def __init__(
         self,
@@ -194,7 +199,7 @@ class Generate(Pipeline):
         start, source = (config.start_tokens, tokens) if self._encoder else (tokens, [])
         room = self.context_length - len(start)
         if room < 1 or len(source) > self.context_length:
-            raise InvalidArgument(
+            raise PromptTooLong(
                 f"the prompt has {len(tokens):,} tokens, but the model's context holds "
                 f"{self.context_length:,}{'' if source else ', new tokens included'}"
             )
@@ -231,7 +236,7 @@ class Generate(Pipeline):
         most = 2 * self.context_length  # Cutting a text may change its last few tokens.
         start = text[: _CHARACTERS_PER_TOKEN * most]
         if start != text and len(self.tokenizer.encode(start)) > most:
-            raise InvalidArgument(
+            raise PromptTooLong(
                 f"the prompt has over {most:,} tokens in its {len(text):,} characters, "
                 f"but the model's context holds {self.context_length:,}"
             )

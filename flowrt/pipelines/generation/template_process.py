@@ -7,7 +7,6 @@ of flowrt, so that it starts quickly.
 
 import faulthandler
 import json
-import os
 import sys
 from contextlib import suppress
 from datetime import datetime
@@ -73,15 +72,15 @@ def main(seconds: float, most_bytes: int, most_characters: int) -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (most_bytes, most_bytes))
-    with open(os.devnull, "w") as nowhere:  # noqa: PTH123
-        for line in sys.stdin:
-            # The watchdog needs no GIL, so it also ends a long call such as `9 ** 9 ** 9`.
-            faulthandler.dump_traceback_later(seconds, file=nowhere, exit=True)
-            source, variables = json.loads(line)
-            reply = json.dumps(_render(source, variables, most_characters))
-            faulthandler.cancel_dump_traceback_later()
-            sys.stdout.write(reply + "\n")
-            sys.stdout.flush()
+    for line in sys.stdin:
+        # The watchdog needs no GIL, so it also ends a long call such as `9 ** 9 ** 9`.
+        # Its report, which starts with "Timeout", takes the place of the reply.
+        faulthandler.dump_traceback_later(seconds, file=sys.stdout, exit=True)
+        source, variables = json.loads(line)
+        reply = json.dumps(_render(source, variables, most_characters))
+        faulthandler.cancel_dump_traceback_later()
+        sys.stdout.write(reply + "\n")
+        sys.stdout.flush()
 
 
 if __name__ == "__main__":

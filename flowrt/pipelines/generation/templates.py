@@ -99,9 +99,14 @@ class _Process:
                 requests.write(request.encode() + b"\n")
                 requests.flush()
             line = replies.readline()
-        if not line.endswith(b"\n"):
+        if line.startswith(b"Timeout"):
             self._stop()
-            return {"error": f"it took over {MAX_SECONDS:g} seconds or {MAX_BYTES >> 20:,} MiB"}
+            return {"error": f"it took over {MAX_SECONDS:g} seconds"}
+        if not line.endswith(b"\n"):
+            status = self._child.wait()
+            self._stop()
+            how = f"was ended by signal {-status}" if status < 0 else f"exited with status {status}"
+            return {"error": f"its process {how}"}
         reply: dict[str, str] = json.loads(line)
         return reply
 

@@ -174,3 +174,16 @@ def test_an_unknown_input_is_refused(tmp_path):
     onnx.save(model, path)
     with pytest.raises(InvalidArgument, match="what to feed to 'pixel_values'"):
         Generate(tmp_path)
+
+
+@pytest.mark.parametrize("part", ["decoder_model_merged", "encoder_model"])
+def test_a_file_named_with_its_folder_gets_the_parts_of_its_own_kind(tmp_path, part):
+    folder = optimum_folder(tmp_path, T5, files="merged")
+    with Generate(folder, max_new_tokens=2) as chat:
+        wanted = chat(["Hi"])
+    (folder / "onnx").mkdir()
+    for path in list(folder.glob("*.onnx")):
+        path.rename(folder / "onnx" / f"{path.stem}_q4.onnx")
+    (folder / "onnx" / "encoder_model.onnx").write_text("another kind")
+    with Generate(folder, file=f"onnx/{part}_q4.onnx", max_new_tokens=2) as chat:
+        assert chat(["Hi"]) == wanted

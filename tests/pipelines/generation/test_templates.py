@@ -78,3 +78,10 @@ def test_where_a_folder_keeps_its_template(tmp_path):
     assert found() == "b"
     (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfc")
     assert found() == "c"
+
+
+def test_a_crash_is_not_taken_for_a_limit(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.setattr(templates, "_SCRIPT", script := tmp_path / "crash.py")
+    script.write_text("raise ImportError")
+    with pytest.raises(InvalidArgument, match="its process exited with status 1"):
+        ChatTemplate("a", tokenizer).render(MESSAGES)
