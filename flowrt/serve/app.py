@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Iterable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -18,6 +19,7 @@ from flowrt.pipelines import Pipeline
 from flowrt.pipelines.generation import Generate
 from flowrt.serve.bodies import BodyReader
 from flowrt.serve.catalog import Catalog
+from flowrt.serve.failures import status_of
 from flowrt.serve.limits import Limits
 from flowrt.serve.models.base import ModelEntry, ServedModel
 from flowrt.serve.models.generator import ServedGenerator
@@ -93,4 +95,5 @@ def _served(entry: ModelEntry, limits: Limits) -> ServedModel:
 
 async def _no_route(request: Request, error: Exception) -> Response:
     is_openai = request.scope["path"].startswith(f"{request.scope.get('root_path', '')}/v1/")
-    return error_reply(error, openai_error if is_openai else plain_error)
+    form = partial(openai_error, code="unknown_url" if status_of(error) == 404 else None)
+    return error_reply(error, form if is_openai else plain_error)

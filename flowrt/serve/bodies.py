@@ -4,13 +4,13 @@ import asyncio
 import codecs
 import zlib
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 from pydantic_core import from_json
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
 from flowrt.errors import InvalidArgument
 from flowrt.serve.failures import overloaded, quoted
@@ -54,6 +54,12 @@ class BodyReader:
             yield body
         finally:
             self._room += held
+
+    async def discard(self, request: Request) -> None:
+        with suppress(TimeoutError, ClientDisconnect):
+            async with asyncio.timeout(self._limits.body_seconds):
+                async for _ in request.stream():
+                    pass
 
     def _check(self, size: int, more: int) -> None:
         if size > (limit := self._limits.body_bytes):

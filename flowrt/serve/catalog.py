@@ -1,10 +1,11 @@
 """The models of a server. A name from a request is only ever a key of this table."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
 
 from flowrt.errors import InvalidArgument
 from flowrt.serve.failures import listed, quoted
@@ -45,6 +46,14 @@ class Catalog:
             message = f"{name!r} has no version {quoted(version)}; it has {', '.join(versions)}"
             raise HTTPException(404, message)
         return versions[version]
+
+    def in_path(self, request: Request) -> ServedModel:
+        return self.find(request.path_params["name"], request.path_params.get("version"))
+
+    def only_for(self, task: str) -> Callable[[Request], ServedModel | None]:
+        """If just one model does the task, a request's body need not be read to find it."""
+        able = [model for model in self.newest() if model.does(task)]
+        return lambda request: able[0] if len(able) == 1 else None
 
     def for_task(self, name: str | None, kind: type[_Model], task: str) -> _Model:
         """The model of this name, or without a name the only one that does the task."""

@@ -13,6 +13,8 @@ from flowrt.errors import Fail
 
 # Longer than load balancers keep an idle connection, so that they close it first.
 _KEEP_ALIVE_SECONDS = 75
+# A client that has stopped reading must not keep the server from exiting.
+_SHUTDOWN_SECONDS = 120
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -51,6 +53,7 @@ def run(app: ASGIApp, listener: socket.socket, *, access_log: bool) -> None:
         ws="none",
         server_header=False,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
     server = uvicorn.Server(config)
     # uvicorn raises the signal again once it has stopped. A clean stop should exit with 0.

@@ -51,7 +51,9 @@ def _default_name(location: str) -> str:
     """A file's stem. A folder or a repository keeps its dots, as in Qwen2.5-0.5B."""
     if not urls.scheme(location):
         path = Path(location)
-        return path.resolve().name if path.is_dir() else path.stem
+        if not path.is_dir():
+            return path.stem
+        return path.resolve().name if path.name in ("", "..") else path.name
     last = PurePosixPath(urlsplit(location).path)
     if last.suffix.lower() in _SUFFIXES:
         return last.stem

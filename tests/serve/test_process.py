@@ -5,7 +5,8 @@ import json
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
+from itertools import product
 
 import numpy as np
 import openai
@@ -42,6 +43,15 @@ class Held(flowrt.Pipeline):
         while not pathlib.Path("go").exists():
             time.sleep(0.01)
         return columns
+"""
+# Its replies overflow a socket's buffers, and its server soon gives up on them.
+LARGE = """
+import flowrt.serve.server
+flowrt.serve.server._SHUTDOWN_SECONDS = 1
+
+class Large(Held):
+    def postprocess(self, outputs, inputs):
+        return {"text": ["a" * 2**25]}
 """
 
 
@@ -208,6 +218,29 @@ def test_sigterm_finishes_the_requests_of_clients_that_stayed(tmp_path):
         assert server.process.wait(240) == 0
     assert not (tmp_path / "saw2").exists()
     assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.linux
+def test_clients_that_are_slow_to_send_or_never_read(tmp_path):
+    save(lookup(), tmp_path / "m.onnx")
+    (tmp_path / "held.py").write_text(HELD + LARGE)
+    flags = "--pipeline", "held:Large", "--limit", "queue=1"
+    with server_process(tmp_path, "m.onnx", *flags) as server, ExitStack() as stack:
+        stack.enter_context(closing(post(server, "/pipelines/m", {"ids": [[1]]})))
+        eventually((tmp_path / "saw1").exists)
+        unread = stack.enter_context(closing(post(server, "/pipelines/m", {"ids": [[2]]})))
+        eventually(lambda: metric(server, "nv_inference_pending_request_count") == 1)
+        for wish, sent in product(("keep-alive", "close"), (0, 2**25)):
+            with closing(
+                http.client.HTTPConnection("127.0.0.1", server.port, timeout=240)
+            ) as sender:
+                headers = {"Connection": wish, "Content-Length": str(2**25)}
+                sender.request("POST", "/pipelines/m", bytes(sent), headers)
+                assert "queue is full" in json.load(sender.getresponse())["error"]
+        (tmp_path / "go").touch()
+        assert stack.enter_context(unread.getresponse()).status == 200
+        server.process.send_signal(signal.SIGTERM)
+        assert server.process.wait(240) == 0
 
 
 def test_a_cluster_runs_all_but_generation(tmp_path):

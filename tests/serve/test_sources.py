@@ -50,6 +50,13 @@ def test_a_folder_keeps_the_dots_of_its_name(tmp_path):
     assert [source.name for source in find_sources([f"{tmp_path}/e5-v1.5/"])] == ["e5-v1.5"]
 
 
+def test_a_link_to_a_folder_keeps_its_own_name(tmp_path, monkeypatch):
+    (tmp_path / "current").symlink_to(model_folder(tmp_path / "net-7"))
+    assert [source.name for source in find_sources([f"{tmp_path}/current/"])] == ["current"]
+    monkeypatch.chdir(tmp_path / "net-7")
+    assert [find_sources([given])[0].name for given in (".", "1/..")] == ["net-7"] * 2
+
+
 def test_two_models_cannot_share_a_name():
     with pytest.raises(InvalidArgument, match="two models are named 'model'"):
         find_sources(["a/model.onnx", "b/model.onnx"])

@@ -13,6 +13,17 @@ from flowrt.serve.limits import Limits
 from flowrt_kernels.dtypes import STRING, Array
 
 IMAGE = "image"
+# Clients of Triton, KServe and MLServer put these beside a request's own parameters.
+_PROTOCOL_PARAMETERS = {
+    "binary_data_output",
+    "content_type",
+    "headers",
+    "priority",
+    "sequence_end",
+    "sequence_id",
+    "sequence_start",
+    "timeout",
+}
 
 
 def read_columns(pipeline: Pipeline, data: Mapping[str, Any], limits: Limits) -> Columns:
@@ -28,6 +39,12 @@ def read_columns(pipeline: Pipeline, data: Mapping[str, Any], limits: Limits) ->
         name: [_item(name, item) for item in column] if isinstance(column, list) else column
         for name, column in columns.items()
     }
+
+
+def read_settings(pipeline: Pipeline, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Unknown names stay, so that the pipeline refuses them."""
+    ignored = _PROTOCOL_PARAMETERS - pipeline._setting_names
+    return {name: value for name, value in parameters.items() if name not in ignored}
 
 
 def characters(columns: Columns) -> int:

@@ -2,18 +2,19 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from time import perf_counter_ns
 from typing import Any
 
 from starlette.exceptions import HTTPException
 
+from flowrt.errors import FlowrtError, InvalidArgument
 from flowrt.pipelines.generation import Generate, Generation
 from flowrt.serve.batcher import Answer
 from flowrt.serve.failures import overloaded
 from flowrt.serve.limits import Limits
 from flowrt.serve.models.base import ModelEntry, ServedModel
-from flowrt.serve.models.columns import read_columns, tensor_column
+from flowrt.serve.models.columns import read_columns, read_settings, tensor_column
 from flowrt.serve.tensors import TensorInfo
 from flowrt_kernels.dtypes import STRING, Array
 
@@ -24,6 +25,11 @@ Prompt = tuple[Any, Mapping[str, Any]]
 class ServedGenerator(ServedModel):
     def __init__(self, entry: ModelEntry, pipeline: Generate, limits: Limits) -> None:
         super().__init__(entry, pipeline.session, limits)
+        if entry.max_batch_size:
+            raise InvalidArgument(
+                f"{entry.name!r} generates, so max_batch_size does not apply; "
+                "remove it, and give the pipeline the setting max_sequences"
+            )
         self.pipeline = pipeline
         self.inputs = self.outputs = {"text": TensorInfo(STRING, [-1])}
         refusal = pipeline._merge_refusal
@@ -81,8 +87,7 @@ class ServedGenerator(ServedModel):
 
     async def infer(self, tensors: Mapping[str, Array], parameters: Mapping[str, Any]) -> Answer:
         data = {name: tensor_column(name, tensor) for name, tensor in tensors.items()}
-        names = self.pipeline._setting_names
-        return await self.call(data, {key: parameters[key] for key in names & parameters.keys()})
+        return await self.call(data, read_settings(self.pipeline, parameters))
 
     async def call(self, data: Mapping[str, Any], settings: Mapping[str, Any]) -> Answer:
         [column] = read_columns(self.pipeline, data, self.limits).values()
@@ -92,7 +97,12 @@ class ServedGenerator(ServedModel):
         return Answer({"text": texts}, run_ns=perf_counter_ns() - started)
 
     def _warm_up(self) -> None:
-        self.pipeline.warm_up()
+        if self._entry.example is None:
+            self.pipeline.warm_up()
+            return
+        with suppress(FlowrtError):  # Only the example has to pass.
+            self.pipeline.warm_up()
+        self.pipeline(self._entry.example)
 
 
 async def whole_text(generation: Generation) -> str:

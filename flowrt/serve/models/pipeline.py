@@ -16,7 +16,7 @@ from flowrt.schedule.local.runner import LocalRunner
 from flowrt.serve.batcher import Answer, Job
 from flowrt.serve.limits import Limits
 from flowrt.serve.models.base import ModelEntry, QueuedModel
-from flowrt.serve.models.columns import characters, read_columns, tensor_column
+from flowrt.serve.models.columns import characters, read_columns, read_settings, tensor_column
 from flowrt.serve.models.session import input_infos
 from flowrt.serve.models.values import to_tensor
 from flowrt.serve.models.warm_up import warm_up
@@ -62,8 +62,7 @@ class ServedPipeline(QueuedModel):
 
     async def infer(self, tensors: Mapping[str, Array], parameters: Mapping[str, Any]) -> Answer:
         data = {name: tensor_column(name, tensor) for name, tensor in tensors.items()}
-        names = self.pipeline._setting_names
-        return await self.call(data, {key: parameters[key] for key in names & parameters.keys()})
+        return await self.call(data, read_settings(self.pipeline, parameters))
 
     async def call(self, data: Mapping[str, Any], settings: Mapping[str, Any]) -> Answer:
         self.check_room()

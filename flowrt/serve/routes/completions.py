@@ -113,9 +113,10 @@ class CompletionRoutes:
         self._catalog = catalog
 
     def operations(self) -> list[Operation]:
+        model = self._catalog.only_for("generate")
         return [
-            Operation("POST", "/v1/completions", self.complete, openai_error),
-            Operation("POST", "/v1/chat/completions", self.chat, openai_error),
+            Operation("POST", "/v1/completions", self.complete, openai_error, model=model),
+            Operation("POST", "/v1/chat/completions", self.chat, openai_error, model=model),
         ]
 
     async def complete(self, request: Request, body: bytes) -> Response:

@@ -28,7 +28,7 @@ class InferenceRoutes:
             operation
             for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}")
             for operation in (
-                Operation("POST", f"{model}/infer", self.infer),
+                Operation("POST", f"{model}/infer", self.infer, model=self._catalog.in_path),
                 Operation("GET", model, self.metadata),
                 Operation("GET", f"{model}/ready", self.model_ready),
                 Operation("GET", f"{model}/config", self.config),
@@ -46,11 +46,8 @@ class InferenceRoutes:
             Operation("POST", "/v2/repository/models/{name}/unload", self.refuse_loading),
         ]
 
-    def _model(self, request: Request) -> ServedModel:
-        return self._catalog.find(request.path_params["name"], request.path_params.get("version"))
-
     async def infer(self, request: Request, body: bytes) -> Response:
-        model = self._model(request)
+        model = self._catalog.in_path(request)
         with model.statistics.measuring():
             model.check_room()
             call = read_request(model, body, header_number(request, JSON_LENGTH))
@@ -72,12 +69,12 @@ class InferenceRoutes:
         return json_reply({"ready": ready}, status=200 if ready else 503)
 
     async def model_ready(self, request: Request, body: bytes) -> Response:
-        model = self._model(request)
+        model = self._catalog.in_path(request)
         ready = model.ready
         return json_reply({"name": model.name, "ready": ready}, status=200 if ready else 503)
 
     async def metadata(self, request: Request, body: bytes) -> Response:
-        model = self._model(request)
+        model = self._catalog.in_path(request)
         tensors = {
             side: [{"name": n, "datatype": i.datatype, "shape": i.shape} for n, i in infos.items()]
             for side, infos in (("inputs", model.inputs), ("outputs", model.outputs))
@@ -89,7 +86,7 @@ class InferenceRoutes:
 
     async def config(self, request: Request, body: bytes) -> Response:
         """Triton can only describe a batch that every tensor has on its first axis."""
-        model = self._model(request)
+        model = self._catalog.in_path(request)
         rows = model.batch_rows if isinstance(model, QueuedModel) and model.rows_lead else 0
         return json_reply(
             {
@@ -106,7 +103,7 @@ class InferenceRoutes:
 
     async def statistics(self, request: Request, body: bytes) -> Response:
         if "version" in request.path_params:
-            models = [self._model(request)]
+            models = [self._catalog.in_path(request)]
         elif name := request.path_params.get("name"):
             models = [*self._catalog.versions(name).values()]
         else:

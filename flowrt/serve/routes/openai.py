@@ -19,9 +19,9 @@ from flowrt.serve.routes.replies import Operation, json_reply
 _ERROR_CODES = {401: "invalid_api_key", 404: "model_not_found", 429: "rate_limit_exceeded"}
 
 
-def openai_error(status: int, message: str) -> dict[str, Any]:
+def openai_error(status: int, message: str, code: str | None = None) -> dict[str, Any]:
     kind = "server_error" if status >= 500 else "invalid_request_error"
-    code = _ERROR_CODES.get(status)
+    code = code or _ERROR_CODES.get(status)
     return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
 
@@ -39,8 +39,9 @@ class OpenAiRoutes:
         self._started = int(time.time())
 
     def operations(self) -> list[Operation]:
+        model = self._catalog.only_for("embed")
         return [
-            Operation("POST", "/v1/embeddings", self.embeddings, openai_error),
+            Operation("POST", "/v1/embeddings", self.embeddings, openai_error, model=model),
             Operation("GET", "/v1/models", self.models, openai_error),
             Operation("GET", "/v1/models/{name:path}", self.model, openai_error),
         ]

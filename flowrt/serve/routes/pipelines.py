@@ -31,10 +31,11 @@ class PipelineRoutes:
         self._catalog = catalog
 
     def operations(self) -> list[Operation]:
+        named = self._catalog.in_path
         return [
-            Operation("POST", "/rerank", self.rerank),
-            Operation("POST", "/pipelines/{name}", self.call),
-            Operation("POST", "/pipelines/{name}/versions/{version}", self.call),
+            Operation("POST", "/rerank", self.rerank, model=self._catalog.only_for("rerank")),
+            Operation("POST", "/pipelines/{name}", self.call, model=named),
+            Operation("POST", "/pipelines/{name}/versions/{version}", self.call, model=named),
         ]
 
     async def rerank(self, request: Request, body: bytes) -> Response:
@@ -60,7 +61,7 @@ class PipelineRoutes:
         return json_reply(ranks[: asked.top_n], answer.headers())
 
     async def call(self, request: Request, body: bytes) -> Response:
-        model = self._catalog.find(request.path_params["name"], request.path_params.get("version"))
+        model = self._catalog.in_path(request)
         if not isinstance(model, ServedPipeline | ServedGenerator):
             raise InvalidArgument(
                 f"{model.name!r} takes tensors, at /v2/models/{model.name}/infer; "

@@ -13,6 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from flowrt.serve.bodies import BodyReader
 from flowrt.serve.failures import explain
+from flowrt.serve.models.base import ServedModel
 from flowrt.serve.models.values import dump_json
 
 _Result = TypeVar("_Result")
@@ -30,6 +31,8 @@ class Operation:
     """Takes the request and its body."""
     error_form: Callable[[int, str], Any] = plain_error
     needs_key: bool = True
+    model: Callable[[Request], ServedModel | None] = lambda request: None
+    """The model that a request is for, if that is known without its body."""
 
 
 class Endpoint:
@@ -40,15 +43,39 @@ class Endpoint:
         self._key = api_key if operation.needs_key else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
         try:
-            response = await self._answer(Request(scope, receive))
+            self._admit(request)
+        except Exception as error:
+            await self._refuse(request, error_reply(error, self._operation.error_form), send)
+            return
+        try:
+            response = await self._answer(request)
         except Exception as error:
             response = error_reply(error, self._operation.error_form)
         await response(scope, receive, send)
 
-    async def _answer(self, request: Request) -> Response:
+    def _admit(self, request: Request) -> None:
         if self._key is not None:
             _check_key(request, self._key)
+        if model := self._operation.model(request):
+            try:
+                model.check_room()
+            except HTTPException:
+                with model.statistics.measuring():
+                    raise
+
+    async def _refuse(self, request: Request, reply: Response, send: Send) -> None:
+        """Closing a connection with a body unread resets it, and the client loses the reply."""
+        start = {"status": reply.status_code, "headers": reply.raw_headers}
+        await send({"type": "http.response.start", **start})
+        await send({"type": "http.response.body", "body": reply.body, "more_body": True})
+        wish = request.headers.get("Connection", "").lower()
+        if "close" in wish or request.scope.get("http_version") == "1.0":
+            await self._bodies.discard(request)
+        await send({"type": "http.response.body"})
+
+    async def _answer(self, request: Request) -> Response:
         if request.method != "POST":
             return await self._operation.handler(request, b"")
         async with self._bodies.reading(request) as body:
