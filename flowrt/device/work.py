@@ -85,6 +85,8 @@ def work(node: Node, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> Work:
     written = sum(map(byte_count, outputs))
     if operator.moves_data or operator.kind in ("shape", "fill") or not outputs or not inputs:
         return Work(0, 2 * written)
+    if node.subgraphs:  # Its arithmetic is that of the nodes inside.
+        return Work(0, written + sum(map(byte_count, inputs)))
     flops = max(_elements(inputs[0]), _elements(outputs[0]))
     if operator.flops:
         # A rank may be unknown, and guessed sizes may not fit together.

@@ -282,12 +282,13 @@ FUSED = {
 # A plan can only guess how large their results are.
 SIZED_BY_DATA = {
     "ImageDecoder",
-    "Loop",
     "NonMaxSuppression",
     "StringNormalizer",
     "StringSplit",
     "Unique",
 }
+# A plan counts one pass through every subgraph, and a trace the passes that were made.
+CONTROL_FLOW = {"If", "Loop", "Scan"}
 
 
 def counts(model, feeds, **fields):
@@ -353,7 +354,8 @@ def test_a_trace_counts_the_products_in_a_subgraph():
     step = "step (float[3,5] r) => (float[3,7] p) { p = MatMul(r, b) }"
     body = f"y = Scan<num_scan_inputs=1, body={step}>(x)"
     planned, traced = counts(model_of(body, A[None]), {"x": A[None]})
-    assert planned == traced == [("Scan", 2 * 105 + 3 * 7)]
+    assert planned == [("Scan", 2 * 105)]
+    assert traced == [("Scan", 0), ("Linear", 2 * 105)]
 
 
 def with_constant_inputs(each):
@@ -375,6 +377,6 @@ def test_the_trace_agrees_with_the_plan_for_every_operator_of_the_suite(all_case
         if len(nodes) != 1 or not tensors or nodes[0].op_type in checked:
             continue
         planned, traced = counts(with_constant_inputs(each), {}, optimize=False)
-        assert planned == traced or nodes[0].op_type in SIZED_BY_DATA, each.name
+        assert planned == traced or nodes[0].op_type in SIZED_BY_DATA | CONTROL_FLOW, each.name
         checked.add(nodes[0].op_type)
     assert len(checked) >= 190

@@ -78,7 +78,6 @@ class WorkerCache:
         self._loading = threading.RLock()
         self._declined: deque[Any] = deque(maxlen=256)
         self._used = time.monotonic()
-        worker.loop.add_callback(self._watch_client)
 
     @staticmethod
     def of(client: str) -> WorkerCache:
@@ -88,7 +87,9 @@ class WorkerCache:
             raise Fail("this process is not a worker of the session's cluster") from None
         with _creating:
             if (worker.address, client) not in _caches:
-                _caches[worker.address, client] = WorkerCache(worker, client)
+                cache = _caches[worker.address, client] = WorkerCache(worker, client)
+                # Only now: the watch may start at once, and it ends if the cache is not listed.
+                worker.loop.add_callback(cache._watch_client)
             return _caches[worker.address, client]
 
     def claim(self, device: str, holders: Mapping[str, Collection[str]]) -> None:

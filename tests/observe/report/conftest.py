@@ -12,9 +12,9 @@ from tests.browsers import launched
 from tests.observe.models import layers, trace_of
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def browsers():
-    """Each starts when first asked for."""
+    """Each starts when first asked for. No other event loop can run until Playwright's stops."""
     with ExitStack() as stack:
         yield cache(lambda name: stack.enter_context(launched(name)))
 

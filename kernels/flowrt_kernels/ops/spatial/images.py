@@ -38,9 +38,9 @@ def image_decoder(encoded: Array, /, *, pixel_format: str = "RGB") -> Array:
     """As ONNX specifies, a stream that cannot be decoded gives an empty image."""
     try:
         _import_pillow()
+        from PIL import Image
     except ImportError:
         raise ImportError("decoding images needs Pillow: pip install pillow") from None
-    from PIL import Image
 
     channels = _channels(pixel_format)
     if encoded.ndim != 1 or encoded.dtype != np.uint8:
