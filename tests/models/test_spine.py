@@ -56,6 +56,6 @@ def test_three_stages_run_as_dask_tasks_joined_by_transfers(model_path, name):
 def test_a_new_length_compiles_and_loads_nothing(model_path, monkeypatch):
     session = flowrt.InferenceSession(model_path("minilm"))
     session.run(None, padded_text(1, 9))
-    monkeypatch.setattr(Compiled, "_code", lambda kernel: pytest.fail(f"{kernel.name} is new"))
+    monkeypatch.setattr(Compiled, "_link", lambda kernel, _: pytest.fail(f"{kernel.name} is new"))
     for batch, length in [(1, 1), (1, 2), (3, 31), (2, 512)]:
         assert session.run(None, padded_text(batch, length))[0].shape == (batch, length, 384)

@@ -1,5 +1,6 @@
 """Small named models for the tests of pictures, traces and reports."""
 
+import random
 from dataclasses import replace
 from itertools import accumulate
 
@@ -124,16 +125,21 @@ def trace_of(model, rows=2, runs=3, **fields):
         return session.profile({"x": normal(rows, session.get_inputs()[0].shape[1])}, runs)
 
 
-def retimed(trace, ms=1.0, gap=0.0, slowdowns=(1, 1, 1), worker=""):
-    """Each step takes `ms`, one after another, and `gap` passes before each task."""
+def retimed(trace, ms=1.0, gap=0.0, slowdowns=(1, 1, 1), worker="", uneven=False):
+    """Each step takes `ms`, one after another, and `gap` passes before each task.
+
+    If `uneven`, the steps take up to twice that, but the same in every test.
+    """
 
     def run(slowdown):
-        now, tasks, length = 0, [], round(ms * slowdown * MS)
+        now, tasks, length = 0, [], ms * slowdown * MS
+        chance = random.Random(0)
         for task in trace._runs[0].tasks:
             start = now = now + round(gap * MS)
             steps = []
             for step in task.steps:
-                steps.append(step._replace(start_ns=now, end_ns=(now := now + length)))
+                took = round(length * (1 + uneven * chance.random()))
+                steps.append(step._replace(start_ns=now, end_ns=(now := now + took)))
             place = worker.format(task.device[-1])
             tasks.append(replace(task, start_ns=start, end_ns=now, steps=steps, worker=place))
         return Timeline(0, now, tasks=tasks)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 
 import dask.array as da
@@ -282,8 +282,10 @@ def test_finished_batches_stay_in_neither_the_client_nor_the_workers(cluster):
     def batches_in_memory():
         held = gc.get_referents(*gc.get_objects())
         held += [item for group in held if type(group) is tuple for item in group]
-        sizes = {id(i): memoryview(i).nbytes for i in held if type(i) in (bytes, memoryview)}
-        sizes |= {id(i): i.nbytes for i in held if type(i) is np.ndarray}
+        sizes = {id(i): i.nbytes for i in held if type(i) is np.ndarray}
+        for item in (i for i in held if type(i) in (bytes, memoryview)):
+            with suppress(ValueError):  # A view that has been released holds nothing.
+                sizes[id(item)] = memoryview(item).nbytes
         return sum(size // 1024 == 333 for size in sizes.values())
 
     with session_on(cluster) as session:

@@ -89,7 +89,7 @@ class WorkerCache:
             if (worker.address, client) not in _caches:
                 cache = _caches[worker.address, client] = WorkerCache(worker, client)
                 # Only now: the watch may start at once, and it ends if the cache is not listed.
-                worker.loop.add_callback(cache._watch_client)
+                worker.loop.add_callback(cache.watch_client)
             return _caches[worker.address, client]
 
     def claim(self, device: str, holders: Mapping[str, Collection[str]]) -> None:
@@ -150,7 +150,7 @@ class WorkerCache:
                 self.arrived.clear()
                 repeat_at = time.monotonic() + _REPEAT_SECONDS
 
-    async def _watch_client(self) -> None:
+    async def watch_client(self) -> None:
         """While no tasks come, ask the scheduler every few heartbeats if the client has left."""
         place = self.worker.address, self._client
         while _caches.get(place) is self and self.worker.status != Status.closed:

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 
 from tests.browsers import launched
-from tests.observe.models import layers, trace_of
+from tests.observe.models import layers, retimed, trace_of
 
 
 @pytest.fixture(scope="module")
@@ -40,5 +40,6 @@ def show(browsers, browser, tmp_path):
 
 @pytest.fixture(scope="session")
 def staged():
-    """The scope /net spans both stages."""
-    return trace_of(layers(30), runs=4, stages=2)
+    """The scope /net spans both stages. Times decide how the graph opens, so they are fixed."""
+    trace = trace_of(layers(30), runs=1, stages=2)
+    return retimed(trace, gap=0.1, slowdowns=(1, 1.01, 0.99, 1.02), uneven=True)
