@@ -230,7 +230,12 @@ def test_state_that_cannot_be_read_is_left_alone(flowrt_command, unfinished, sta
 
 
 def test_a_job_left_by_format_version_1_resumes(flowrt_command):
-    shutil.copytree(Path(__file__).parents[1] / "data" / "map-v1", ".", dirs_exist_ok=True)
+    shutil.copytree(
+        Path(__file__).parents[1] / "data" / "map-v1",
+        ".",
+        dirs_exist_ok=True,
+        copy_function=shutil.copyfile,
+    )
     Path("partial").rename(WORK)
     assert json.loads(flowrt_command(*JOB, "--batch-size", "2").out)["resumed_rows"] == 4
     assert_array_equal(read_result("out", "z"), -np.load("x.npy"))
