@@ -94,7 +94,10 @@ class Page:
         return round(box["x"] + box["width"] / 2), round(box["y"] + box["height"] / 2)
 
     def click(self, selector):
-        self.drag(self.middle(selector))
+        point = self.middle(selector)
+        hit = "return Boolean(document.elementFromPoint(args[1], args[2])?.closest(args[0]))"
+        assert self.script(hit, selector, *point), f"{selector} is hidden at {point}"
+        self.drag(point)
 
     def wait_for(self, condition):
         deadline = time.monotonic() + _PATIENCE_SECONDS

@@ -128,7 +128,8 @@ def trace_of(model, rows=2, runs=3, **fields):
 def retimed(trace, ms=1.0, gap=0.0, slowdowns=(1, 1, 1), worker="", uneven=False):
     """Each step takes `ms`, one after another, and `gap` passes before each task.
 
-    If `uneven`, the steps take up to twice that, but the same in every test.
+    If `uneven`, the steps take up to twice that, but the same in every test. A shard keeps to one
+    thread, since each thread that the real run used would take room from the report's graph.
     """
 
     def run(slowdown):
@@ -140,8 +141,8 @@ def retimed(trace, ms=1.0, gap=0.0, slowdowns=(1, 1, 1), worker="", uneven=False
             for step in task.steps:
                 took = round(length * (1 + uneven * chance.random()))
                 steps.append(step._replace(start_ns=now, end_ns=(now := now + took)))
-            place = worker.format(task.device[-1])
-            tasks.append(replace(task, start_ns=start, end_ns=now, steps=steps, worker=place))
+            place = {"worker": worker.format(task.device[-1]), "thread": task.shard}
+            tasks.append(replace(task, start_ns=start, end_ns=now, steps=steps, **place))
         return Timeline(0, now, tasks=tasks)
 
     return Trace([*map(run, slowdowns)], trace.plan)

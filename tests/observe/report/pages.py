@@ -13,6 +13,17 @@ def box_named(name):
     return f"#graph [data-name={json.dumps(name)}]"
 
 
+def click_box(page, name, part=""):
+    """Pan the box to the graph's middle first. How much is in view depends on fonts and timings."""
+    box, (x, y) = f"{box_named(name)} {part}", page.middle("#graph")
+    for _ in range(20):
+        dx, dy = (max(-100, min(100, a - b)) for a, b in zip((x, y), page.middle(box), strict=True))
+        if max(abs(dx), abs(dy)) < 50:
+            break
+        page.drag((x, y), (x + dx // 2, y + dy // 2), (x + dx, y + dy))
+    page.click(box)
+
+
 def row_named(name):
     return f"{ROWS}:has(> [title={json.dumps(name)}]:first-child)"
 

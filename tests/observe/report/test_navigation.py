@@ -12,6 +12,7 @@ from tests.observe.report.pages import (
     ROWS,
     both_browsers,
     box_named,
+    click_box,
     is_inside,
     names_in_table,
     open_tab,
@@ -44,12 +45,12 @@ def test_a_selection_shows_in_every_view(show, staged, browser):
     assert page.text("#found") == "1 of 4"
     assert sorted(names_in_table(page)) == ["/net/layer.27/Sin", "/net/layer.27/dense/MatMul"]
     timeline = page.script(PICTURE_OF_TIMELINE)
-    page.click(box_named("/net/layer.27/Sin"))
+    click_box(page, "/net/layer.27/Sin")
     assert "stage 2 of 2" in page.text("#details")
     assert "float32[2,8]" in page.text("#details")
     assert "/net/layer.27/Sin" in page.text(f"{ROWS}.selected")
     assert page.script(PICTURE_OF_TIMELINE) != timeline
-    page.click(box_named("/net/layer.27/Relu"))
+    click_box(page, "/net/layer.27/Relu")
     assert page.attributes(f"{ROWS}.selected > :first-child", "title") == [
         "/net/layer.27/dense/MatMul"
     ]
@@ -60,9 +61,9 @@ def test_folding_panning_and_zooming(show, staged, browser):
     page, first = show(staged), box_named("partition0")
     page.click("#fold-all")
     assert len(page.texts("#graph .item")) == 5
-    page.click(box_named("partition1"))
+    click_box(page, "partition1")
     assert len(page.texts("#graph .item")) > 5
-    page.click(f"{box_named('partition1')} .header")
+    click_box(page, "partition1", ".header")
     assert len(page.texts("#graph .item")) == 5
 
     page.click("#fit")
