@@ -5,11 +5,14 @@ What this module exports, with `flowrt.errors`, `flowrt.extend`, `flowrt.backend
 modules may change.
 """
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from flowrt_kernels.collector import collector_paused as _collector_paused
 from flowrt_kernels.interrupts import import_whole as _import_whole
 from flowrt_kernels.interrupts import signals_deferred as _signals_deferred
 
 # NumPy and others cannot be imported again once Ctrl-C has cut their import short.
-with _signals_deferred():
+with _signals_deferred(), _collector_paused():
     from flowrt import errors
     from flowrt.api.alias import install_as_onnxruntime
     from flowrt.api.assignment import OrtEpAssignedNode, OrtEpAssignedSubgraph
@@ -45,8 +48,10 @@ with _signals_deferred():
     from flowrt.api.session import InferenceSession
     from flowrt.device.backend import register_backend
     from flowrt.graph.model import ModelMetadata
-    from flowrt.pipelines import Pipeline, pipeline
     from flowrt.version import __version__
+
+if _TYPE_CHECKING:
+    from flowrt.pipelines import Pipeline, pipeline
 
 # PyFlameRT's names.
 create_session = InferenceSession
@@ -94,7 +99,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """`flowrt.torch` and `flowrt.serve` need their extras, so they are imported on first use."""
+    """These are imported on first use, since they need extras or would slow every start."""
     if name in ("serve", "torch"):
         return _import_whole(f"{__name__}.{name}")
+    if name in ("Pipeline", "pipeline"):
+        return getattr(_import_whole(f"{__name__}.pipelines"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -36,9 +36,6 @@ from flowrt.errors import Fail
 from flowrt.formats import ModelSource
 from flowrt.graph.large import collector_paused
 from flowrt.graph.model import Model, ModelMetadata
-from flowrt.observe.plan import Plan
-from flowrt.observe.profiler import Profiler
-from flowrt.observe.trace import Trace
 from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import Run
 from flowrt.schedule.threads import default_thread_count, review_budget
@@ -49,6 +46,10 @@ from flowrt_kernels.specs import Spec, Value
 if TYPE_CHECKING:
     from dask.array import Array as DaskArray
     from dask.delayed import Delayed
+
+    from flowrt.observe.plan import Plan
+    from flowrt.observe.profiler import Profiler
+    from flowrt.observe.trace import Trace
 
 Feeds = Mapping[str, Any]
 
@@ -102,6 +103,9 @@ class InferenceSession:
         with collector_paused(len(model.graph)):
             warn_of_slow_paths(self._engine, options.log_severity_level)
         if options.enable_profiling:
+            import_whole("flowrt.observe.profiler")
+            from flowrt.observe.profiler import Profiler
+
             self._profiler = Profiler(options.profile_file_prefix, started, loaded)
 
     def _init_process_state(self) -> None:
@@ -317,6 +321,9 @@ class InferenceSession:
 
     def plan(self, feeds: Feeds | None = None) -> Plan:
         """What `run` would execute for these arrays or shapes. Nothing runs."""
+        import_whole("flowrt.observe.plan")
+        from flowrt.observe.plan import Plan
+
         engine = self._engine
         shapes = engine.feeds.shapes(feeds or {})
         variant = engine.feeds.variant_for(feeds, shapes) if feeds else USUAL
@@ -327,6 +334,9 @@ class InferenceSession:
 
     def profile(self, feeds: Feeds, runs: int = 10) -> Trace:
         """Time every step of `runs` runs, after one more to warm up."""
+        import_whole("flowrt.observe.trace")
+        from flowrt.observe.trace import Trace
+
         count = whole_number("runs", runs, least=1)
         timelines = [self._timed_run(None, feeds, self._plain_run)[1] for _ in range(count + 1)]
         return Trace(timelines[1:], self.plan(feeds))

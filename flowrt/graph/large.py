@@ -1,29 +1,13 @@
-"""Python's collector of cycles visits every object again and again while a large graph is built."""
+"""Build a large graph without Python's collector of cycles."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+
+from flowrt_kernels import collector
 
 # A smaller graph gains little, and its garbage may hold large weights.
 _LARGE = 10_000
 
 
-@contextmanager
-def collector_paused(node_count: int) -> Iterator[None]:
+def collector_paused(node_count: int) -> AbstractContextManager[None]:
     """Around work that makes many lasting objects for each node."""
-    pausing = node_count >= _LARGE and gc.isenabled()
-    try:
-        if pausing:
-            gc.disable()
-        yield
-    finally:
-        if pausing:
-            _promote_all()
-            gc.enable()
-
-
-def _promote_all() -> None:
-    """Move every object to the oldest generation, which saves a visit in each younger one."""
-    if not gc.get_freeze_count():  # What the program itself froze must stay so.
-        gc.freeze()
-        gc.unfreeze()
+    return collector.collector_paused(node_count >= _LARGE)

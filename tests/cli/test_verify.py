@@ -87,7 +87,7 @@ def test_two_wrong_rewrites_are_both_named(verify, monkeypatch, wrong_rewrite):
 
 
 def test_a_wrong_vector_kernel_is_not_blamed_on_the_rewrite_that_leads_to_it(verify, monkeypatch):
-    lower = registry._lowerings[epilogues.LINEAR]
+    lower = registry.find_lowering(epilogues.LINEAR)
 
     def forget_activation(site):
         if "layer.1" in site.node.name:

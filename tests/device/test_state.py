@@ -198,6 +198,7 @@ def test_a_vector_kernel_writes_state_inside_a_segment(monkeypatch):
     nodes = "u = Softmax(update) new = TensorScatter(cache, u) y = ReduceMax(new)"
     feeds = make_feeds(LARGE)
     expected = open_session(nodes, "new, y", optimize=False).run(None, feeds)
+    assert registry.find_lowering("TensorScatter")
     monkeypatch.setitem(registry._lowerings, "TensorScatter", lower_scatter)
     session = open_session(nodes, "new, y")
     binding = check_run(session, feeds, {"new": feeds["cache"]})

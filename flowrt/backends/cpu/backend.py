@@ -5,7 +5,6 @@ from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import NoReturn
 
-from flowrt.backends.cpu import lowerings as lowerings
 from flowrt.backends.cpu.decoding import signature
 from flowrt.backends.cpu.description import describe_steps
 from flowrt.backends.cpu.lowerings.registry import Lowered, Refusal, Site, lower

@@ -1,18 +1,27 @@
 """Other runtimes, to compare with. flowrt never computes through them."""
 
+import importlib
+import os
 from collections.abc import Callable, Mapping
 from importlib.util import find_spec
+from types import ModuleType
 
 from flowrt_kernels.specs import Value
 
 Peer = Callable[[Mapping[str, Value]], list[Value]]
 
 
-def open_onnxruntime(path: str, threads: int) -> Peer:
-    import onnxruntime
-
-    if hasattr(onnxruntime, "flowrt_version"):
+def import_onnxruntime() -> ModuleType:
+    """The real one. Comparing with it should not report the user's models to its maker."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    module = importlib.import_module("onnxruntime")
+    if hasattr(module, "flowrt_version"):
         raise ImportError("the onnxruntime that this process imports is flowrt itself")
+    return module
+
+
+def open_onnxruntime(path: str, threads: int) -> Peer:
+    onnxruntime = import_onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 3  # Warnings printed on every run would count as its time.

@@ -18,6 +18,7 @@ from flowrt.graph import Graph
 from flowrt.graph.infer import infer_graph
 from flowrt.graph.model import Model
 from flowrt.graph.weights import WeightStore
+from flowrt.observe.benchmark.peers import import_onnxruntime
 from flowrt.observe.trace import Trace
 from flowrt.partition.variant import Variant, specialize
 from flowrt.passes import Rewrite, prune, rewrite, simplify
@@ -88,11 +89,9 @@ class OnnxruntimeRunner:
 
     def __init__(self, path: str | None, feeds: Values) -> None:
         try:
-            import onnxruntime
+            onnxruntime = import_onnxruntime()
         except ImportError as error:
             raise InvalidArgument(f"cannot compare with onnxruntime: {error}") from error
-        if hasattr(onnxruntime, "flowrt_version"):
-            raise InvalidArgument("the onnxruntime that this process imports is flowrt itself")
         if path is None:
             raise InvalidArgument("comparing with onnxruntime needs the model's file")
         self._runtime, self._path, self._feeds = onnxruntime, Path(path), feeds

@@ -163,7 +163,8 @@ def test_plans_traces_pictures_and_the_report_show_the_kernel(tmp_path):
 
 def test_every_lowering_names_an_operator():
     """One that is misspelled, or lacks its domain, would never be used."""
-    declared = {
-        op.qualified_name for by_opset in all_operators().values() for op in by_opset.values()
-    }
+    operators = [op for by_opset in all_operators().values() for op in by_opset.values()]
+    declared = {op.qualified_name for op in operators if op.kind != "shape"}
+    assert registry.find_lowering("NoSuchOperator") is None
+    assert len(registry._lowerings) > 100
     assert registry._lowerings.keys() - declared == set()

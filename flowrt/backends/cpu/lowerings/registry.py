@@ -1,13 +1,18 @@
 """How a node becomes a launch of vector kernels. The modules in `lowerings` fill the table."""
 
+import pkgutil
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from flowrt.device.settings import Settings
 from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.weights import Form, WeightStore
 from flowrt_kernels.dtypes import BYTE_TYPES, FLOAT32, Array, DType
+from flowrt_kernels.interrupts import import_whole
+from flowrt_kernels.locks import import_lock
 from flowrt_kernels.registry import OVERWRITE
 from flowrt_kernels.simd.compiler import integers
 from flowrt_kernels.simd.kernels.products.subnormals import without_subnormals
@@ -123,6 +128,8 @@ class Site:
 Lowering = Callable[[Site], Lowered]
 
 _lowerings: dict[str, Lowering] = {}
+# Families are searched in this order and then by name, so most models never import the others.
+_COMMON_FAMILIES = "dense", "movement", "pointwise", "statistics", "spatial"
 
 
 def lowering(*ops: str) -> Callable[[Lowering], Lowering]:
@@ -144,6 +151,22 @@ def lower(site: Site) -> Lowered:
     node = site.node
     site.require(not node.subgraphs, "Python runs its subgraphs")
     site.require(not node.operator.custom, "it is a custom operator")
-    if node.op not in _lowerings:
+    # Reading a shape takes no kernel, and looking for one would import every family.
+    if node.operator.kind == "shape" or (found := find_lowering(node.op)) is None:
         raise Refusal(f"{node.operator.name} has no vector kernel")
-    return _lowerings[node.op](site)
+    return found(site)
+
+
+def find_lowering(op: str) -> Lowering | None:
+    with import_lock:  # Another thread may have imported only half of the family.
+        for family in _families():
+            if op in _lowerings:
+                break
+            import_whole(family)
+        return _lowerings.get(op)
+
+
+@cache
+def _families() -> list[str]:
+    found = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
+    return [f"{__package__}.{name}" for name in dict.fromkeys([*_COMMON_FAMILIES, *found])]

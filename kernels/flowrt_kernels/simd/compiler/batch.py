@@ -1,32 +1,31 @@
-"""Compile many kernels at once, on all the cores.
+"""Load a model's kernels together, and compile those that are missing on all the cores."""
 
-Numba holds the GIL, so the other cores get processes of their own. Each process goes through one
-list of modules, and claims a module by making a folder of its name. Results come back through the
-cache. Whatever a helper process fails to leave there is compiled as usual, so none is relied on.
-"""
-
+import atexit
+import contextlib
+import gc
 import importlib
 import os
 import pkgutil
-import subprocess
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
+from flowrt_kernels.collector import collector_paused
 from flowrt_kernels.cores import available_cores, requested_threads
+from flowrt_kernels.interrupts import uninterrupted
 from flowrt_kernels.locks import ForkSafeLock
-from flowrt_kernels.simd.compiler import cache
 from flowrt_kernels.simd.compiler.fingerprint import code_size
 from flowrt_kernels.simd.compiler.kernel import BY_MODULE, EXPECTED, Compiled
+from flowrt_kernels.simd.compiler.pool import Pool, can_start_python, claim
 
 _KERNELS = "flowrt_kernels.simd"
+_CODEGEN = f"{__package__}.codegen"
 # Starting a process costs about as much as compiling half of this much bytecode.
-_BYTES_PER_HELPER = 12_000
+_BYTES_PER_PROCESS = 12_000
 _MOST_PROCESSES = 8  # Each takes about 200 MB.
 
 _lock = ForkSafeLock()
+_pool: Pool | None = None
 
 
 def load_expected() -> None:
@@ -61,61 +60,88 @@ def all_modules() -> list[str]:
     return [importlib.import_module(name).__name__ for name in names]
 
 
+def compile_ahead(needed: Compiled) -> None:
+    """While this process compiles `needed`, let others start on what else the model will need.
+
+    Packing a model's weights compiles a few small kernels before the others are known.
+    """
+    if needed.function.__module__.startswith(_KERNELS):
+        expected = [kernel for module in [*EXPECTED] for kernel in BY_MODULE[module]]
+        others = [kernel for kernel in expected if kernel is not needed and not kernel.is_loaded]
+        sizes = _sizes([kernel for kernel in others if not kernel.cached()])
+        # A first compile is seldom the last, and another process can import Numba meanwhile.
+        _offer(sizes, max(sum(sizes.values()) // _BYTES_PER_PROCESS, _CODEGEN not in sys.modules))
+
+
 def _share(missing: Sequence[Compiled], compile: Callable[[Compiled], object]) -> None:
-    """Compile some of the kernels here while helpers compile the rest, if that pays."""
+    """Compile some of the kernels here while other processes compile the rest, if that pays."""
+    if not missing:
+        return
+    sizes = _sizes(missing)
+    worthwhile = sum([*sizes.values()][1:]) // _BYTES_PER_PROCESS
+    try:
+        if pool := uninterrupted(_offer, sizes, min(len(sizes) - 1, worthwhile)):
+            for module in filter(pool.claim, _apart_first(sizes, pool)):
+                for kernel in missing:
+                    if kernel.function.__module__ == module:
+                        compile(kernel)
+            if not all(map(pool.claim, sizes)):
+                gc.collect()  # Numba's garbage is freed now, while there is nothing else to do.
+                pool.wait()
+    finally:
+        uninterrupted(_close_pool)
+
+
+def _apart_first(modules: Iterable[str], pool: Pool) -> list[str]:
+    """A package's modules share helper functions, so it is best left to one who has begun it."""
+    begun = {module.rpartition(".")[0] for module in pool.claimed_by_others()}
+    return sorted(modules, key=lambda module: module.rpartition(".")[0] in begun)
+
+
+def _sizes(kernels: Iterable[Compiled]) -> dict[str, int]:
+    """The bytecode that each module compiles, largest first. Users' own modules are left out."""
     sizes: dict[str, int] = {}
-    for kernel in missing:
+    for kernel in kernels:
         if (module := kernel.function.__module__).startswith(_KERNELS):
             sizes[module] = max(sizes.get(module, 0), code_size(kernel.function))
-    modules = sorted(sizes, key=lambda module: (-sizes[module], module))
+    return dict(sorted(sizes.items(), key=lambda pair: (-pair[1], pair[0])))
+
+
+def _offer(modules: Iterable[str], processes: int) -> Pool | None:
+    """Offer modules to the pool, after growing it to this many processes, as far as cores allow."""
+    global _pool
+    if _pool and _pool.is_inherited:
+        _pool = None
     cores = min(available_cores(), requested_threads() or _MOST_PROCESSES, _MOST_PROCESSES)
-    worthwhile = sum(map(sizes.__getitem__, modules[1:])) // _BYTES_PER_HELPER
-    count = min(cores - 1, len(modules) - 1, worthwhile)
-    if count < 1 or not _can_start_python():
-        return
-    with ExitStack() as stack:
-        try:
-            claims = TemporaryDirectory(dir=cache.made_directory(), ignore_cleanup_errors=True)
-            folder = Path(stack.enter_context(claims))
-            helpers = [_start_helper(folder, modules, stack) for _ in range(count)]
-        except (OSError, RuntimeError):  # There is no cache to write, or no room for a process.
-            return
-        for module in _claimed(folder, modules):
-            for kernel in missing:
-                if kernel.function.__module__ == module:
-                    compile(kernel)
-        for helper in helpers:
-            helper.wait()
+    if (count := min(cores - 1, processes)) > 0 and can_start_python():
+        # There may be no cache to write, or no room for a process.
+        with contextlib.suppress(OSError, RuntimeError):
+            _pool = _pool or Pool(__name__)
+            _pool.grow_to(count)
+    if _pool:
+        _pool.offer(modules)
+    return _pool
 
 
-def _can_start_python() -> bool:
-    """In a frozen or embedding program, `sys.executable` would start that program again."""
-    is_python = Path(sys.executable or "").name.lower().startswith("python")
-    return is_python and not hasattr(sys, "frozen")
+@atexit.register
+def _close_pool() -> None:
+    global _pool
+    pool, _pool = _pool, None
+    if pool:
+        pool.close()
 
 
-def _start_helper(folder: Path, modules: list[str], stack: ExitStack) -> "subprocess.Popen[bytes]":
-    helper = subprocess.Popen(
-        [sys.executable, "-P", "-m", __name__, folder, *modules],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-    )
-    stack.enter_context(helper)
-    stack.callback(helper.kill)
-    return helper
-
-
-def _claimed(folder: Path, modules: Iterable[str]) -> Iterator[str]:
-    for module in modules:
-        try:
-            (folder / module).mkdir()
-        except OSError:
-            continue
-        yield module
+def _serve(claims: Path) -> None:
+    with collector_paused():
+        importlib.import_module(_CODEGEN).prepare()
+    while module := sys.stdin.readline().strip():
+        if claim(claims, module):
+            importlib.import_module(module)
+            # Last first, since a module's packing kernel comes first, and the parent needs it now.
+            for kernel in reversed(BY_MODULE[module]):
+                kernel.cached() or kernel.compile()
+    os._exit(0)  # Freeing Numba's objects would keep the parent waiting.
 
 
 if __name__ == "__main__":
-    for claimed in _claimed(Path(sys.argv[1]), sys.argv[2:]):
-        compile_modules([importlib.import_module(claimed).__name__])
+    _serve(Path(sys.argv[1]))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import itertools
 import typing
 from collections.abc import Iterator
@@ -27,6 +26,7 @@ from numba.core.types.containers import BaseTuple
 from numba.extending import typeof_impl
 from numba.np import linalg
 
+from flowrt_kernels.collector import collector_paused
 from flowrt_kernels.simd.compiler import host
 from flowrt_kernels.simd.compiler.llvm import floats as lowering  # noqa: F401 (register)
 from flowrt_kernels.simd.compiler.llvm import (
@@ -62,8 +62,15 @@ def object_code(function: FunctionType, direct: int | None) -> bytes:
         return code
 
 
+def prepare() -> None:
+    """Do what a process's first compile would, while there is nothing to compile yet."""
+    with global_compiler_lock:
+        cpu_target.typing_context.refresh()
+        cpu_target.target_context.refresh()
+
+
 def optimized(function: FunctionType, direct: int | None) -> llvm.ModuleRef:
-    with global_compiler_lock, _default_settings(), _collector_paused():
+    with global_compiler_lock, _default_settings(), _calls_remembered(), collector_paused():
         module, machine = _whole_program(function, direct), host.target_machine()
         # Numba writes for this machine, but nothing in a kernel differs between 64-bit targets.
         module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -88,16 +95,25 @@ def _default_settings() -> Iterator[None]:
         vars(config).update(saved)
 
 
+_signatures: dict[tuple[Any, ...], Any] = {}
+
+
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Numba makes millions of objects, and looking through them would add an eighth to its time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+def _calls_remembered() -> Iterator[None]:
+    """For each `+`, Numba tries its rules for strings, lists and arrays again. Once is enough."""
+    resolve = types.BaseFunction.get_call_type
+
+    def remembered(function: Any, context: Any, arguments: Any, keywords: Any) -> Any:
+        key = function, tuple(arguments), tuple(dict(keywords).items())
+        if key not in _signatures:
+            _signatures[key] = resolve(function, context, arguments, keywords)
+        return _signatures[key]
+
     try:
+        types.Function.get_call_type = remembered  # type: ignore[method-assign, assignment]
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        del types.Function.get_call_type
 
 
 def _whole_program(function: FunctionType, direct: int | None) -> llvm.ModuleRef:

@@ -85,6 +85,8 @@ def _reached(namespace: dict[str, object], names: tuple[str, ...]) -> Iterator[o
 
 def _describe(value: object) -> str:
     match value:
+        case None | str() | bytes() | int() | float():
+            return repr(value)
         case FunctionType():
             return _digest(value) if hasattr(value, "linkage") else value.__qualname__
         case CodeType():
@@ -92,8 +94,7 @@ def _describe(value: object) -> str:
         case enum.EnumType():
             return repr(list(value))
         case type() if issubclass(value, tuple):
-            fields = typing.get_type_hints(value), getattr(value, "_field_defaults", None)
-            return value.__name__ + _describe(fields)
+            return _describe_fields(value)
         case dict():
             return _describe(list(value.items()))
         case tuple() | list():
@@ -106,3 +107,9 @@ def _describe(value: object) -> str:
     if callable(value) and hasattr(value, "__name__"):
         return f"{getattr(value, '__module__', '')}.{value.__name__}"
     return repr(value)
+
+
+@functools.cache
+def _describe_fields(record: type) -> str:
+    fields = typing.get_type_hints(record), getattr(record, "_field_defaults", None)
+    return record.__name__ + _describe(fields)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import Any, ClassVar, TypeVar
 
+from flowrt_kernels.collector import collector_paused
 from flowrt_kernels.interrupts import uninterrupted
 from flowrt_kernels.locks import cached_property
 from flowrt_kernels.simd.compiler import cache, host
@@ -79,12 +80,18 @@ class Compiled:
             raise NativeCodeError(self._problem)
         try:
             host.require_llvm()
-            if not self._address and (code := self.cached() or (may_compile and self.compile())):
+            if not self._address and (code := self.cached() or (may_compile and self._make())):
                 self._address = host.link(code, "entry")
         except Exception as error:
             cause = f"{type(error).__name__}: {error}"
             self._problem = f"the {self.name} kernel cannot be compiled or loaded ({cause})"
             raise NativeCodeError(self._problem) from error
+
+    def _make(self) -> bytes:
+        from flowrt_kernels.simd.compiler.batch import compile_ahead
+
+        compile_ahead(self)
+        return self.compile()
 
     def _keys(self) -> list[str]:
         return [f"{self.name}-{digest}" for digest in fingerprints(self.function)]
@@ -95,7 +102,8 @@ class Compiled:
     def compile(self) -> bytes:
         """Make the object code, and keep it in the cache."""
         _log.info("compiling the %s kernel for this processor (first use only)", self.name)
-        from flowrt_kernels.simd.compiler.codegen import object_code
+        with collector_paused():
+            from flowrt_kernels.simd.compiler.codegen import object_code
 
         code = object_code(self.function, self.direct)
         cache.write(self._keys()[0], code)

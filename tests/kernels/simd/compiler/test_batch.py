@@ -1,11 +1,14 @@
-"""Helper processes share the compiling, and nothing depends on them."""
+"""Other processes share the compiling, and nothing depends on them."""
 
 import logging
+import os
+import subprocess
 import sys
 
+import psutil
 import pytest
 
-from flowrt_kernels.simd.compiler import batch, cache
+from flowrt_kernels.simd.compiler import batch, cache, pool
 from flowrt_kernels.simd.compiler.kernel import BY_MODULE
 from flowrt_kernels.simd.kernels.products import storage, subnormals
 
@@ -18,8 +21,9 @@ def compiled_here(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("FLOWRT_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(batch, "available_cores", lambda: 2)
-    monkeypatch.setattr(batch, "_BYTES_PER_HELPER", 1)
-    monkeypatch.setattr(batch, "_claimed", lambda *_: [])
+    monkeypatch.setattr(batch, "_BYTES_PER_PROCESS", 1)
+    monkeypatch.setattr(pool.Pool, "claim", lambda *_: False)
+    batch._close_pool()
     caplog.set_level(logging.INFO, "flowrt.compile")
 
     def compiled_here():
@@ -31,11 +35,11 @@ def compiled_here(monkeypatch, tmp_path, caplog):
     return compiled_here
 
 
-def test_a_helper_leaves_its_kernels_in_the_cache(compiled_here):
+def test_another_process_leaves_its_kernels_in_the_cache(compiled_here):
     assert compiled_here() == 0
 
 
-def test_what_a_helper_fails_to_compile_is_compiled_here(compiled_here, monkeypatch):
+def test_what_another_process_fails_to_compile_is_compiled_here(compiled_here, monkeypatch):
     monkeypatch.setenv("FLOWRT_LANES", "3")
     assert compiled_here() == 2
 
@@ -56,5 +60,26 @@ def test_one_thread_asked_for_means_one_process(compiled_here, monkeypatch):
 
 
 def test_each_module_is_claimed_once(tmp_path):
-    first, second = (batch._claimed(tmp_path, "abc") for _ in range(2))
-    assert [next(first), next(second), *first, *second] == ["a", "b", "c"]
+    assert [pool.claim(tmp_path, module) for module in "aba"] == [True, True, False]
+
+
+AHEAD = """
+import time, psutil
+from flowrt_kernels.simd.compiler import batch
+from flowrt_kernels.simd.kernels.products import storage, subnormals
+batch.available_cores, batch.requested_threads = lambda: 2, lambda: None
+storage._narrow.expect()
+subnormals._scan.load()
+while not storage._narrow.cached():
+    time.sleep(0.05)
+print(*(child.pid for child in psutil.Process().children()))
+"""
+
+
+def test_expected_kernels_compile_ahead_and_nothing_outlives_the_program(tmp_path):
+    environment = os.environ | {"FLOWRT_CACHE": str(tmp_path)}
+    [child] = subprocess.check_output(
+        [sys.executable, "-c", AHEAD], env=environment, timeout=600
+    ).split()
+    assert not psutil.pid_exists(int(child))
+    assert [path for path in tmp_path.iterdir() if path.is_dir()] == []

@@ -24,10 +24,13 @@ from flowrt_kernels.simd.kernels.convolution.grouped import (
     pack_grouped,
 )
 from flowrt_kernels.simd.kernels.convolution.narrow import direct_float16
-from flowrt_kernels.simd.kernels.convolution.windows import CHANNELS_LAST, place_windows
+from flowrt_kernels.simd.kernels.convolution.windows import (
+    CHANNELS_LAST,
+    per_channel,
+    place_windows,
+)
 from flowrt_kernels.simd.kernels.convolution.winograd import convolve_winograd, pack_winograd
 from flowrt_kernels.simd.kernels.movement.concat import ConcatSlice, images_in
-from flowrt_kernels.simd.kernels.movement.copy import contiguous
 from flowrt_kernels.simd.kernels.pointwise.activation import NONE, Activation
 from flowrt_kernels.simd.kernels.products import bfloat16, narrow, storage
 from flowrt_kernels.simd.kernels.products.gemm import EpilogueViews, Packed, as_epilogue
@@ -125,12 +128,6 @@ def convolve(
     zeros = tape.constant(filters.zeros)
     filters.method(tape, x, y, filters.weights, window, grid, zeros, epilogue)
     return y
-
-
-def per_channel(tape: Tape, name: str, values: View | None, channels: int) -> View | None:
-    if values is not None and values.shape != (channels,):
-        raise ValueError(f"{name} must have shape [{channels}], got {list(values.shape)}")
-    return values and contiguous(tape, values)
 
 
 def _skips_padding(w: Array, window: Window) -> bool:

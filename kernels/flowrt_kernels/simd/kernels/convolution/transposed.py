@@ -21,9 +21,8 @@ from flowrt_kernels.simd.kernels.convolution.conv import (
     check_weights,
     convolve,
     pack_filters,
-    per_channel,
 )
-from flowrt_kernels.simd.kernels.convolution.windows import Axis, axes_of, empty_images
+from flowrt_kernels.simd.kernels.convolution.windows import Axis, axes_of, empty_images, per_channel
 from flowrt_kernels.simd.runtime.tape import Tape
 from flowrt_kernels.simd.runtime.view import Shape, View
 

@@ -61,6 +61,12 @@ def channels_last(tape: Tape, x: View) -> View:
     return contiguous(tape, x, CHANNELS_LAST[x.ndim])
 
 
+def per_channel(tape: Tape, name: str, values: View | None, channels: int) -> View | None:
+    if values is not None and values.shape != (channels,):
+        raise ValueError(f"{name} must have shape [{channels}], got {list(values.shape)}")
+    return values and contiguous(tape, values)
+
+
 def empty_images(tape: Tape, shape: Shape, padded: bool = False) -> View:
     """If `padded`, there may be gaps between pixels. The last stride then serves for them all."""
     if not padded:

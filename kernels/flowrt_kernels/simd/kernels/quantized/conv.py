@@ -12,10 +12,10 @@ import numpy as np
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.spatial.convolution import check_filters
 from flowrt_kernels.ops.spatial.windows import Window, WindowGrid
-from flowrt_kernels.simd.kernels.convolution.conv import per_channel
 from flowrt_kernels.simd.kernels.convolution.windows import (
     CHANNELS_LAST,
     channels_last,
+    per_channel,
     place_windows,
 )
 from flowrt_kernels.simd.kernels.quantized.depthwise import (

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from flowrt_kernels.ops.statistics.normalization import check_groups
 from flowrt_kernels.simd.compiler.kernel import inline, kernel
 from flowrt_kernels.simd.compiler.language import LANES, Floats, load, splat, store
-from flowrt_kernels.simd.kernels.convolution.conv import per_channel
+from flowrt_kernels.simd.kernels.convolution.windows import per_channel
 from flowrt_kernels.simd.kernels.movement.copy import contiguous, reshape
 from flowrt_kernels.simd.kernels.statistics.norm import fits_float32, standardize_in_float64
 from flowrt_kernels.simd.kernels.statistics.reduction import (
