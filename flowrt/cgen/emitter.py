@@ -7,7 +7,6 @@ A formula is a C expression of its named operands, written for double: `exp(x) *
 import math
 from collections.abc import Iterable, Sequence
 
-import ml_dtypes
 import numpy as np
 
 from flowrt.cgen.elements import FLOAT64, INT32, UINT64, element, literal, wide
@@ -187,6 +186,5 @@ def _conversion(source: DType, target: DType) -> str:
     if is_float(target) or not is_float(source):
         return "x"
     if target.kind not in "iu":  # casts to sub-byte integers round, and the others truncate
-        limits = ml_dtypes.iinfo(target)
-        return f"rint(x) >= {limits.min} && rint(x) <= {limits.max} ? (int)rint(x) : 0"
+        return "to_int64(rint(x))"
     return "to_int32(x)" if np.can_cast(target, INT32) else "to_int64(x)"

@@ -207,6 +207,14 @@ case(
     tolerance=0,
 )
 case(
+    "sub-byte integers round, and keep their low bits",
+    "a, b, c, d",
+    """p = Cast<to=21>(x)  q = Cast<to=22>(x)  r = Cast<to=25>(x)  s = Cast<to=26>(x)
+       a = Cast<to=6>(p)  b = Cast<to=6>(q)  c = Cast<to=6>(r)  d = Cast<to=6>(s)""",
+    {"x": np.arange(-20, 20, 0.5, dtype=np.float32)},
+    opset=25,
+)
+case(
     "views of views",
     "a, b, c, d, e",
     """t = Transpose<perm=[2,0,1]>(x)  s = Slice(t, from, to, axes, steps)

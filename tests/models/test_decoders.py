@@ -69,14 +69,19 @@ def test_distilgpt2_gives_the_same_twenty_tokens(model_path):
 
 
 def test_whisper_hears_the_same_words(model_path):
-    from transformers import WhisperProcessor
+    import torch
+    from transformers import WhisperModel, WhisperProcessor
 
     processor = WhisperProcessor.from_pretrained("openai/whisper-tiny")
     audio = samples.speech(model_path("piper"))
     features = dict(processor(audio, sampling_rate=16_000, return_tensors="np"))
     encoder, decoder = model_path("whisper-encoder"), model_path("whisper-decoder")
     our_encoding, their_encoding = run(encoder, features), run_onnxruntime(encoder, features)
-    assert_match(our_encoding, their_encoding)
+    # Any float32 runtime is off by about half the tolerance here, so two may differ by all of it.
+    exact = WhisperModel.from_pretrained("openai/whisper-tiny").encoder.double()
+    with torch.no_grad():
+        [wanted] = exact(torch.tensor(features["input_features"]).double()).values()
+    assert_match(our_encoding, [wanted.float().numpy()])
 
     marks = ["startoftranscript", "en", "transcribe", "notimestamps", "endoftext"]
     *prompt, end = processor.tokenizer.convert_tokens_to_ids([f"<|{mark}|>" for mark in marks])

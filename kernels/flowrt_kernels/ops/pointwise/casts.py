@@ -38,7 +38,8 @@ def convert(x: Array, dtype: DType, saturate: bool = True, round_mode: str = "up
     if dtype == _POWER_OF_TWO:
         return _to_power_of_two(x, saturate, round_mode)
     if dtype in _SUB_BYTE_INTEGERS and x.dtype.kind == "f":
-        x = np.asarray(np.rint(x))  # unlike the wider integers, which truncate
+        # Unlike the wider integers, these round. Out of range, they keep the low bits.
+        x = np.asarray(np.rint(x)).astype(np.int64)
     elif dtype in NARROW_FLOATS and dtype != np.float16:
         x = _round_to_odd(x)
         if saturate and dtype in _SATURATING:
