@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flowrt.api.made_up import make_up
+from flowrt.api.made_up import first_category, make_up
 from flowrt.api.node_arg import NodeArg
 from flowrt.api.session import InferenceSession
 from flowrt.cli.output import notice
@@ -135,10 +135,9 @@ def complete_inputs(
 ) -> Feeds:
     """The given inputs, and made-up values for the rest."""
     feeds = read_inputs(session, arguments)
-    declared = session._engine.model.inputs
-    random = np.random.default_rng(0)
+    model, random = session._engine.model, np.random.default_rng(0)
     made_up = {
-        name: make_up(declared[name].dtype, shape, random)
+        name: make_up(model.inputs[name].dtype, shape, random, first_category(model.graph, name))
         for name, shape in input_shapes(session, dims, feeds).items()
     }
     if made_up:

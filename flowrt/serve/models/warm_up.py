@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from flowrt.api.made_up import make_up
+from flowrt.api.made_up import first_category, make_up
 from flowrt.api.session import InferenceSession
 from flowrt.errors import ClusterUnavailable, FlowrtError
 from flowrt_kernels import sizes
@@ -48,13 +48,14 @@ def made_up_feeds(session: InferenceSession, rows: int, size: int) -> dict[str, 
         is_cache = repr(dim).startswith("past") and repr(dim).isidentifier()
         return chosen.setdefault(dim, 0 if is_cache else size if axis else rows)
 
-    def value(spec: Spec) -> Value:
+    def value(spec: Spec, category: int | str | None = None) -> Value:
         if spec.kind == "tensor":
             shape = (rows,) if spec.shape is None else [length(*d) for d in enumerate(spec.shape)]
-            return make_up(spec.dtype, tuple(shape), random)
+            return make_up(spec.dtype, tuple(shape), random, category)
         if spec.kind == "sequence":
             return [value(spec.element or Spec())]
         return {} if spec.kind == "map" else None
 
     model = session._engine.model
-    return {name: value(spec) for name, spec in model.inputs.items() if name not in model.defaults}
+    needed = {name: spec for name, spec in model.inputs.items() if name not in model.defaults}
+    return {name: value(spec, first_category(model.graph, name)) for name, spec in needed.items()}
