@@ -14,9 +14,9 @@ from typing import Any
 from flowrt.datasets.common import exists_error, locked
 from flowrt.datasets.destinations import Destination
 from flowrt.datasets.identity import another_job
+from flowrt.datasets.job_state import read_state
 from flowrt.datasets.staging import JOURNAL
-from flowrt.datasets.tables.storage import File
-from flowrt.errors import Fail
+from flowrt.datasets.tables.storage import File, locate
 from flowrt_kernels.interrupts import import_whole
 
 FORMAT_VERSION = 2
@@ -65,20 +65,10 @@ class Workspace:
 
     def _read_state(self, upgrade: Upgrade) -> dict[str, Any]:
         path = self.folder / "state.json"
-        try:
-            state: dict[str, Any] = json.loads(path.read_bytes())
-            if state["version"] <= FORMAT_VERSION and isinstance(state["job"], dict):
-                if state["version"] == 1:
-                    state["job"] = upgrade(state["job"], path.stat().st_mtime_ns)
-                return state
-            problem = "was written by a newer flowrt"
-        except FileNotFoundError:
-            return {}
-        except (ValueError, KeyError, TypeError):
-            problem = "is damaged"
-        if self._overwrite:
-            return {}
-        raise Fail(f"{str(path)!r} {problem}; pass --overwrite to discard the unfinished job")
+        state = read_state(locate(path), FORMAT_VERSION, set(), overwrite=self._overwrite)
+        if state.get("version") == 1:
+            state["job"] = upgrade(state["job"], path.stat().st_mtime_ns)
+        return state
 
     def _refuse_overwrite(self, targets: Iterable[File]) -> None:
         for target in targets:

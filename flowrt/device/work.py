@@ -25,6 +25,10 @@ class Work:
     def __add__(self, other: "Work") -> "Work":
         return Work(self.flops + other.flops, self.bytes + other.bytes)
 
+    def seconds(self, flops_per_second: float, bytes_per_second: float) -> float:
+        """Arithmetic and memory traffic overlap, so the slower sets the time."""
+        return max(self.flops / flops_per_second, self.bytes / bytes_per_second)
+
 
 def sizes_in(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
     """The value that these shapes of inputs give to each free size."""

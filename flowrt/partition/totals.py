@@ -47,10 +47,11 @@ def format_figure(amount: float) -> str:
 
 
 def memory_line(figures: Mapping[str, Any]) -> str:
+    needed, cores = figures["fewest_cores"], figures["cores"]
+    counts = f"of the {cores:,} cores" if needed <= cores else f"cores, and there are {cores:,}"
     return (
         f"Memory:               {format_bytes(figures['weight_bytes'])} of weights in "
-        f"{format_bytes(figures['memory_bytes'])}; it needs at least {figures['fewest_cores']:,} "
-        f"of the {figures['cores']:,} cores"
+        f"{format_bytes(figures['memory_bytes'])}; it needs at least {needed:,} {counts}"
     )
 
 

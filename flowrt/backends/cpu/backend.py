@@ -53,8 +53,7 @@ class CpuBackend:
 
     def cost(self, graph: Graph, node: Node, sizes: Mapping[str, int]) -> float:
         work = node_work(graph, node, sizes)
-        busy = max(work.flops / _FLOPS_PER_SECOND, work.bytes / _BYTES_PER_SECOND)
-        return busy + _SECONDS_PER_STEP
+        return work.seconds(_FLOPS_PER_SECOND, _BYTES_PER_SECOND) + _SECONDS_PER_STEP
 
     def compile(self, partition: Partition, weights: WeightStore) -> CpuProgram:
         return self._program(partition.graph, self._segment(partition.graph, weights), weights)

@@ -77,8 +77,7 @@ class TorchBackend:
 
     def cost(self, graph: Graph, node: Node, sizes: Mapping[str, int]) -> float:
         work = node_work(graph, node, sizes)
-        busy = max(work.flops / _FLOPS_PER_SECOND, work.bytes / _BYTES_PER_SECOND)
-        return busy + _SECONDS_PER_STEP
+        return work.seconds(_FLOPS_PER_SECOND, _BYTES_PER_SECOND) + _SECONDS_PER_STEP
 
     def compile(self, partition: Partition, weights: WeightStore) -> TorchProgram:
         device, graph = self._device(partition.device), self._fused(partition.graph)

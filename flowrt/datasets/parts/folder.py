@@ -23,6 +23,7 @@ from typing import IO, Any, NamedTuple
 
 from flowrt.datasets.common import exists_error, locked, require
 from flowrt.datasets.identity import another_job
+from flowrt.datasets.job_state import read_state
 from flowrt.datasets.tables.arrays import ZARR_MARKERS
 from flowrt.datasets.tables.storage import File
 from flowrt.errors import Fail, InvalidArgument
@@ -164,18 +165,7 @@ class PartsFolder:
 
     def _read_state(self) -> dict[str, Any]:
         file = self.root.child(_STATE)
-        try:
-            state: dict[str, Any] = json.loads(file.fs.cat_file(file.path))
-            if state["version"] <= FORMAT_VERSION and state.keys() >= {"job", "id", "plan"}:
-                return state
-            problem = "was written by a newer flowrt"
-        except FileNotFoundError:
-            return {}
-        except (ValueError, KeyError, TypeError):
-            problem = "is damaged"
-        if self._overwrite:
-            return {}
-        raise Fail(f"{file.name!r} {problem}; pass --overwrite to discard the unfinished job")
+        return read_state(file, FORMAT_VERSION, {"id", "plan"}, overwrite=self._overwrite)
 
     @contextmanager
     def claimed(self, identity: Mapping[str, Any], plan: dict[str, Any]) -> Iterator[None]:
