@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from flowrt.api.engine import Engine
-from flowrt.device.description import NUMPY, StepDescription
+from flowrt.device.description import NUMPY, VECTOR, StepDescription
 from flowrt.device.work import assume_sizes
 from flowrt.display.names import counted
 from flowrt.graph import Graph, Node
@@ -20,6 +20,12 @@ _LARGE_SHARE = 0.25
 # Less time than this in NumPy is not worth a word, and spares costing the other nodes.
 _LEAST_SECONDS = 1e-3
 _MOST_REASONS, _MOST_NAMES = 5, 3
+_INTEGER_CONVOLUTIONS = (
+    "ConvInteger",
+    "QLinearConv",
+    "flowrt.FusedQLinearConv",
+    "flowrt.QuantizedConv",
+)
 
 
 def warn_of_slow_paths(engine: Engine, severity: int) -> None:
@@ -37,7 +43,7 @@ def warn_of_slow_paths(engine: Engine, severity: int) -> None:
     compiled = all(task.is_compiled for task in engine.usual.tasks)
     if compiled and _log.isEnabledFor(logging.WARNING):
         with suppress(OverflowError):  # A model may state sizes that no float holds.
-            if notice := _numpy_notice(engine):
+            for notice in filter(None, [_numpy_notice(engine), _convolution_notice(engine)]):
                 _log.warning("%s", notice)
 
 
@@ -52,6 +58,21 @@ def _int8_problem(engine: Engine) -> str | None:
 def _has_int8_product(node: Node) -> bool:
     inner = (each for body in node.subgraphs.values() for each in body)
     return node.op == "flowrt.Int8Linear" or any(map(_has_int8_product, inner))
+
+
+def _convolution_notice(engine: Engine) -> str | None:
+    if integers.HAS_BYTE_PRODUCTS:
+        return None
+    graph = engine.usual.plan.graph
+    sizes, cost = assume_sizes(graph), engine.backends["cpu"].cost
+    steps = [step for step in engine.usual.describe() if step.kernel == VECTOR]
+    integer = [step for step in steps if step.node.op in _INTEGER_CONVOLUTIONS]
+    if sum(cost(graph, n, sizes) for step in integer for n in step.stands_for) < _LEAST_SECONDS:
+        return None
+    return (
+        "this processor has no byte products (VNNI), so flowrt's exact integer convolutions are "
+        "about as slow as float32 ones"
+    )
 
 
 def _numpy_notice(engine: Engine) -> str | None:

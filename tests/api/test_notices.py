@@ -1,5 +1,6 @@
 """A session says once that it is slow, and why."""
 
+import numpy as np
 import pytest
 
 import flowrt
@@ -55,3 +56,11 @@ def test_bfloat16_says_so_where_the_processor_lacks_it(caplog, monkeypatch, has_
     monkeypatch.setattr(integers, "HAS_BFLOAT16_PRODUCTS", has_instruction)
     said = notices(caplog, QUICK, precision="bfloat16")
     assert ["runs in float32" in notice for notice in said] == [True] * (not has_instruction)
+
+
+@pytest.mark.parametrize("side", [8, 512])
+def test_large_integer_convolutions_say_if_the_processor_slows_them(caplog, side):
+    text = f"g (uint8[1,64,{side},{side}] x) => (y) {{ y = ConvInteger(x, w) }}"
+    flowrt.InferenceSession(parse(text, w=np.ones((64, 64, 3, 3), np.int8))).close()
+    is_slow = side > 8 and not integers.HAS_BYTE_PRODUCTS
+    assert ["no byte products" in message for message in caplog.messages] == [True] * is_slow
