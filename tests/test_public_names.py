@@ -1,5 +1,8 @@
+import typing
+
 import pytest
 
+import flowrt
 from tests import public_names
 
 
@@ -40,3 +43,10 @@ def test_a_signature_may_only_gain_optional_parameters(now, works):
 
 def test_a_lost_key_is_not_covered_by_its_method():
     assert public_names.broken(["f()['key']"], ["f()"]) == ["f()['key']"]
+
+
+def test_names_that_load_late_are_listed_and_their_annotations_resolve():
+    assert {"Pipeline", "pipeline"} <= set(dir(flowrt))
+    hints = typing.get_type_hints(flowrt.InferenceSession.profile)
+    assert hints["return"].__name__ == "Trace"
+    assert typing.get_type_hints(flowrt.InferenceSession)

@@ -29,14 +29,14 @@ def make_up(
     return np.asarray(random.standard_normal(shape), dtype)
 
 
-def first_category(graph: Graph, name: str) -> int | str | None:
-    """Of a one-hot encoder that reads this input, since it may refuse any other value."""
-    reached = [name]
+def known_category(graph: Graph, name: str) -> int | str | None:
+    """A value that every one-hot encoder of this input knows, since they may refuse any other."""
+    reached, lists = [name], []
     for value in reached:
         for node in graph.consumers(value):
             if node.op == "ai.onnx.ml.OneHotEncoder":
-                known = [*(node.attribute("cats_strings") or node.attribute("cats_int64s") or ())]
-                return known[0] if known else None
-            if (node.operator.moves_data or node.op == "Cast") and node.inputs[0] == value:
+                lists.append(node.attribute("cats_strings") or node.attribute("cats_int64s") or ())
+            elif (node.operator.moves_data or node.op == "Cast") and node.inputs[0] == value:
                 reached += node.writes
-    return None
+    candidates = [1, *lists[0]] if lists else []
+    return next((each for each in candidates if all(each in known for known in lists)), None)

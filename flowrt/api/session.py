@@ -9,6 +9,7 @@ from dataclasses import replace
 from time import perf_counter_ns
 from typing import TYPE_CHECKING, Any, Self
 
+from flowrt import observe
 from flowrt.api.assignment import (
     RECORD_ASSIGNMENT,
     OrtEpAssignedSubgraph,
@@ -47,10 +48,6 @@ if TYPE_CHECKING:
     from dask.array import Array as DaskArray
     from dask.delayed import Delayed
 
-    from flowrt.observe.plan import Plan
-    from flowrt.observe.profiler import Profiler
-    from flowrt.observe.trace import Trace
-
 Feeds = Mapping[str, Any]
 
 _NOT_PICKLED = ("_runner", "_plain_run", "_profiler", "_watchers")
@@ -59,7 +56,7 @@ _NOT_PICKLED = ("_runner", "_plain_run", "_profiler", "_watchers")
 class InferenceSession:
     """A model ready to run. Any number of threads may use one session at once."""
 
-    _profiler: Profiler | None
+    _profiler: observe.Profiler | None
     _watchers: list[Callable[[Timeline], None]]
     """Each is given the timeline of every run."""
 
@@ -103,10 +100,7 @@ class InferenceSession:
         with collector_paused(len(model.graph)):
             warn_of_slow_paths(self._engine, options.log_severity_level)
         if options.enable_profiling:
-            import_whole("flowrt.observe.profiler")
-            from flowrt.observe.profiler import Profiler
-
-            self._profiler = Profiler(options.profile_file_prefix, started, loaded)
+            self._profiler = observe.Profiler(options.profile_file_prefix, started, loaded)
 
     def _init_process_state(self) -> None:
         """Make what belongs to this process, and is left out of a pickle."""
@@ -319,27 +313,21 @@ class InferenceSession:
         self._engine.select(names, USUAL, False)
         return names
 
-    def plan(self, feeds: Feeds | None = None) -> Plan:
+    def plan(self, feeds: Feeds | None = None) -> observe.Plan:
         """What `run` would execute for these arrays or shapes. Nothing runs."""
-        import_whole("flowrt.observe.plan")
-        from flowrt.observe.plan import Plan
-
         engine = self._engine
         shapes = engine.feeds.shapes(feeds or {})
         variant = engine.feeds.variant_for(feeds, shapes) if feeds else USUAL
         executable = engine.executable(variant)
         with collector_paused(len(engine.model.graph)):
             executable, sharding = self._runner.arrange(executable, executable.assuming(shapes))
-            return Plan(executable, shapes, sharding, engine.model.graph, engine.settings)
+            return observe.Plan(executable, shapes, sharding, engine.model.graph, engine.settings)
 
-    def profile(self, feeds: Feeds, runs: int = 10) -> Trace:
+    def profile(self, feeds: Feeds, runs: int = 10) -> observe.Trace:
         """Time every step of `runs` runs, after one more to warm up."""
-        import_whole("flowrt.observe.trace")
-        from flowrt.observe.trace import Trace
-
         count = whole_number("runs", runs, least=1)
         timelines = [self._timed_run(None, feeds, self._plain_run)[1] for _ in range(count + 1)]
-        return Trace(timelines[1:], self.plan(feeds))
+        return observe.Trace(timelines[1:], self.plan(feeds))
 
     def end_profiling(self) -> str:
         """Write the trace that `enable_profiling` began, and return its path, or "" if none."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from flowrt.api.made_up import first_category, make_up
+from flowrt.api.made_up import known_category, make_up
 from flowrt.api.node_arg import NodeArg
 from flowrt.api.session import InferenceSession
 from flowrt.cli.output import notice
@@ -137,7 +137,7 @@ def complete_inputs(
     feeds = read_inputs(session, arguments)
     model, random = session._engine.model, np.random.default_rng(0)
     made_up = {
-        name: make_up(model.inputs[name].dtype, shape, random, first_category(model.graph, name))
+        name: make_up(model.inputs[name].dtype, shape, random, known_category(model.graph, name))
         for name, shape in input_shapes(session, dims, feeds).items()
     }
     if made_up:

@@ -25,9 +25,10 @@ class Work:
     def __add__(self, other: "Work") -> "Work":
         return Work(self.flops + other.flops, self.bytes + other.bytes)
 
-    def seconds(self, flops_per_second: float, bytes_per_second: float) -> float:
-        """Arithmetic and memory traffic overlap, so the slower sets the time."""
-        return max(self.flops / flops_per_second, self.bytes / bytes_per_second)
+
+def busy_seconds(work: Work, flops_per_second: float, bytes_per_second: float) -> float:
+    """Arithmetic and memory traffic overlap, so the slower sets the time."""
+    return max(work.flops / flops_per_second, work.bytes / bytes_per_second)
 
 
 def sizes_in(graph: Graph, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, int]:

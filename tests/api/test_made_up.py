@@ -22,3 +22,11 @@ def test_an_encoder_that_refuses_unknown_values_gets_known_ones(make):
     )
     session = flowrt.InferenceSession(to_onnx(encoders.fit(table), table[:1]))
     np.testing.assert_array_equal(session.run(None, make(session))[0], [[1, 0] * 3])
+
+
+def test_the_encoders_of_one_input_get_a_value_that_all_know():
+    table = np.array([[0, 2], [2, 3]])
+    session = flowrt.InferenceSession(to_onnx(OneHotEncoder().fit(table), table[:1]))
+    np.testing.assert_array_equal(
+        session.run(None, made_up_feeds(session, 1, 1))[0], [[0, 1, 1, 0]]
+    )

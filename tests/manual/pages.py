@@ -160,7 +160,7 @@ def local_client(reader):
     local = {"host": "127.0.0.1", "dashboard_address": None, "processes": False, "protocol": "tcp"}
     client = Client(n_workers=1, threads_per_worker=1, **local)
     reader.names["client"] = reader.enter_context(client)
-    reader.replacements["tcp://HOST:" + reader.replacements["8786"]] = client.scheduler.address
+    reader.replacements["tcp://HOST:8786"] = client.scheduler.address
 
 
 @page("docs/guides/data-sets.md")

@@ -32,9 +32,10 @@ def blocks(page):
     return [Block(*each) for each in found if each[0] != "text"]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        return str(spare.getsockname()[1])
+def free_ports(*usual):
+    with ExitStack() as held:
+        spare = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in usual]
+        return {old: str(new.getsockname()[1]) for old, new in zip(usual, spare, strict=True)}
 
 
 class Reader(ExitStack):
@@ -43,7 +44,7 @@ class Reader(ExitStack):
     def __init__(self):
         super().__init__()
         self.names = {"__name__": "__main__", "flowrt": flowrt, "np": np}
-        self.replacements = {port: free_port() for port in ("8000", "8786", "8787")}
+        self.replacements = free_ports("8000", "8786", "8787")
         self.unchecked = "flowrt (profile|bench|generate)"
         """The commands whose output depends on the machine, in more than its numbers."""
         self._server = self.enter_context(ExitStack())
@@ -52,8 +53,8 @@ class Reader(ExitStack):
 
     def follow(self, block):
         text = re.sub(r"\\\n *", "", block.text)
-        for old, new in self.replacements.items():
-            text = text.replace(old, new)
+        olds = "|".join(map(re.escape, self.replacements))
+        text = re.sub(olds, lambda old: self.replacements[old[0]], text)
         print(f"--- {text}", flush=True)
         getattr(self, f"_{block.language}")(text)
 
@@ -120,7 +121,8 @@ def _is_listening(port):
 
 
 def _is_ready(port):
-    with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/v2/health/ready"):
+    url = f"http://127.0.0.1:{port}/v2/health/ready"
+    with suppress(OSError), urllib.request.urlopen(url, timeout=60):
         return True
     return False
 

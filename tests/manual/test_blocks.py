@@ -32,7 +32,8 @@ def follow(s3, tmp_path):  # noqa: F811
         program += f"pages.follow({page!r}, {online})"
         defaults = {"FLOWRT_TEST_MODELS": str(user_cache_path("flowrt-models"))}
         environment = defaults | os.environ | {"BUCKET": s3}
-        subprocess.run([sys.executable, "-c", program], cwd=tmp_path, env=environment, check=True)
+        command, seconds = [sys.executable, "-c", program], 3600 if online else 600
+        subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=seconds)
 
     return follow
 

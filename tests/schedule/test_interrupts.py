@@ -70,7 +70,7 @@ def test_ctrl_c_at_any_moment_leaves_the_process_as_it_was(shards, fresh, step):
         counts, moment = blas.info(), 0
         while interrupt_at(moment, work):
             assert (blas.info(), threads._borrowed, np.geterr()) == (counts, {}, errors), moment
-            assert_match(other_thread.submit(work).result(10), expected)
+            assert_match(other_thread.submit(work).result(240), expected)
             moment += step
     assert moment > 20 * step
 

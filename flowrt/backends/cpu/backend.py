@@ -19,7 +19,7 @@ from flowrt.backends.cpu.segmentation import Segmentation, all_in_numpy, segment
 from flowrt.device.backend import Partition
 from flowrt.device.description import NUMPY, StepDescription
 from flowrt.device.settings import Settings
-from flowrt.device.work import node_work
+from flowrt.device.work import busy_seconds, node_work
 from flowrt.graph import Graph, Node, Weight
 from flowrt.graph.regions import extract
 from flowrt.graph.weights import WeightStore
@@ -53,7 +53,7 @@ class CpuBackend:
 
     def cost(self, graph: Graph, node: Node, sizes: Mapping[str, int]) -> float:
         work = node_work(graph, node, sizes)
-        return work.seconds(_FLOPS_PER_SECOND, _BYTES_PER_SECOND) + _SECONDS_PER_STEP
+        return busy_seconds(work, _FLOPS_PER_SECOND, _BYTES_PER_SECOND) + _SECONDS_PER_STEP
 
     def compile(self, partition: Partition, weights: WeightStore) -> CpuProgram:
         return self._program(partition.graph, self._segment(partition.graph, weights), weights)

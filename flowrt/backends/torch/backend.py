@@ -19,7 +19,7 @@ from flowrt.backends.torch.tensors import TORCH_TYPES, TorchTensor, at_address, 
 from flowrt.device.backend import Partition
 from flowrt.device.description import StepDescription
 from flowrt.device.settings import Settings
-from flowrt.device.work import node_work
+from flowrt.device.work import busy_seconds, node_work
 from flowrt.errors import InvalidArgument
 from flowrt.graph import Graph, Node
 from flowrt.graph.weights import WeightStore
@@ -77,7 +77,7 @@ class TorchBackend:
 
     def cost(self, graph: Graph, node: Node, sizes: Mapping[str, int]) -> float:
         work = node_work(graph, node, sizes)
-        return work.seconds(_FLOPS_PER_SECOND, _BYTES_PER_SECOND) + _SECONDS_PER_STEP
+        return busy_seconds(work, _FLOPS_PER_SECOND, _BYTES_PER_SECOND) + _SECONDS_PER_STEP
 
     def compile(self, partition: Partition, weights: WeightStore) -> TorchProgram:
         device, graph = self._device(partition.device), self._fused(partition.graph)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from flowrt.api.made_up import first_category, make_up
+from flowrt.api.made_up import known_category, make_up
 from flowrt.api.session import InferenceSession
 from flowrt.errors import ClusterUnavailable, FlowrtError
 from flowrt_kernels import sizes
@@ -58,4 +58,4 @@ def made_up_feeds(session: InferenceSession, rows: int, size: int) -> dict[str, 
 
     model = session._engine.model
     needed = {name: spec for name, spec in model.inputs.items() if name not in model.defaults}
-    return {name: value(spec, first_category(model.graph, name)) for name, spec in needed.items()}
+    return {name: value(spec, known_category(model.graph, name)) for name, spec in needed.items()}

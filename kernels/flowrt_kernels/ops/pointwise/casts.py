@@ -39,7 +39,7 @@ def convert(x: Array, dtype: DType, saturate: bool = True, round_mode: str = "up
         return _to_power_of_two(x, saturate, round_mode)
     if dtype in _SUB_BYTE_INTEGERS and x.dtype.kind == "f":
         # Unlike the wider integers, these round. Out of range, they keep the low bits.
-        x = np.asarray(np.rint(x)).astype(np.int64)
+        x = np.where(np.abs(x) < 2.0**63, np.rint(x), 0).astype(np.int64)
     elif dtype in NARROW_FLOATS and dtype != np.float16:
         x = _round_to_odd(x)
         if saturate and dtype in _SATURATING:

@@ -16,7 +16,7 @@ from flowrt_kernels.interrupts import uninterrupted
 from flowrt_kernels.locks import ForkSafeLock
 from flowrt_kernels.simd.compiler.fingerprint import code_size
 from flowrt_kernels.simd.compiler.kernel import BY_MODULE, EXPECTED, Compiled
-from flowrt_kernels.simd.compiler.pool import Pool, can_start_python, claim
+from flowrt_kernels.simd.compiler.pool import Pool, can_start_python, claimed_from_input
 
 _KERNELS = "flowrt_kernels.simd"
 _CODEGEN = f"{__package__}.codegen"
@@ -26,6 +26,9 @@ _MOST_PROCESSES = 8  # Each takes about 200 MB.
 
 _lock = ForkSafeLock()
 _pool: Pool | None = None
+"""The pool that compiles ahead, until a call of `load_modules` takes it over."""
+_loading: list[list[Compiled]] = []
+"""The calls of `load_modules` under way. They share out the cores themselves."""
 
 
 def load_expected() -> None:
@@ -33,7 +36,7 @@ def load_expected() -> None:
 
     Whole modules load, so that a later shape which picks another kernel does not stop to compile.
     """
-    if EXPECTED:
+    if EXPECTED or _pool:
         with _lock:
             load_modules([EXPECTED.pop() for _ in range(len(EXPECTED))])
 
@@ -41,8 +44,12 @@ def load_expected() -> None:
 def load_modules(modules: Iterable[str]) -> int:
     """Load their kernels, and return how many there are."""
     kernels = [kernel for module in modules for kernel in BY_MODULE[module]]
-    _share([kernel for kernel in kernels if not kernel.load(may_compile=False)], Compiled.load)
-    return len([kernel.load() for kernel in kernels])
+    _loading.append(kernels)
+    try:
+        _share([kernel for kernel in kernels if not kernel.load(may_compile=False)], Compiled.load)
+        return len([kernel.load() for kernel in kernels])
+    finally:
+        _loading.remove(kernels)
 
 
 def compile_modules(modules: Iterable[str]) -> int:
@@ -65,7 +72,7 @@ def compile_ahead(needed: Compiled) -> None:
 
     Packing a model's weights compiles a few small kernels before the others are known.
     """
-    if needed.function.__module__.startswith(_KERNELS):
+    if needed.function.__module__.startswith(_KERNELS) and not _loading:
         expected = [kernel for module in [*EXPECTED] for kernel in BY_MODULE[module]]
         others = [kernel for kernel in expected if kernel is not needed and not kernel.is_loaded]
         sizes = _sizes([kernel for kernel in others if not kernel.cached()])
@@ -75,12 +82,10 @@ def compile_ahead(needed: Compiled) -> None:
 
 def _share(missing: Sequence[Compiled], compile: Callable[[Compiled], object]) -> None:
     """Compile some of the kernels here while other processes compile the rest, if that pays."""
-    if not missing:
-        return
     sizes = _sizes(missing)
     worthwhile = sum([*sizes.values()][1:]) // _BYTES_PER_PROCESS
-    try:
-        if pool := uninterrupted(_offer, sizes, min(len(sizes) - 1, worthwhile)):
+    with contextlib.ExitStack() as stack:
+        if pool := uninterrupted(_take_pool, sizes, min(len(sizes) - 1, worthwhile), stack):
             for module in filter(pool.claim, _apart_first(sizes, pool)):
                 for kernel in missing:
                     if kernel.function.__module__ == module:
@@ -88,8 +93,16 @@ def _share(missing: Sequence[Compiled], compile: Callable[[Compiled], object]) -
             if not all(map(pool.claim, sizes)):
                 gc.collect()  # Numba's garbage is freed now, while there is nothing else to do.
                 pool.wait()
-    finally:
-        uninterrupted(_close_pool)
+
+
+def _take_pool(modules: Iterable[str], processes: int, owner: contextlib.ExitStack) -> Pool | None:
+    """From here on, no other thread can add to the pool. It closes with its `owner`."""
+    global _pool
+    _offer(modules, processes)
+    pool, _pool = _pool, None
+    if pool:
+        owner.callback(pool.close)
+    return pool
 
 
 def _apart_first(modules: Iterable[str], pool: Pool) -> list[str]:
@@ -107,7 +120,7 @@ def _sizes(kernels: Iterable[Compiled]) -> dict[str, int]:
     return dict(sorted(sizes.items(), key=lambda pair: (-pair[1], pair[0])))
 
 
-def _offer(modules: Iterable[str], processes: int) -> Pool | None:
+def _offer(modules: Iterable[str], processes: int) -> None:
     """Offer modules to the pool, after growing it to this many processes, as far as cores allow."""
     global _pool
     if _pool and _pool.is_inherited:
@@ -120,7 +133,6 @@ def _offer(modules: Iterable[str], processes: int) -> Pool | None:
             _pool.grow_to(count)
     if _pool:
         _pool.offer(modules)
-    return _pool
 
 
 @atexit.register
@@ -134,12 +146,11 @@ def _close_pool() -> None:
 def _serve(claims: Path) -> None:
     with collector_paused():
         importlib.import_module(_CODEGEN).prepare()
-    while module := sys.stdin.readline().strip():
-        if claim(claims, module):
-            importlib.import_module(module)
-            # Last first, since a module's packing kernel comes first, and the parent needs it now.
-            for kernel in reversed(BY_MODULE[module]):
-                kernel.cached() or kernel.compile()
+    for module in claimed_from_input(claims):
+        importlib.import_module(module)
+        # Last first, since a module's packing kernel comes first, and the parent needs it now.
+        for kernel in reversed(BY_MODULE[module]):
+            kernel.cached() or kernel.compile()
     os._exit(0)  # Freeing Numba's objects would keep the parent waiting.
 
 

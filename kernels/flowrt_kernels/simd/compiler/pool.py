@@ -11,10 +11,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+import threading
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from flowrt_kernels.simd.compiler import cache
+
+_IDLE_SECONDS = 20
 
 
 class Pool:
@@ -32,7 +35,7 @@ class Pool:
         return self._owner != os.getpid()
 
     def grow_to(self, count: int) -> None:
-        while len(self._processes) < count:
+        for _ in range(count - sum(process.poll() is None for process in self._processes)):
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", self._main_module, self._claims],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
@@ -78,6 +81,21 @@ def can_start_python() -> bool:
     """In a frozen or embedding program, `sys.executable` would start that program again."""
     is_python = Path(sys.executable or "").name.lower().startswith("python")
     return is_python and not hasattr(sys, "frozen")
+
+
+def claimed_from_input(claims: Path) -> Iterator[str]:
+    """In a pool's process: each module that it wins. It exits if a session is made but not run."""
+    while True:
+        idle = threading.Timer(_IDLE_SECONDS, os._exit, [0])
+        idle.start()
+        line = sys.stdin.readline()
+        idle.cancel()
+        if not line:  # The parent has died.
+            shutil.rmtree(claims, ignore_errors=True)
+        if not (module := line.strip()):
+            return
+        if claim(claims, module):
+            yield module
 
 
 def claim(folder: Path, module: str) -> bool:

@@ -83,3 +83,18 @@ def test_expected_kernels_compile_ahead_and_nothing_outlives_the_program(tmp_pat
     ).split()
     assert not psutil.pid_exists(int(child))
     assert [path for path in tmp_path.iterdir() if path.is_dir()] == []
+
+
+def test_a_first_run_ends_the_pool_even_if_nothing_is_missing(compiled_here):
+    before = set(psutil.Process().children())
+    batch._offer([], 1)
+    started = set(psutil.Process().children()) - before
+    batch.load_expected()
+    assert started and not any(process.is_running() for process in started)
+
+
+def test_a_process_that_is_sent_nothing_exits(tmp_path):
+    program = f"from {pool.__name__} import *; import {pool.__name__} as p; p._IDLE_SECONDS = 0.1"
+    command = [sys.executable, "-c", f"{program}; next(claimed_from_input(Path()))"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, cwd=tmp_path) as process:
+        assert process.wait(240) == 0
