@@ -38,6 +38,9 @@ def interrupt_at(moment, work):
     count = itertools.count()
 
     def watch(frame, event, argument):
+        # Python 3.14 alone can raise between taking any lock and entering its `with` block.
+        if sys.version_info[:2] == (3, 14) and getattr(argument, "__name__", "") == "__enter__":
+            return
         if event in ("call", "c_return") and next(count) == moment:
             signal.raise_signal(signal.SIGINT)
 
