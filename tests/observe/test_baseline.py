@@ -64,7 +64,7 @@ def test_a_numbered_name_is_another_node():
     ("content", "cause"),
     [
         ('[{"cat": ', "Expecting value"),
-        pytest.param("[" * 100_000, "recursion", id="deep"),
+        pytest.param("[" * 100_000, "while decoding a JSON array", id="deep"),
         ({"seconds": 1}, "must be a list of events"),
         ([], "no model_run"),
         ([1], "malformed"),

@@ -241,7 +241,7 @@ DAMAGE = [
     ("gemm", "\x1b[2J", r"line 5, column 9: .*found '\\x1b\[2J"),
     (TEXT, "", "it is empty"),
     (TEXT, "<html>", "an HTML or XML page"),
-    (TEXT, '{"a": 1,}', "line 1, column 9: Expecting"),
+    (TEXT, '{"a": 1,,}', "line 1, column 9: Expecting"),
     (TEXT, '{"a":' * 10**5, "nest too deeply"),
     (TEXT, '{"a": 1}', "lacks .format"),
 ]

@@ -5,7 +5,6 @@
 import _flowrt_finder
 
 import flowrt
-from flowrt import *  # noqa: F403
 
 # The import that is under way may not have gone through the finder.
 _flowrt_finder.install()
@@ -13,6 +12,7 @@ _flowrt_finder.relocate(__spec__, None)
 __file__, __path__ = str(__spec__.origin), list(__spec__.submodule_search_locations or ())
 
 from . import capi as capi
+from ._api import *  # noqa: F403
 from ._providers import *  # noqa: F403
 from ._tuning import *  # noqa: F403
 from .capi import build_and_package_info as _build

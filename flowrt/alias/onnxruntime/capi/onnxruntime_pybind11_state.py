@@ -1,7 +1,7 @@
 """Where ONNX Runtime keeps its exception classes."""
 
-from flowrt import *  # noqa: F403
 from flowrt.errors import *  # noqa: F403
 
+from .._api import *  # noqa: F403
 from .._providers import *  # noqa: F403
 from .._tuning import *  # noqa: F403
