@@ -35,8 +35,10 @@ from flowrt.backends import rewrite_names
 from flowrt.device.backend import RunContext
 from flowrt.errors import Fail
 from flowrt.formats import ModelSource
+from flowrt.formats.read_ahead import ReadAhead
 from flowrt.graph.large import collector_paused
 from flowrt.graph.model import Model, ModelMetadata
+from flowrt.schedule.local.runner import LocalRunner
 from flowrt.schedule.shutdown import import_dask
 from flowrt.schedule.tasks import Run
 from flowrt.schedule.threads import default_thread_count, review_budget
@@ -80,16 +82,19 @@ class InferenceSession:
             raise TypeError(f"sess_options must be flowrt.SessionOptions, got {type(options)}")
         self._sess_options = options._snapshot()
         self._init_process_state()
-        parsed, model = read_source(source, options)
-        loaded = perf_counter_ns()
-        self._model_path = model.path
-        self._model_bytes = source if isinstance(source, bytes) else None
-        recording = options._config_entries.get(RECORD_ASSIGNMENT) == "1"
-        self._node_names = stated_names(parsed) if recording else None
-        if not options.optimized_model_filepath:
-            parsed = model  # frees the protobuf before the weights are packed
-        with collector_paused(len(model.graph)):
-            self._open(model, providers, provider_options)
+        # A cluster's client reads one weight at a time, as workers ask.
+        is_local = isinstance(self._runner, LocalRunner)
+        with ReadAhead(enabled=is_local and self._plain_run.context.threads > 1) as ahead:
+            parsed, model = read_source(source, options, ahead)
+            loaded = perf_counter_ns()
+            self._model_path = model.path
+            self._model_bytes = source if isinstance(source, bytes) else None
+            recording = options._config_entries.get(RECORD_ASSIGNMENT) == "1"
+            self._node_names = stated_names(parsed) if recording else None
+            if not options.optimized_model_filepath:
+                parsed = model  # frees the protobuf before the weights are packed
+            with collector_paused(len(model.graph)):
+                self._open(model, providers, provider_options)
         try:
             check_not_canceled(options)
             if options.optimized_model_filepath:

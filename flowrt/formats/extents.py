@@ -9,6 +9,7 @@ import os
 import stat
 import uuid
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -40,6 +41,8 @@ class FileBytes:
         self.key = uuid.uuid4().hex
         self._path = path.resolve()
         self._held: int | None = None
+        self.ahead: dict[int, Callable[[], Array | None]] = {}
+        """By offset, what gives the bytes if `ReadAhead` has read them."""
         with self._path.open("rb") as file:
             self._status = os.fstat(file.fileno())
             # On Windows, nobody could delete or replace a file that is held open.
@@ -57,6 +60,12 @@ class FileBytes:
         return file
 
     def read(self, offset: int, length: int) -> Array:
+        take = self.ahead.pop(offset, None)
+        if take and (content := take()) is not None and len(content) == length:
+            return content
+        return self.read_now(offset, length)
+
+    def read_now(self, offset: int, length: int) -> Array:
         content = np.empty(length, np.uint8)
         try:
             intact = self._read_by_name(content, offset) or self._read_held(content, offset)

@@ -13,6 +13,7 @@ from flowrt_kernels.dtypes import Array
 from flowrt_kernels.simd.compiler.batch import load_expected
 from flowrt_kernels.simd.runtime.recording import Recording
 from flowrt_kernels.simd.runtime.repeats import RepeatingTape
+from flowrt_kernels.simd.runtime.threads import POOL
 from flowrt_kernels.simd.runtime.view import View
 from flowrt_kernels.specs import Spec, read_only
 
@@ -134,6 +135,7 @@ class RecordingBuilder:
     def finish(self, outputs: Sequence[str]) -> SegmentRecording:
         fixed = [(i, self.arrays[name]) for i, name in enumerate(outputs) if name in self.arrays]
         computed = [self._views[name] for name in outputs if name not in self.arrays]
+        POOL.expect()
         load_expected()
         return SegmentRecording(self._tape.finish(computed), tuple(self._sources), tuple(fixed))
 

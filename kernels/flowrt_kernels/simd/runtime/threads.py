@@ -208,6 +208,10 @@ class _ThreadPool:
             self._slots[slot] = ctypes.cast(function, ctypes.c_void_p).value
         self._address: int = self._slots.ctypes.data
 
+    def expect(self) -> None:
+        """Have the workers' loop compiled with a model's kernels, and not after them."""
+        _serve.expect()
+
     def shared_state(self, threads: int) -> int:
         """Its address, once there are workers enough for a run on `threads`."""
         if len(self._workers) < threads - 1:
