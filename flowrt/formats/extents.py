@@ -63,10 +63,9 @@ class FileBytes:
         take = self.ahead.pop(offset, None)
         if take and (content := take()) is not None and len(content) == length:
             return content
-        return self.read_now(offset, length)
+        return self.read_into(np.empty(length, np.uint8), offset)
 
-    def read_now(self, offset: int, length: int) -> Array:
-        content = np.empty(length, np.uint8)
+    def read_into(self, content: Array, offset: int) -> Array:
         try:
             intact = self._read_by_name(content, offset) or self._read_held(content, offset)
         except OSError as error:

@@ -1,9 +1,12 @@
 """Read a model's first weights on another core, while Python builds and rewrites its graph."""
 
+import mmap
 import threading
 from contextlib import suppress
 from queue import SimpleQueue
 from typing import Self
+
+import numpy as np
 
 from flowrt.errors import Fail
 from flowrt.formats.extents import Extent, FileBytes
@@ -16,22 +19,25 @@ _LEAST_BYTES = 2**18
 
 class _Read:
     def __init__(self, source: FileBytes, offset: int, length: int) -> None:
-        self.source, self.offset, self._length = source, offset, length
+        self.source, self.offset = source, offset
         self._lock = threading.Lock()
-        self._is_wanted = True
-        self._content: Array | None = None
+        # Freed pages go back to the system. In the heap, they would stay as holes between weights.
+        pages = mmap.mmap(-1, length, access=mmap.ACCESS_COPY)
+        self._content: Array | None = np.frombuffer(pages, np.uint8)
+        self._is_filled = False
 
     def fill(self) -> None:
         # Whoever needs the weight reads it again, and so reports the error.
-        with self._lock, suppress(Fail, MemoryError):
-            if self._is_wanted:
-                self._content = self.source.read_now(self.offset, self._length)
+        with self._lock, suppress(Fail):
+            if self._content is not None:
+                self.source.read_into(self._content, self.offset)
+                self._is_filled = True
 
     def take(self) -> Array | None:
         """Waits if it is being read, and gives None if that has not begun."""
         with self._lock:
-            content, self._content, self._is_wanted = self._content, None, False
-        return content
+            content, self._content = self._content, None
+        return content if self._is_filled else None
 
 
 class ReadAhead:
@@ -59,14 +65,14 @@ class ReadAhead:
         if not extent or not isinstance(source := extent.source, FileBytes):
             return extent
         if _LEAST_BYTES <= extent.length <= self._room and extent.offset not in source.ahead:
-            if not self._reads:
-                with suppress(RuntimeError):  # No more threads are allowed.
+            with suppress(OSError, RuntimeError):  # There is no memory or no thread to spare.
+                read = _Read(source, extent.offset, extent.length)
+                if not self._reads:
                     self._thread.start()
-            read = _Read(source, extent.offset, extent.length)
-            self._room -= extent.length
-            self._reads.append(read)
-            source.ahead[extent.offset] = read.take
-            self._queue.put(read)
+                self._room -= extent.length
+                self._reads.append(read)
+                source.ahead[extent.offset] = read.take
+                self._queue.put(read)
         return extent
 
     def _serve(self) -> None:

@@ -21,14 +21,14 @@ CONTENT = np.random.default_rng(0).integers(0, 256, 4 * SIZE, np.uint8)
 @pytest.fixture
 def reads(monkeypatch):
     """The offset of each finished read, and whether the main thread made it."""
-    made, read_now = [], FileBytes.read_now
+    made, read_into = [], FileBytes.read_into
 
-    def noted(self, offset, length):
-        content = read_now(self, offset, length)
+    def noted(self, content, offset):
+        read_into(self, content, offset)
         made.append((offset, threading.current_thread() is threading.main_thread()))
         return content
 
-    monkeypatch.setattr(FileBytes, "read_now", noted)
+    monkeypatch.setattr(FileBytes, "read_into", noted)
     return made
 
 
