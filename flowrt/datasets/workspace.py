@@ -65,10 +65,13 @@ class Workspace:
 
     def _read_state(self, upgrade: Upgrade) -> dict[str, Any]:
         path = self.folder / "state.json"
-        state = read_state(locate(path), FORMAT_VERSION, set(), overwrite=self._overwrite)
-        if state.get("version") == 1:
-            state["job"] = upgrade(state["job"], path.stat().st_mtime_ns)
-        return state
+
+        def migrate(state: dict[str, Any]) -> dict[str, Any]:
+            if state["version"] == 1:
+                state["job"] = upgrade(state["job"], path.stat().st_mtime_ns)
+            return state
+
+        return read_state(locate(path), FORMAT_VERSION, set(), migrate, overwrite=self._overwrite)
 
     def _refuse_overwrite(self, targets: Iterable[File]) -> None:
         for target in targets:

@@ -16,7 +16,10 @@ import pytest
 from filelock import FileLock
 from numpy.testing import assert_array_equal
 
+from flowrt.datasets.job_state import read_state
 from flowrt.datasets.staging import Staging
+from flowrt.datasets.tables.storage import locate
+from flowrt.errors import Fail
 from tests.datasets.test_formats import read_result
 from tests.support import normal, parse
 
@@ -239,3 +242,11 @@ def test_a_job_left_by_format_version_1_resumes(flowrt_command):
     Path("partial").rename(WORK)
     assert json.loads(flowrt_command(*JOB, "--batch-size", "2").out)["resumed_rows"] == 4
     assert_array_equal(read_result("out", "z"), -np.load("x.npy"))
+
+
+def test_a_state_that_cannot_be_migrated_is_called_damaged(tmp_path):
+    (tmp_path / "state.json").write_text('{"version": 1, "job": {}}')
+    state = locate(tmp_path / "state.json"), 2, set(), lambda stored: stored["job"]["model"]
+    with pytest.raises(Fail, match="is damaged; pass --overwrite"):
+        read_state(*state, overwrite=False)
+    assert read_state(*state, overwrite=True) == {}
