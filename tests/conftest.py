@@ -11,12 +11,13 @@ GET_MODELS = Path(__file__).parents[1] / "examples" / "benchmarks" / "models.py"
 
 # The tests compare with onnxruntime, which would otherwise report its use.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("FLOWRT_TEST_MODELS", str(user_cache_path("flowrt-models")))
 
 
 @pytest.fixture(scope="session")
 def model_path():
     """`model_path(name)` downloads or exports a model, unless an earlier run has left it."""
-    folder = Path(os.environ.get("FLOWRT_TEST_MODELS", user_cache_path("flowrt-models")))
+    folder = Path(os.environ["FLOWRT_TEST_MODELS"])
 
     def get(name):
         path = folder / f"{name}.onnx"

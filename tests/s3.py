@@ -21,7 +21,7 @@ def s3_endpoint():
     environment = os.environ | s3_environment(endpoint)
     with subprocess.Popen(command, env=environment, stdout=quiet, stderr=quiet) as server:
         try:
-            while not _is_listening(port):
+            while not is_listening(port):
                 assert server.poll() is None, "the S3 mock did not start"
                 time.sleep(0.05)
             yield endpoint
@@ -29,7 +29,7 @@ def s3_endpoint():
             server.kill()
 
 
-def _is_listening(port):
+def is_listening(port):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
 

@@ -16,6 +16,7 @@ import numpy as np
 
 import flowrt
 from tests.clusters import eventually
+from tests.s3 import is_listening
 
 ROOT = Path(__file__).parents[2]
 
@@ -78,7 +79,7 @@ class Reader(ExitStack):
                 self._serve(line)
             elif line.endswith("&"):
                 self._start(exports + line.removesuffix("&"), self)
-                eventually(lambda: _is_listening(self.replacements["8786"]))
+                eventually(lambda: is_listening(int(self.replacements["8786"])))
             elif not line.startswith("pip install"):
                 subprocess.run(["bash", "-c", exports + line], check=True)
 
@@ -113,11 +114,6 @@ class Reader(ExitStack):
 
 def _without_numbers(line):
     return re.sub(_NUMBER, "0", " ".join(line.replace("─", "").split()))
-
-
-def _is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", int(port))) == 0
 
 
 def _is_ready(port):

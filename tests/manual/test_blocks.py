@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import pytest
-from platformdirs import user_cache_path
 
 from tests.manual.pages import DOWNLOADS, SETUPS
 from tests.manual.reader import ROOT, blocks
@@ -30,8 +29,7 @@ def follow(s3, tmp_path):  # noqa: F811
     def follow(page, online):
         program = f"import sys; sys.path.append({str(ROOT)!r}); from tests.manual import pages; "
         program += f"pages.follow({page!r}, {online})"
-        defaults = {"FLOWRT_TEST_MODELS": str(user_cache_path("flowrt-models"))}
-        environment = defaults | os.environ | {"BUCKET": s3}
+        environment = os.environ | {"BUCKET": s3}
         command, seconds = [sys.executable, "-c", program], 3600 if online else 600
         subprocess.run(command, cwd=tmp_path, env=environment, check=True, timeout=seconds)
 

@@ -10,7 +10,6 @@ import numpy as np
 import psutil
 import pytest
 from PIL import Image
-from platformdirs import user_cache_path
 
 from flowrt.pipelines import pipeline
 from flowrt.pipelines.folder import ModelFolder
@@ -39,7 +38,7 @@ def exported():
     from huggingface_hub import snapshot_download
     from optimum.exporters.onnx import main_export
 
-    root = Path(os.environ.get("FLOWRT_TEST_MODELS", user_cache_path("flowrt-models")))
+    root = Path(os.environ["FLOWRT_TEST_MODELS"])
 
     def export(repository, task):
         folder = root / "pipelines" / repository.partition("/")[2]

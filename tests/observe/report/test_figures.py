@@ -101,7 +101,7 @@ def test_a_scope_that_spans_stages_is_the_sum_of_its_boxes(show, staged, browser
     assert cells_of(page, "/net")["Time"] == details(page)["Time"] == whole
     parts = page.each("#details dd > div", "e.firstChild.textContent")[:2]
     steps = [[r for r in staged.node_times() if r.partition == f"partition{n}"] for n in (0, 1)]
-    assert set(parts) == {format_seconds(sum(row.seconds for row in rows)) for rows in steps}
+    assert sorted(parts) == sorted(format_seconds(sum(r.seconds for r in rows)) for rows in steps)
     page.script("document.querySelector('#graph .selected').focus()")
     page.press("Enter")
     assert details(page)["Time"] in parts

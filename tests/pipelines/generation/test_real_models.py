@@ -7,7 +7,6 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from platformdirs import user_cache_path
 
 import flowrt
 
@@ -87,7 +86,7 @@ def test_the_same_tokens_as_transformers(repository, exporter, model_folder):
 @pytest.fixture
 def model_folder():
     """Exports are kept beside the other tests' models."""
-    root = Path(os.environ.get("FLOWRT_TEST_MODELS", user_cache_path("flowrt-models")))
+    root = Path(os.environ["FLOWRT_TEST_MODELS"])
 
     def get(repository, exporter):
         folder = root / f"{repository.partition('/')[2]}-{exporter}"
