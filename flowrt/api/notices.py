@@ -43,8 +43,10 @@ def warn_of_slow_paths(engine: Engine, severity: int) -> None:
     compiled = all(task.is_compiled for task in engine.usual.tasks)
     if compiled and _log.isEnabledFor(logging.WARNING):
         with suppress(OverflowError):  # A model may state sizes that no float holds.
-            for notice in filter(None, [_numpy_notice(engine), _convolution_notice(engine)]):
-                _log.warning("%s", notice)
+            steps = engine.usual.describe()
+            for find_notice in (_numpy_notice, _convolution_notice):
+                if notice := find_notice(engine, steps):
+                    _log.warning("%s", notice)
 
 
 def _int8_problem(engine: Engine) -> str | None:
@@ -60,13 +62,12 @@ def _has_int8_product(node: Node) -> bool:
     return node.op == "flowrt.Int8Linear" or any(map(_has_int8_product, inner))
 
 
-def _convolution_notice(engine: Engine) -> str | None:
+def _convolution_notice(engine: Engine, steps: Sequence[StepDescription]) -> str | None:
     if integers.HAS_BYTE_PRODUCTS:
         return None
     graph = engine.usual.plan.graph
     sizes, cost = assume_sizes(graph), engine.backends["cpu"].cost
-    steps = [step for step in engine.usual.describe() if step.kernel == VECTOR]
-    integer = [step for step in steps if step.node.op in _INTEGER_CONVOLUTIONS]
+    integer = [s for s in steps if s.kernel == VECTOR and s.node.op in _INTEGER_CONVOLUTIONS]
     if sum(cost(graph, n, sizes) for step in integer for n in step.stands_for) < _LEAST_SECONDS:
         return None
     return (
@@ -75,9 +76,9 @@ def _convolution_notice(engine: Engine) -> str | None:
     )
 
 
-def _numpy_notice(engine: Engine) -> str | None:
+def _numpy_notice(engine: Engine, steps: Sequence[StepDescription]) -> str | None:
     plan = engine.usual.plan
-    nodes, sizes = [*_leaves(plan.graph, engine.usual.describe())], assume_sizes(plan.graph)
+    nodes, sizes = [*_leaves(plan.graph, steps)], assume_sizes(plan.graph)
     slow: defaultdict[tuple[str, str], dict[Node, float]] = defaultdict(dict)
     cost = engine.backends["cpu"].cost
     for graph, node, reason in nodes:
