@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from flowrt_kernels.simd.compiler import batch, cache, families, fingerprint, host
+from flowrt_kernels.simd.compiler import batch, cache, families, fingerprint, host, integers
 
 SOURCE = """
 from typing import NamedTuple
@@ -29,6 +29,17 @@ def helper(x: int, extra: int = 0) -> int:
 @routine
 def answer(x: int) -> int:
     return helper(x)
+"""
+
+BFLOAT16_SOURCE = """
+from flowrt_kernels.simd.compiler.integers import ByteVector, add_bfloat16_products
+from flowrt_kernels.simd.compiler.kernel import routine
+from flowrt_kernels.simd.compiler.language import splat, total
+
+@routine
+def answer(x: int) -> int:
+    pairs = ByteVector(splat(float(x)))
+    return int(total(add_bfloat16_products(splat(100.0), pairs, pairs)))
 """
 
 
@@ -174,3 +185,9 @@ def test_a_cache_that_cannot_be_written_is_reported_once(answer, caplog):
     assert "set FLOWRT_CACHE" in caplog.text
     answer()
     assert "set FLOWRT_CACHE" not in caplog.text
+
+
+def test_tests_that_choose_bfloat16_get_code_for_this_processor(answer, monkeypatch):
+    """LLVM aborts on an instruction that the processor lacks, and the cache ignores this flag."""
+    monkeypatch.setattr(integers, "HAS_BFLOAT16_PRODUCTS", True)
+    assert answer(BFLOAT16_SOURCE) == (200 * host.LANES, True)

@@ -274,7 +274,7 @@ def _add_small_byte_products(
 
 @primitive(integers.add_bfloat16_products)
 def _add_bfloat16_products(builder: Builder, sums: Value, a: Value, b: Value) -> Value:
-    if integers.HAS_BFLOAT16_PRODUCTS:
+    if host.has("avx512bf16"):
         pairs = [builder.bitcast(x, ir.VectorType(_BFloatType(), 2 * LANES)) for x in (a, b)]
         return intrinsic(builder, f"llvm.x86.avx512bf16.dpbf16ps.{_BITS}", FLOATS, sums, *pairs)
     words = [builder.bitcast(x, INT32S) for x in (a, b)]
