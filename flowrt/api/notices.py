@@ -67,8 +67,13 @@ def _convolution_notice(engine: Engine, steps: Sequence[StepDescription]) -> str
         return None
     graph = engine.usual.plan.graph
     sizes, cost = assume_sizes(graph), engine.backends["cpu"].cost
-    integer = [s for s in steps if s.kernel == VECTOR and s.node.op in _INTEGER_CONVOLUTIONS]
-    if sum(cost(graph, n, sizes) for step in integer for n in step.stands_for) < _LEAST_SECONDS:
+    seconds = sum(
+        cost(holder, node, sizes)
+        for holder, step in _innermost(graph, steps)
+        if step.kernel == VECTOR and step.node.op in _INTEGER_CONVOLUTIONS
+        for node in step.stands_for
+    )
+    if seconds < _LEAST_SECONDS:
         return None
     return (
         "this processor has no byte products (VNNI), so flowrt's exact integer convolutions are "
@@ -108,10 +113,19 @@ def _numpy_notice(engine: Engine, steps: Sequence[StepDescription]) -> str | Non
 
 def _leaves(graph: Graph, steps: Sequence[StepDescription]) -> Iterator[tuple[Graph, Node, str]]:
     """The nodes without subgraphs, at any depth, with the reason for those that NumPy slows."""
-    for step in steps:
-        for body, inner in step.bodies:
-            yield from _leaves(body, inner)
-        for node in () if step.bodies else step.stands_for:
+    for holder, step in _innermost(graph, steps):
+        for node in step.stands_for:
             # A view is as quick in NumPy, and a custom operator is the user's own choice.
             expected = node.operator.kind in ("view", "shape") or node.operator.custom
-            yield graph, node, step.reason if step.kernel == NUMPY and not expected else ""
+            yield holder, node, step.reason if step.kernel == NUMPY and not expected else ""
+
+
+def _innermost(
+    graph: Graph, steps: Sequence[StepDescription]
+) -> Iterator[tuple[Graph, StepDescription]]:
+    """The steps without subgraphs, at any depth, each with the graph that holds it."""
+    for step in steps:
+        for body, inner in step.bodies:
+            yield from _innermost(body, inner)
+        if not step.bodies:
+            yield graph, step

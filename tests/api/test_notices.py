@@ -9,6 +9,7 @@ from tests.support import normal, options, parse
 
 SLOW = "[slow] y = Tan(x)"
 QUICK = "a = MatMul(x, x)\n y = Tanh(a)"
+INTEGER = "y = ConvInteger(x, w)"
 
 
 def branches(body):
@@ -58,9 +59,10 @@ def test_bfloat16_says_so_where_the_processor_lacks_it(caplog, monkeypatch, has_
     assert ["runs in float32" in notice for notice in said] == [True] * (not has_instruction)
 
 
+@pytest.mark.parametrize("body", [INTEGER, branches(INTEGER).replace("Neg", "Cast<to=6>")])
 @pytest.mark.parametrize("side", [8, 512])
-def test_large_integer_convolutions_say_if_the_processor_slows_them(caplog, side):
-    text = f"g (uint8[1,64,{side},{side}] x) => (y) {{ y = ConvInteger(x, w) }}"
+def test_large_integer_convolutions_say_if_the_processor_slows_them(caplog, side, body):
+    text = f"g (uint8[1,64,{side},{side}] x, bool c) => (y) {{ {body} }}"
     flowrt.InferenceSession(parse(text, w=np.ones((64, 64, 3, 3), np.int8))).close()
     is_slow = side > 8 and not integers.HAS_BYTE_PRODUCTS
     assert ["no byte products" in message for message in caplog.messages] == [True] * is_slow
