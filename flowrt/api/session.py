@@ -36,7 +36,7 @@ from flowrt.device.backend import RunContext
 from flowrt.errors import Fail
 from flowrt.formats import ModelSource
 from flowrt.formats.read_ahead import ReadAhead
-from flowrt.graph.large import collector_paused
+from flowrt.graph.large import collector_paused_if_large
 from flowrt.graph.model import Model, ModelMetadata
 from flowrt.schedule.local.runner import LocalRunner
 from flowrt.schedule.shutdown import import_dask
@@ -93,7 +93,7 @@ class InferenceSession:
             self._node_names = stated_names(parsed) if recording else None
             if not options.optimized_model_filepath:
                 parsed = model  # frees the protobuf before the weights are packed
-            with collector_paused(len(model.graph)):
+            with collector_paused_if_large(len(model.graph)):
                 self._open(model, providers, provider_options)
         try:
             check_not_canceled(options)
@@ -102,7 +102,7 @@ class InferenceSession:
         except BaseException:
             InferenceSession.close(self)
             raise
-        with collector_paused(len(model.graph)):
+        with collector_paused_if_large(len(model.graph)):
             warn_of_slow_paths(self._engine, options.log_severity_level)
         if options.enable_profiling:
             self._profiler = observe.Profiler(options.profile_file_prefix, started, loaded)
@@ -324,7 +324,7 @@ class InferenceSession:
         shapes = engine.feeds.shapes(feeds or {})
         variant = engine.feeds.variant_for(feeds, shapes) if feeds else USUAL
         executable = engine.executable(variant)
-        with collector_paused(len(engine.model.graph)):
+        with collector_paused_if_large(len(engine.model.graph)):
             executable, sharding = self._runner.arrange(executable, executable.assuming(shapes))
             return observe.Plan(executable, shapes, sharding, engine.model.graph, engine.settings)
 

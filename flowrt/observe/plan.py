@@ -17,7 +17,7 @@ from flowrt.device.work import assume_sizes, sizes_in
 from flowrt.display.names import counted
 from flowrt.display.units import format_seconds
 from flowrt.graph import Graph, Node
-from flowrt.graph.large import collector_paused
+from flowrt.graph.large import collector_paused_if_large
 from flowrt.graph.lazy_networkx import nx
 from flowrt.observe.pictures.group_tree import GroupTree
 from flowrt.observe.pictures.picture import Picture
@@ -216,7 +216,7 @@ class Plan:
 
         A large graph is folded. `expand` opens nodes, scopes or partitions, by name or glob.
         """
-        with collector_paused(len(self._tasks.graph)):
+        with collector_paused_if_large(len(self._tasks.graph)):
             self._picture(trace, [expand] if isinstance(expand, str) else expand).save(path)
 
     def _repr_svg_(self) -> str:

@@ -5,7 +5,7 @@ import weakref
 
 import pytest
 
-from flowrt.graph.large import collector_paused
+from flowrt.graph.large import collector_paused_if_large
 
 
 class Cycle:
@@ -14,7 +14,7 @@ class Cycle:
 
 
 def test_it_resumes_after_an_error_and_frees_what_was_left():
-    with pytest.raises(KeyError), collector_paused(100_000):
+    with pytest.raises(KeyError), collector_paused_if_large(100_000):
         assert not gc.isenabled()
         garbage = weakref.ref(Cycle())
         raise KeyError
@@ -24,21 +24,21 @@ def test_it_resumes_after_an_error_and_frees_what_was_left():
 
 
 def test_a_small_graph_does_not_pause_it():
-    with collector_paused(100):
+    with collector_paused_if_large(100):
         assert gc.isenabled()
 
 
 def test_the_programs_own_choices_stand():
     gc.disable()
     try:
-        with collector_paused(100_000):
+        with collector_paused_if_large(100_000):
             pass
         assert not gc.isenabled()
     finally:
         gc.enable()
     gc.freeze()
     try:
-        with collector_paused(100_000):
+        with collector_paused_if_large(100_000):
             pass
         assert gc.get_freeze_count()
     finally:

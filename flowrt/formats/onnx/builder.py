@@ -24,7 +24,7 @@ from flowrt.formats.onnx.operators import (
 from flowrt.formats.onnx.scopes import Argument, Frame, Scope, UniqueNames
 from flowrt.formats.onnx.tensors import Locate, read_initializers
 from flowrt.graph import Graph, Node, Weight
-from flowrt.graph.large import collector_paused
+from flowrt.graph.large import collector_paused_if_large
 from flowrt_kernels.registry import Operator, require_operator
 
 # These count their outputs, so an omitted one at the end still matters.
@@ -35,7 +35,7 @@ _MAX_PREFIX = 400
 
 def build_graph(model: ModelProto, locate: Locate) -> tuple[Graph, dict[str, Weight]]:
     """The main graph, and the initializers that a feed may override."""
-    with collector_paused(len(model.graph.node)):
+    with collector_paused_if_large(len(model.graph.node)):
         return _Builder(model, locate).build()
 
 

@@ -6,7 +6,7 @@ from importlib import resources
 from string import Template
 
 from flowrt.display.names import printable
-from flowrt.graph.large import collector_paused
+from flowrt.graph.large import collector_paused_if_large
 from flowrt.observe.report.data import report_data
 from flowrt.observe.traces.measurements import Measurements
 
@@ -19,7 +19,7 @@ _SCRIPTS = """
 
 
 def render_report(trace: Measurements, title: str | None) -> str:
-    with collector_paused(len(trace.plan._tasks.graph)):
+    with collector_paused_if_large(len(trace.plan._tasks.graph)):
         data = json.dumps(report_data(trace), separators=(",", ":"))
     return Template(_source("page.html")).substitute(
         title=html.escape(printable(title or trace.plan._tasks.graph.name or "model")),
