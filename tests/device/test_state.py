@@ -1,5 +1,6 @@
 """An input and an output that are bound to one buffer: in place where safe, and always right."""
 
+import gc
 import tracemalloc
 
 import numpy as np
@@ -48,6 +49,7 @@ def check_run(session, feeds, targets):
 
 
 def peak_bytes(session, binding):
+    gc.collect()  # An earlier test's session would release the arenas whenever it was collected.
     session.run_with_iobinding(binding)
     tracemalloc.start()
     try:

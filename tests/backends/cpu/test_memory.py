@@ -49,9 +49,9 @@ def test_a_recording_gives_the_garbage_collector_little_to_visit():
 def test_closing_frees_the_arenas():
     model = parse("g (float[N,4] x) => (y) { a = Softmax(x) y = Softmax<axis=0>(a) }")
     session = flowrt.InferenceSession(model)
-    session.run(None, {"x": normal(9, 4)})
     gc.disable()
     try:
+        session.run(None, {"x": normal(9, 4)})
         assert any(memory._idle_arenas)
         session.close()
         assert not any(memory._idle_arenas)

@@ -1,3 +1,5 @@
+import gc
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -119,15 +121,19 @@ def test_outputs_are_new_arrays_or_views_of_what_they_are():
     assert first[0].flags.owndata and np.shares_memory(first[2], x)
 
 
-def test_recordings_share_one_arena():
+@pytest.fixture
+def no_arenas():
+    gc.collect()  # An earlier test's session would release the arenas whenever it was collected.
     memory.release_arenas()
+
+
+def test_recordings_share_one_arena(no_arenas):
     for size in (100_000, 200_000, 100_000):
         halvings(size, 3).run([np.zeros(size, INT64)])
     assert [len(arena) // 3_200_000 for idle in memory._idle_arenas for arena in idle] == [1]
 
 
-def test_small_runs_leave_a_large_arena_for_the_next_large_run():
-    memory.release_arenas()
+def test_small_runs_leave_a_large_arena_for_the_next_large_run(no_arenas):
     memory.return_arena(large := memory.borrow_arena(2**27))
     assert all(len(memory.borrow_arena(2**20)) < 2**23 for _ in range(8))
     assert memory.borrow_arena(2**27) is large
