@@ -5,9 +5,11 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
+from unittest import mock
 
 from dask.utils import key_split
-from distributed import Client
+from distributed import Client, LocalCluster
 
 import flowrt
 import flowrt_kernels
@@ -19,6 +21,14 @@ def eventually(condition, seconds=240):
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.05)
     return result
+
+
+@contextmanager
+def local_cluster(**settings):
+    """Dask's own, which would leave its workers' thread counts in this process's environment."""
+    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "threads_per_worker": 1}
+    with mock.patch.dict(os.environ), LocalCluster(**local, **settings) as cluster:
+        yield cluster
 
 
 class Cluster:

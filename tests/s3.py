@@ -1,7 +1,6 @@
 """An S3 mock on loopback, in a process of its own. Import the `s3` fixture to use it."""
 
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -10,12 +9,13 @@ import uuid
 import fsspec
 import pytest
 
+from tests.ports import is_listening, spare_port
+
 
 @pytest.fixture(scope="session")
 def s3_endpoint():
     pytest.importorskip("moto")
-    with socket.create_server(("127.0.0.1", 0)) as spare:
-        port = spare.getsockname()[1]
+    port = spare_port()
     command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
     endpoint, quiet = f"http://127.0.0.1:{port}", subprocess.DEVNULL
     environment = os.environ | s3_environment(endpoint)
@@ -27,11 +27,6 @@ def s3_endpoint():
             yield endpoint
         finally:
             server.kill()
-
-
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def s3_environment(endpoint):

@@ -10,11 +10,11 @@ import onnx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from distributed import LocalCluster
 from numpy.testing import assert_array_equal
 
 import flowrt
 from flowrt.formats import extents
+from tests.clusters import local_cluster
 from tests.support import parse
 
 X = np.arange(100, dtype=np.float32)
@@ -40,8 +40,7 @@ def test_an_output_gets_a_name_that_the_system_allows(flowrt_command, name, on_w
 
 def test_spawned_workers_write_parts(flowrt_command):
     save_negation()
-    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-    with LocalCluster(n_workers=1, threads_per_worker=1, **local) as cluster:
+    with local_cluster(n_workers=1) as cluster:
         job = "map m.onnx -i x=t.parquet:values -o out --part-rows 32 --scheduler"
         assert not flowrt_command(*job.split(), cluster.scheduler_address).code
     assert_array_equal(pq.read_table("out")["y"], -X)

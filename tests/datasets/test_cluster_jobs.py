@@ -19,6 +19,7 @@ from flowrt.api.datasets import SessionExecutor
 from flowrt.datasets.computation import Computation, Outputs, PythonValues
 from flowrt.datasets.mapping import map_dataset
 from flowrt.errors import InvalidArgument
+from flowrt.schedule.cluster import connection
 from tests.clusters import Cluster, eventually
 from tests.datasets.scoring import DOUBLE, assert_scored, files, read, session, table, write_table
 from tests.s3 import s3_environment
@@ -39,7 +40,8 @@ def processes(tmp_path_factory, s3_endpoint):
 
 
 @pytest.fixture
-def cluster(processes, flowrt_command):
+def cluster(processes, flowrt_command, monkeypatch):
+    monkeypatch.setattr(connection, "_CONNECT_SECONDS", 60)  # A busy machine answers late.
     return processes.resize(2)
 
 

@@ -3,7 +3,6 @@
 import os
 import re
 import signal
-import socket
 import subprocess
 import sysconfig
 import tomllib
@@ -16,7 +15,7 @@ import numpy as np
 
 import flowrt
 from tests.clusters import eventually
-from tests.s3 import is_listening
+from tests.ports import is_listening, spare_port
 
 ROOT = Path(__file__).parents[2]
 
@@ -33,19 +32,13 @@ def blocks(page):
     return [Block(*each) for each in found if each[0] != "text"]
 
 
-def free_ports(*usual):
-    with ExitStack() as held:
-        spare = [held.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in usual]
-        return {old: str(new.getsockname()[1]) for old, new in zip(usual, spare, strict=True)}
-
-
 class Reader(ExitStack):
     """`names` are what Python blocks may take for granted. `replacements` edit every block."""
 
     def __init__(self):
         super().__init__()
         self.names = {"__name__": "__main__", "flowrt": flowrt, "np": np}
-        self.replacements = free_ports("8000", "8786", "8787")
+        self.replacements = {usual: str(spare_port()) for usual in ("8000", "8786", "8787")}
         self.unchecked = "flowrt (profile|bench|generate)"
         """The commands whose output depends on the machine, in more than its numbers."""
         self._server = self.enter_context(ExitStack())

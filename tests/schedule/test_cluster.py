@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 import psutil
 import pytest
-from distributed import Client, LocalCluster, Security
+from distributed import Client, Security
 
 import flowrt
 from flowrt import errors
@@ -26,7 +26,8 @@ from flowrt.api import custom_ops
 from flowrt.schedule.cluster import connection, dispatch, uploads, workers
 from flowrt.schedule.weight_streams import WeightStream
 from flowrt_kernels import registry
-from tests.clusters import Cluster, eventually
+from tests.clusters import Cluster, eventually, local_cluster
+from tests.ports import spare_port
 from tests.schedule.models import WIDTH, layers, lookup, through_layers
 from tests.support import assert_match, normal, options, parse
 
@@ -753,7 +754,7 @@ def test_a_cluster_without_workers_fails_after_the_wait(processes):
 def test_a_fatal_batch_a_lost_scheduler_and_its_return(tmp_path, monkeypatch):
     (tmp_path / "again").mkdir()
     cluster, x = (
-        Cluster(tmp_path, DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES="0"),
+        Cluster(tmp_path, spare_port(), DASK_DISTRIBUTED__SCHEDULER__ALLOWED_FAILURES="0"),
         normal(1, WIDTH),
     )
     with closing(cluster), session_on(cluster) as session:
@@ -785,12 +786,10 @@ def sleep(engine, runner, run, seconds):
 
 
 def test_an_adaptive_tls_cluster_grows_from_nothing_and_shrinks_again(monkeypatch):
-    monkeypatch.setattr(os, "environ", os.environ.copy())  # A LocalCluster sets thread counts.
     monkeypatch.setattr(dispatch, "_LEAST_SECONDS", 0.02)
-    local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "protocol": "tls"}
-    local |= {"worker_dashboard_address": "127.0.0.1:0", "security": Security.temporary()}
+    tls = {"protocol": "tls", "security": Security.temporary()}
     x, pids = normal(2, WIDTH), set()
-    with LocalCluster(n_workers=0, threads_per_worker=1, **local) as cluster:
+    with local_cluster(n_workers=0, worker_dashboard_address="127.0.0.1:0", **tls) as cluster:
         cluster.adapt(minimum=0, maximum=2, interval="200ms")
         with flowrt.InferenceSession(
             layers(), options(scheduler=cluster, worker_wait=240)

@@ -3,11 +3,11 @@
 import http.client
 import json
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from itertools import product
 
+import httpx
 import numpy as np
 import openai
 import pytest
@@ -16,6 +16,7 @@ import flowrt
 from tests.clusters import Cluster, eventually
 from tests.pipelines.folders import embeddings_of, sentences, text_folder
 from tests.pipelines.generation.models import genai_folder
+from tests.ports import is_listening
 from tests.serve.support import (
     TABLE,
     body_of,
@@ -150,13 +151,17 @@ def test_openai_chat(server):
 
 
 def test_32_callers_get_the_answers_that_they_would_alone(server):
+    def infer(model, **feeds):
+        # Threads that share an httpx client can close each other's idle connections.
+        with closing(post(server, f"/v2/models/{model}/infer", body_of(**feeds))) as connection:
+            reply = connection.getresponse()
+            return outputs_of(httpx.Response(reply.status, content=reply.read()))
+
     def call(seed):
         random = np.random.default_rng(seed)
         ids, x = random.integers(10, size=random.integers(1, 3, 2)), normal(3, 2, seed=seed)
-        reply = server.client.post("/v2/models/lookup/infer", json=body_of(ids=ids))
-        np.testing.assert_array_equal(outputs_of(reply)["y"], TABLE[ids])
-        reply = server.client.post("/v2/models/centre/infer", json=body_of(x=x))
-        np.testing.assert_allclose(outputs_of(reply)["y"], x - x.mean(0), atol=1e-6)
+        np.testing.assert_array_equal(infer("lookup", ids=ids)["y"], TABLE[ids])
+        np.testing.assert_allclose(infer("centre", x=x)["y"], x - x.mean(0), atol=1e-6)
         texts = sentences(1 + seed % 3, seed=seed)
         data = server.openai.embeddings.create(model="my-embed", input=texts).data
         np.testing.assert_allclose([d.embedding for d in data], embeddings_of(texts), atol=1e-5)
@@ -198,10 +203,6 @@ def test_sigterm_finishes_the_requests_of_clients_that_stayed(tmp_path):
     save(lookup(), tmp_path / "m.onnx")
     (tmp_path / "held.py").write_text(HELD)
 
-    def refuses_connections():
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", server.port)) != 0
-
     with server_process(tmp_path, "m.onnx", "--pipeline", "held:Held") as server:
         running = post(server, "/pipelines/m", {"ids": [[1]]})
         eventually((tmp_path / "saw1").exists)
@@ -210,7 +211,7 @@ def test_sigterm_finishes_the_requests_of_clients_that_stayed(tmp_path):
         leaving.close()
         eventually(lambda: metric(server, "nv_inference_pending_request_count") == 1)
         server.process.send_signal(signal.SIGTERM)
-        eventually(refuses_connections)
+        eventually(lambda: not is_listening(server.port))
         (tmp_path / "go").touch()
         for connection, i in ((running, 1), (waiting, 3)):
             assert json.load(connection.getresponse()) == {"y": TABLE[[[i]]].tolist()}
