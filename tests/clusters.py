@@ -120,10 +120,9 @@ class Cluster:
         return len([message for message in asked if message["key"] not in message["wanted"]])
 
     def gathers(self):
-        """How often results have passed through the scheduler."""
-        return sum(
-            message.get("action") == "gather" for _, message in self.client.get_events("all")
-        )
+        """When results passed through the scheduler. Its log keeps only the latest 1,000 events."""
+        events = self.client.get_events("all")
+        return {when for when, message in events if message.get("action") == "gather"}
 
     def tasks_run(self, name):
         """How many tasks the dashboard has shown under this name, over the cluster's whole life."""

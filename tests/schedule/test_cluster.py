@@ -129,10 +129,10 @@ def test_results_can_come_straight_from_the_workers(cluster):
     with direct, session_on(cluster, scheduler=direct) as session:
         before = cluster.gathers()
         assert_match(joined(session.map(batches(x))), [through_layers(x)])
-        assert cluster.gathers() == before
+        assert not cluster.gathers() - before
     with session_on(cluster) as session:
         session.run(None, {"v0": x})
-    assert cluster.gathers() > before
+    assert cluster.gathers() - before
 
 
 def test_a_session_that_is_dropped_frees_its_weights_too(cluster):
