@@ -187,7 +187,7 @@ def test_a_cache_that_cannot_be_written_is_reported_once(answer, caplog):
     assert "set FLOWRT_CACHE" not in caplog.text
 
 
-def test_tests_that_choose_bfloat16_get_code_for_this_processor(answer, monkeypatch):
+def test_forcing_bfloat16_products_still_compiles_for_this_processor(answer, monkeypatch):
     """LLVM aborts on an instruction that the processor lacks, and the cache ignores this flag."""
     monkeypatch.setattr(integers, "HAS_BFLOAT16_PRODUCTS", True)
     assert answer(BFLOAT16_SOURCE) == (200 * host.LANES, True)
