@@ -1,6 +1,7 @@
 """Each family of models, what the back end refuses, and its errors."""
 
 import json
+import math
 import weakref
 
 import ml_dtypes
@@ -107,6 +108,18 @@ def test_a_decoder_takes_prompts_and_caches_of_any_capacity(attributes, length, 
 def test_padding_may_crop_everything_and_keeps_a_large_integer(pads):
     model = parse("g (int64[N] x) => (y) { y = Pad(x, pads, fill) }", pads=pads, fill=2**60 + 1)
     check(model, {"x": np.arange(3)})
+
+
+@pytest.mark.parametrize(
+    "call", ["Gelu(x)", "com.microsoft.Gelu(x)", "com.microsoft.BiasGelu(x, zeros)"]
+)
+def test_gelu_is_right_below_zero_and_at_the_largest_values(call):
+    x = np.float32([*np.linspace(-6, 0, 1000), 3e38, np.inf])
+    model = parse(f"g (float[N] x) => (y) {{ y = {call} }}", 20, zeros=np.zeros_like(x))
+    opened = session(model)
+    assert refused(opened) == {}
+    expected = [value * math.erfc(-value / math.sqrt(2)) / 2 for value in x.tolist()]
+    np.testing.assert_allclose(opened.run(None, {"x": x})[0], expected, rtol=1e-6, atol=4e-7)
 
 
 def test_block_weights_are_expanded():

@@ -193,12 +193,16 @@ def swish(x: Tensor, /, *, alpha: float) -> Tensor:
 
 @lowering("Gelu-20", "com.microsoft.Gelu-1")
 def gelu(x: Tensor, /, *, approximate: str = "none") -> Tensor:
-    return functional.gelu(x, approximate=approximate)
+    if approximate != "none" or not x.is_cpu:
+        return functional.gelu(x, approximate=approximate)
+    # With AVX-512, torch's CPU kernel misses ONNX's tolerance below zero, and turns inf into NaN.
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    return (wide * 0.5**0.5).erf_().add_(1).mul_(0.5).mul_(wide).to(x.dtype)
 
 
 @lowering("com.microsoft.BiasGelu-1")
 def bias_gelu(x: Tensor, bias: Tensor, /) -> Tensor:
-    return functional.gelu(x + bias)
+    return gelu(x + bias)
 
 
 @lowering("com.microsoft.FastGelu-1")
