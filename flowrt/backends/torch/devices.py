@@ -20,6 +20,10 @@ _WITHOUT_A_GPU = ("cpu", "meta")
 # time queues work. It does not wait for the GPU meanwhile, and the GIL would allow little more.
 _queueing = ForkSafeLock()
 
+# torch's exp, erf and the like come from MKL, which sets itself up on its first call. If two
+# threads make that call together, one may get only 4 digits right. So it is made here, on one.
+torch.ones(1, dtype=torch.float32, device="cpu").exp()
+
 
 def parse_device(name: str) -> torch.device:
     """``torch:NAME`` is any of torch's devices. Plain ``torch`` is its GPU, or else its CPU."""
