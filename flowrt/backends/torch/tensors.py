@@ -38,6 +38,11 @@ def numpy_type(dtype: torch.dtype) -> DType:
     return NUMPY_TYPES[dtype]
 
 
+def widened(x: Tensor) -> Tensor:
+    """A 16-bit float as float32, and any other tensor as it is."""
+    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
+
+
 def spec_of(value: Tensor | Array) -> Spec:
     dtype = value.dtype if isinstance(value, np.ndarray) else NUMPY_TYPES[value.dtype]
     return Spec(dtype, tuple(value.shape))

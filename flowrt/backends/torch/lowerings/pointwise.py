@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from flowrt.backends.torch.lowerings.registry import lowering
 from flowrt.backends.torch.run_state import RunState
-from flowrt.backends.torch.tensors import torch_type
+from flowrt.backends.torch.tensors import torch_type, widened
 from flowrt_kernels.dtypes import from_code
 
 _UNARY = {
@@ -120,7 +120,7 @@ def power(x: Tensor, y: Tensor, /, *, run: RunState) -> Tensor:
 
 @lowering("Clip-1", floats=True)
 def clip_by_attributes(x: Tensor, /, *, min: float, max: float) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32)).clamp(min, max).to(x.dtype)
+    return widened(x).clamp(min, max).to(x.dtype)
 
 
 @lowering("Clip-11")
@@ -196,7 +196,7 @@ def gelu(x: Tensor, /, *, approximate: str = "none") -> Tensor:
     if approximate != "none" or not x.is_cpu:
         return functional.gelu(x, approximate=approximate)
     # With AVX-512, torch's CPU kernel misses ONNX's tolerance below zero, and turns inf into NaN.
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     return (wide * 0.5**0.5).erf_().add_(1).mul_(0.5).mul_(wide).to(x.dtype)
 
 

@@ -12,6 +12,7 @@ from torch.nn import functional
 from flowrt.backends.torch.lowerings.movement import framed
 from flowrt.backends.torch.lowerings.registry import lowering
 from flowrt.backends.torch.run_state import RunState
+from flowrt.backends.torch.tensors import widened
 from flowrt.graph import Graph, Node
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.spatial import resize as resizing
@@ -174,7 +175,7 @@ def global_max_pool(x: Tensor, /) -> Tensor:
 @lowering("LRN-1", floats=True)
 def lrn(x: Tensor, /, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
     """torch's own centres a window of even size the other way."""
-    squares = x.to(torch.promote_types(x.dtype, torch.float32)).square().movedim(1, -1)
+    squares = widened(x).square().movedim(1, -1)
     means = functional.pad(squares, ((size - 1) // 2, size // 2)).unfold(-1, size, 1).mean(-1)
     return (x / (bias + alpha * means.movedim(-1, 1)) ** beta).to(x.dtype)
 

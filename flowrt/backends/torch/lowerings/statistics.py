@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from flowrt.backends.torch.lowerings.registry import lowering
+from flowrt.backends.torch.tensors import widened
 from flowrt.graph import Graph, Node
 from flowrt_kernels.dtypes import Array
 from flowrt_kernels.ops.common.operands import scalar
@@ -16,10 +17,6 @@ from flowrt_kernels.ops.common.shape_rules import normalize_axis
 
 _Reducer = Callable[[Tensor, list[int]], Tensor]
 """It is given one axis or more, and keeps them."""
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.float() if x.dtype in (torch.float16, torch.bfloat16) else x
 
 
 def _extreme(x: Tensor, axes: list[int], *, greatest: bool) -> Tensor:
@@ -36,17 +33,17 @@ def _extreme(x: Tensor, axes: list[int], *, greatest: bool) -> Tensor:
 
 _REDUCERS: dict[str, _Reducer] = {
     "ReduceSum-1/13": lambda x, axes: x.sum(axes, True),
-    "ReduceProd-1/18": lambda x, axes: reduce(lambda y, axis: y.prod(axis, True), axes, _wide(x)),
+    "ReduceProd-1/18": lambda x, axes: reduce(lambda y, axis: y.prod(axis, True), axes, widened(x)),
     "ReduceMax-1/18": lambda x, axes: _extreme(x, axes, greatest=True),
     "ReduceMin-1/18": lambda x, axes: _extreme(x, axes, greatest=False),
     "ReduceL1-1/18": lambda x, axes: x.abs().sum(axes, True),
-    "ReduceSumSquare-1/18": lambda x, axes: _wide(x).square().sum(axes, True),
+    "ReduceSumSquare-1/18": lambda x, axes: widened(x).square().sum(axes, True),
 }
 _FLOAT_REDUCERS: dict[str, _Reducer] = {
     "ReduceMean-1/18": lambda x, axes: x.mean(axes, True) if x.numel() else x.sum(axes, True),
-    "ReduceL2-1/18": lambda x, axes: _wide(x).square().sum(axes, True).sqrt(),
-    "ReduceLogSum-1/18": lambda x, axes: _wide(x).sum(axes, True).log(),
-    "ReduceLogSumExp-1/18": lambda x, axes: _wide(x).logsumexp(axes, True),
+    "ReduceL2-1/18": lambda x, axes: widened(x).square().sum(axes, True).sqrt(),
+    "ReduceLogSum-1/18": lambda x, axes: widened(x).sum(axes, True).log(),
+    "ReduceLogSumExp-1/18": lambda x, axes: widened(x).logsumexp(axes, True),
 }
 
 
@@ -92,7 +89,7 @@ lowering("ArgMin-1")(_position(torch.argmin))
 @lowering("CumSum-11", host=[1])
 def cumulative_sum(x: Tensor, axis: Array, /, *, exclusive: int, reverse: int) -> Tensor:
     along = normalize_axis(scalar(axis, "axis"), x.ndim)
-    y = _wide(x.flip(along) if reverse else x).cumsum(along).to(x.dtype)
+    y = widened(x.flip(along) if reverse else x).cumsum(along).to(x.dtype)
     if exclusive and y.numel():
         y = y.roll(1, along)
         y.select(along, 0).zero_()
@@ -149,7 +146,7 @@ def layer_normalization(
     shape = x.shape[normalize_axis(axis, x.ndim) :]
     if scale.shape == shape and (bias is None or bias.shape == shape):
         return functional.layer_norm(x, shape, scale, bias, epsilon)
-    y = functional.layer_norm(_wide(x), shape, eps=epsilon).mul_(scale)
+    y = functional.layer_norm(widened(x), shape, eps=epsilon).mul_(scale)
     return (y if bias is None else y.add_(bias)).to(x.dtype)
 
 
@@ -158,7 +155,7 @@ def rms_normalization(x: Tensor, scale: Tensor, /, *, axis: int = -1, epsilon: f
     shape = x.shape[normalize_axis(axis, x.ndim) :]
     if (scale.shape, scale.dtype) == (shape, x.dtype):
         return functional.rms_norm(x, shape, scale, epsilon)
-    return functional.rms_norm(_wide(x), shape, eps=epsilon).mul_(scale).to(scale.dtype)
+    return functional.rms_norm(widened(x), shape, eps=epsilon).mul_(scale).to(scale.dtype)
 
 
 def _refuse_statistics(graph: Graph, node: Node) -> str | None:
@@ -193,7 +190,7 @@ def log_softmax(x: Tensor, /, *, axis: int) -> Tensor:
     """torch's own takes the log of 1 + tiny, and so rounds a likely class's result to 0."""
     if not x.numel():
         return x
-    shifted = _wide(x) - x.amax(axis, True)
+    shifted = widened(x) - x.amax(axis, True)
     peaks = (shifted == 0).to(shifted.dtype)
     others = (shifted.exp() - peaks).sum(axis, True) + (peaks.sum(axis, True) - 1)
     return (shifted - others.log1p()).to(x.dtype)
@@ -201,5 +198,5 @@ def log_softmax(x: Tensor, /, *, axis: int) -> Tensor:
 
 @lowering("LpNormalization-1", floats=True)
 def lp_normalization(x: Tensor, /, *, axis: int, p: int) -> Tensor:
-    norm = torch.linalg.vector_norm(_wide(x), p, axis, keepdim=True)
+    norm = torch.linalg.vector_norm(widened(x), p, axis, keepdim=True)
     return (x / norm.masked_fill(norm == 0, 1)).to(x.dtype)
